@@ -1,0 +1,1 @@
+"""What the bits mean: elements, formats and their grammar."""

@@ -1,0 +1,1 @@
+"""The forms of a quantized product that each platform runs fast."""

@@ -1,0 +1,123 @@
+"""Block geometry: which values share a scale, and moving between an array and its grid."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+Shape = tuple[int, ...]
+
+# XLA's CPU back end fuses the producer of a reduction only up to this length.
+_FUSED_REDUCTION = 32
+
+
+def normalize_axes(axis: int | Sequence[int], shape: Shape) -> tuple[int, ...]:
+    """The named axes, counted from the left and sorted."""
+    try:
+        axes = [operator.index(a) for a in (axis if isinstance(axis, Sequence) else [axis])]
+    except TypeError:
+        raise TypeError(f"axis must be an int or a tuple of ints, got {axis!r}") from None
+    rank = len(shape)
+    if rank == 0 and axes in ([], [-1]):
+        return ()
+    inside = {a % rank for a in axes if -rank <= a < rank}
+    if not axes or len(inside) < len(axes):
+        choices = f"one or more distinct axes from {-rank} to {rank - 1}" if rank else "axis=-1"
+        raise ValueError(f"axis={axis!r} does not fit an array of shape {shape}; use {choices}")
+    return tuple(sorted(inside))
+
+
+def main_axis(shape: Shape, axes: Sequence[int], along: int) -> int:
+    """The contracted axis that groups and packing run along: the last one that is long enough."""
+    return max(axes, key=lambda a: (min(shape[a], along or 8), a))
+
+
+def block_shape(shape: Shape, axes: Sequence[int], block: tuple[int, int]) -> Shape:
+    """The extent on each axis of an `(along, across)` block, when `axes` are contracted."""
+    along, across = block
+    whole = [max(length, 1) for length in shape]
+    extents = [1] * len(shape)
+    channels = [a for a in range(len(shape)) if a not in axes]
+    for a in [*(axes if along == 0 else ()), *(channels if across == 0 else ())]:
+        extents[a] = whole[a]
+    if across and channels:
+        extents[channels[-1]] = across
+    if along and axes:
+        main = main_axis(shape, axes, along)
+        extents[main] = along if len(axes) == 1 else min(along, whole[main])
+        # A group longer than its axis, as on a 3 x 3 x 3 kernel, takes in the other axes.
+        for a in reversed(axes):
+            if a != main:
+                extents[a] = min(along // math.prod(extents[i] for i in axes), whole[a])
+    return tuple(extents)
+
+
+def grid_shape(shape: Shape, block: Shape) -> Shape:
+    return tuple(-(-length // extent) for length, extent in zip(shape, block, strict=True))
+
+
+def to_blocks(x: jax.Array, block: Shape) -> jax.Array:
+    """Splits each axis into (blocks, extent), padding a short last block with zeros."""
+    grid, extents = grid_shape(x.shape, block), _fitted(x.shape, block)
+    padding = [(0, g * e - length) for g, e, length in zip(grid, extents, x.shape, strict=True)]
+    if any(spare for _, spare in padding):
+        x = jnp.pad(x, padding)
+    return x.reshape([n for pair in zip(grid, extents, strict=True) for n in pair])
+
+
+def from_blocks(blocks: jax.Array, shape: Shape) -> jax.Array:
+    padded = [g * e for g, e in zip(blocks.shape[::2], blocks.shape[1::2], strict=True)]
+    return lax.slice(blocks.reshape(padded), [0] * len(shape), shape)
+
+
+def per_block(grid: jax.Array) -> jax.Array:
+    """A grid, shaped to broadcast against the result of `to_blocks`."""
+    return jnp.expand_dims(grid, range(1, 2 * grid.ndim, 2))
+
+
+def spread(grid: jax.Array, block: Shape, shape: Shape) -> jax.Array:
+    """Repeats each entry of a grid over its block."""
+    pairs = zip(grid_shape(shape, block), _fitted(shape, block), strict=True)
+    return from_blocks(jnp.broadcast_to(per_block(grid), [n for p in pairs for n in p]), shape)
+
+
+def block_max(x: jax.Array, block: Shape) -> jax.Array:
+    """The grid of each block's largest entry, or 0 if that is larger, for int32 `x`.
+
+    Callers pass the bits of floats: that is faster on a CPU, where a float reduction also flushes
+    subnormals and, before JAX 0.12, drops NaN.
+    """
+    extents = _fitted(x.shape, block)
+    if math.prod(extents) <= _FUSED_REDUCTION:
+        return _max(x, extents)
+    return lax.platform_dependent(
+        x, cpu=lambda x: _staged_max(x, extents), default=lambda x: _max(x, extents)
+    )
+
+
+def _max(x: jax.Array, block: Shape) -> jax.Array:
+    blocks = to_blocks(x, block)
+    return lax.reduce(blocks, np.int32(0), lax.max, range(1, blocks.ndim, 2))
+
+
+def _staged_max(x: jax.Array, block: Shape) -> jax.Array:
+    """Reduces one axis a little first, so that no temporary is as large as the array."""
+
+    def first_step(axis: int) -> int:
+        step = max(n for n in range(1, _FUSED_REDUCTION + 1) if block[axis] % n == 0)
+        return _FUSED_REDUCTION if step < 8 < block[axis] == x.shape[axis] else step
+
+    axis = max(reversed(range(x.ndim)), key=first_step)
+    steps = tuple(first_step(a) if a == axis else 1 for a in range(x.ndim))
+    # Unlike a second reduce, a window is not merged with the first or fused around it.
+    partial, window = _max(x, steps), grid_shape(block, steps)
+    padding = [(0, -n % size) for n, size in zip(partial.shape, window, strict=True)]
+    return lax.reduce_window(partial, np.int32(0), lax.max, window, window, padding)
+
+
+def _fitted(shape: Shape, block: Shape) -> Shape:
+    return tuple(min(extent, max(length, 1)) for length, extent in zip(shape, block, strict=True))

@@ -1,0 +1,113 @@
+"""Codes of 1 to 7 bits as a stream of bits along one axis, low bits first.
+
+A run is the fewest codes that fill whole bytes: two 4-bit codes, or four 6-bit codes in three.
+"""
+
+import functools
+import math
+import operator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxq._numerics.blocks import Shape, from_blocks
+
+
+def codes_per_run(bits: int) -> int:
+    return 8 // math.gcd(bits, 8)
+
+
+def bytes_per_run(bits: int) -> int:
+    return bits // math.gcd(bits, 8)
+
+
+def packed_length(length: int, bits: int) -> int:
+    return -(-length * bits // 8)
+
+
+def byte_codes(data: jax.Array) -> jax.Array:
+    """The codes of data that has one in each byte, as int32."""
+    return data.astype(jnp.int32) & 0xFF
+
+
+def pack(codes: jax.Array, bits: int, axis: int) -> jax.Array:
+    """Packs int32 codes below 2**bits into uint8. Spare bits in the last byte are zero."""
+    axis %= codes.ndim
+    # A reduction joins up to four codes into a word. JAX 0.10 does not vectorize strided slices.
+    count = min(codes_per_run(bits), 4)
+    shifted = _split(codes, axis, count) << (_places(count, codes.ndim - axis) * bits)
+    words, width = lax.reduce(shifted, np.int32(0), lax.bitwise_or, [axis + 1]), count * bits
+    runs = _split(words, axis, codes_per_run(width))
+    run_bytes = []
+    for byte in range(bytes_per_run(bits)):
+        overlapping = range(8 * byte // width, (8 * byte + 7) // width + 1)
+        pieces = (_shift_left(_nth(runs, i, axis), i * width - 8 * byte) for i in overlapping)
+        run_bytes.append(functools.reduce(operator.or_, pieces).astype(jnp.uint8))
+    return _merge(jnp.stack(run_bytes, axis + 1), axis, packed_length(codes.shape[axis], bits))
+
+
+def pack_blocks(codes: jax.Array, bits: int, axis: int, shape: Shape) -> jax.Array:
+    """`pack(from_blocks(codes, shape), ...)`, which JAX 0.10 would not vectorize."""
+    blocks, extent = codes.shape[2 * axis : 2 * axis + 2]
+    if shape[axis] % codes_per_run(bits) or (blocks > 1 and extent % codes_per_run(bits)):
+        return pack(from_blocks(codes, shape), bits, axis)
+    stored = (*shape[:axis], packed_length(shape[axis], bits), *shape[axis + 1 :])
+    return from_blocks(pack(codes, bits, 2 * axis + 1), stored)
+
+
+def unpack(data: jax.Array, bits: int, axis: int, length: int) -> jax.Array:
+    """The first `length` codes along `axis`, as int32."""
+    axis %= data.ndim
+    runs = _split(data, axis, bytes_per_run(bits))
+    count = codes_per_run(bits)
+    place = _places(count, data.ndim - axis)
+    # One shift by place fuses into its consumer, which interleaving the codes would not.
+    if count * bits < 32:
+        codes = jnp.expand_dims(_field(runs, axis, 0, count * bits), axis + 1) >> (place * bits)
+    else:
+        low, high = (
+            jnp.expand_dims(_field(runs, axis, start, 4 * bits), axis + 1)
+            for start in (0, 4 * bits)
+        )
+        codes = jnp.where(place < 4, low, high) >> ((place & 3) * bits)
+    return _merge(codes & ((1 << bits) - 1), axis, length)
+
+
+def unpack_place(data: jax.Array, bits: int, axis: int, place: int) -> jax.Array:
+    """The code at `place` in every run along `axis`, as int32."""
+    axis %= data.ndim
+    runs = _split(data, axis, bytes_per_run(bits))
+    return _field(runs, axis, place * bits, bits) & ((1 << bits) - 1)
+
+
+def _field(runs: jax.Array, axis: int, start: int, width: int) -> jax.Array:
+    """Each run shifted down by `start` bits; only the low `width` bits are meaningful."""
+    pieces = (
+        _shift_left(_nth(runs, byte, axis).astype(jnp.int32), 8 * byte - start)
+        for byte in range(start // 8, (start + width - 1) // 8 + 1)
+    )
+    return functools.reduce(operator.or_, pieces)
+
+
+def _places(count: int, ndim: int) -> jax.Array:
+    return lax.broadcasted_iota(jnp.int32, (count, *[1] * (ndim - 1)), 0)
+
+
+def _shift_left(x: jax.Array, by: int) -> jax.Array:
+    return x if by == 0 else x << by if by > 0 else x >> -by
+
+
+def _nth(runs: jax.Array, index: int, axis: int) -> jax.Array:
+    return lax.index_in_dim(runs, index, axis + 1, keepdims=False)
+
+
+def _split(x: jax.Array, axis: int, size: int) -> jax.Array:
+    if spare := -x.shape[axis] % size:
+        x = jnp.pad(x, [(0, spare * (i == axis)) for i in range(x.ndim)])
+    return x.reshape(*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])
+
+
+def _merge(x: jax.Array, axis: int, length: int) -> jax.Array:
+    return lax.slice_in_dim(lax.collapse(x, axis, axis + 2), 0, length, axis=axis)

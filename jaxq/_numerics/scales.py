@@ -1,0 +1,151 @@
+"""The rules that choose each block's scale and zero point, and how a scale is stored."""
+
+import math
+import typing
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxq._formats.element import Element
+from jaxq._formats.format import Format, element_of, has_e4m3_scale, has_e8m0_scale
+from jaxq._numerics import exact
+from jaxq._numerics.blocks import Shape, block_max
+from jaxq.dtypes import _codec as codec
+from jaxq.dtypes import _float32 as f32
+from jaxq.dtypes._table import DType, float_info
+
+Scaling = typing.Literal["range", "floor", "ceil", "rceil", "even"]
+
+_E4M3 = float_info(DType.FLOAT8_E4M3FN)
+# A block that is not all zeros needs a scale that is neither zero nor flushed to it.
+_SMALLEST_SCALE = {
+    "float32": f32.SMALLEST_NORMAL,
+    "bfloat16": f32.SMALLEST_NORMAL,
+    "float16": 2.0**-24,
+    "float8_e4m3fn": 2.0**-6,
+}
+
+
+class Scales(typing.NamedTuple):
+    """Arrays of the data's rank and in their stored dtypes; the first two are grids."""
+
+    scale: jax.Array
+    zero_point: jax.Array | None = None
+    tensor_scale: jax.Array | None = None
+
+
+def resolve_scaling(scaling: Scaling | None, format: Format) -> Scaling:
+    choices = typing.get_args(Scaling) if has_e8m0_scale(format) else ("range",)
+    if scaling is None:
+        return "floor" if has_e8m0_scale(format) else "range"
+    if scaling not in choices:
+        raise ValueError(
+            f"scaling={scaling!r} is not a rule for format '{format}'; choose from "
+            + ", ".join(choices)
+            + ("" if has_e8m0_scale(format) else " (floor, ceil, rceil and even need e8m0 scales)")
+        )
+    return scaling
+
+
+def choose_scales(x: jax.Array, format: Format, block: Shape, scaling: Scaling) -> Scales:
+    """Fits each block of float32 `x`. One that holds NaN or Inf gets a NaN scale."""
+    element, bits = element_of(format), f32.to_bits(x)
+    if format.asymmetric:
+        above, below = block_max(bits, block), block_max(bits ^ f32.SIGN, block)
+        finite = jnp.maximum(above, below) < f32.INF
+        high, low = f32.from_bits(above), f32.from_bits(below)
+        span, steps = high + low, float(element.highest - element.lowest)
+    else:
+        amax = block_max(bits & f32.MAGNITUDE, block)
+        if has_e8m0_scale(format):
+            return Scales(e8m0_codes(amax, element, scaling).astype(jnp.uint8))
+        finite = amax < f32.INF
+        span, steps = f32.from_bits(amax), element.peak
+
+    ideal = exact.divide(span, steps)
+    if format.asymmetric:  # the span of two finite numbers can overflow
+        ideal = jnp.where(span > f32.LARGEST, exact.divide(high / 2 + low / 2, steps / 2), ideal)
+    tensor_scale = None
+    if format.two_level:
+        tensor_scale = _tensor_scale(jnp.where(finite, span, 0), steps)
+        ideal = exact.divide(ideal, tensor_scale)
+
+    floor = _SMALLEST_SCALE[format.scale_dtype]
+    ideal = jnp.clip(ideal, floor, float(jnp.finfo(format.scale_dtype).max))
+    if not has_e4m3_scale(format) or element.bits == 1:  # NVFP4 keeps its floor
+        ideal = jnp.where(span == 0, 0, ideal)
+    scale = store_scale(jnp.where(finite, ideal, jnp.nan), format)
+    if not format.asymmetric:
+        return Scales(scale, None, tensor_scale)
+
+    steps_below = exact.divide(low, total_scale(scale, tensor_scale, format))
+    zero_point = element.lowest + codec.encode_integer(steps_below, 0, int(steps))
+    return Scales(scale, zero_point.astype(zero_point_dtype(element)), tensor_scale)
+
+
+def _tensor_scale(spans: jax.Array, steps: float) -> jax.Array:
+    """Gives the widest block the largest E4M3 scale."""
+    widest = f32.from_bits(f32.to_bits(spans).max(initial=0, keepdims=True))
+    # The floor keeps its product with any block scale, and their reciprocals, normal.
+    return jnp.maximum(exact.divide(widest, steps * _E4M3.largest), 2.0**-119)
+
+
+def e8m0_codes(amax: jax.Array, element: Element, scaling: Scaling) -> jax.Array:
+    """The E8M0 code for a block, from the float32 bits of its largest magnitude."""
+    emax = math.floor(math.log2(element.peak))
+    precision = element.floating.mantissa_bits if element.floating else max(element.bits - 2, 0)
+    peak_mantissa = int(np.float32(element.peak).view(np.int32)) & f32.MANTISSA
+    # Each rule is a threshold on the mantissa, past which the addition carries into the exponent.
+    carry = {
+        "floor": 0,
+        "ceil": f32.MANTISSA,
+        "even": 1 << (f32.MANTISSA_BITS - 1 - precision),
+        "rceil": f32.MANTISSA - peak_mantissa,
+        "range": f32.MANTISSA - peak_mantissa,
+    }[scaling]
+    codes = jnp.clip(((amax + carry) >> f32.MANTISSA_BITS) - emax, 0, codec.E8M0_NAN - 1)
+    return jnp.where(amax >= f32.INF, codec.E8M0_NAN, codes)
+
+
+def zero_point_dtype(element: Element) -> DType:
+    return DType.INT8 if element.signed else DType.UINT8
+
+
+def scale_storage_dtype(format: Format) -> np.dtype:
+    """FP8 scales are kept as bytes: XLA widens one to move it, which turns E8M0's 0 into NaN."""
+    dtype = np.dtype(format.scale_dtype)
+    return np.dtype(np.uint8) if dtype.itemsize == 1 else dtype
+
+
+def store_scale(scale: jax.Array, format: Format) -> jax.Array:
+    """Rounds a float32 scale to the nearest value of the format's scale dtype."""
+    if has_e8m0_scale(format):
+        return codec.encode_e8m0(scale).astype(jnp.uint8)
+    if has_e4m3_scale(format):
+        return codec.encode_float(scale, _E4M3).astype(jnp.uint8)
+    if format.scale_dtype == "float32":
+        return scale
+    # XLA may drop a narrowing cast that a widening one follows.
+    return lax.optimization_barrier(scale.astype(format.scale_dtype))
+
+
+def nan_scale(format: Format) -> np.ndarray:
+    """NaN, as the format stores its scales."""
+    return np.array(np.nan).astype(format.scale_dtype).view(scale_storage_dtype(format))
+
+
+def scale_value(scale: jax.Array, format: Format) -> jax.Array:
+    """A stored scale as float32."""
+    if has_e8m0_scale(format):
+        return codec.decode_e8m0(scale.astype(jnp.int32))
+    if has_e4m3_scale(format):
+        return codec.decode_float(scale.astype(jnp.int32), _E4M3)
+    return scale.astype(jnp.float32)
+
+
+def total_scale(scale: jax.Array, tensor_scale: jax.Array | None, format: Format) -> jax.Array:
+    if tensor_scale is None:
+        return scale_value(scale, format)
+    return exact.opaque(tensor_scale.astype(jnp.float32) * scale_value(scale, format))

@@ -1,0 +1,73 @@
+"""Products in which either side may be a `QArray`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxq._kernels.dimensions import Dimensions
+from jaxq._kernels.dot import quantized_dot
+from jaxq._ops.implementation import Implementation, check_implementation
+from jaxq._qarray import structure
+from jaxq._qarray.qarray import QArray, to_array
+
+Operand = jax.Array | QArray
+
+
+def matmul(
+    a: ArrayLike | QArray, b: ArrayLike | QArray, *, implementation: Implementation = None
+) -> jax.Array:
+    """`jnp.matmul`, where either side may be a QArray. `a @ b` does the same.
+
+    It is fastest when the QArray was quantized along the axis that is contracted here.
+
+    Args:
+        a: The left operand.
+        b: The right operand.
+        implementation: "xla", or None to let jaxq choose.
+
+    >>> import jax.numpy as jnp, jaxq
+    >>> w = jaxq.quantize(jnp.full((32, 2), 1.5), "mxfp4", axis=0)
+    >>> jaxq.matmul(jnp.ones(32), w)
+    Array([48., 48.], dtype=float32)
+    """
+    check_implementation(implementation)
+    left, right = (x if isinstance(x, QArray) else jnp.asarray(x) for x in (a, b))
+    if not isinstance(left, QArray) and not isinstance(right, QArray):
+        return jnp.matmul(left, right)
+    inner = max(right.ndim - 2, 0)
+    if min(left.ndim, right.ndim) == 0 or left.shape[-1] != right.shape[inner]:
+        raise ValueError(
+            f"cannot multiply shapes {left.shape} and {right.shape}: the last axis of the first "
+            "must match the second-last (or only) axis of the second"
+        )
+    dtype = jnp.promote_types(left.dtype, right.dtype)
+    if min(left.ndim, right.ndim) <= 2:
+        y = dot_general(left, right, Dimensions((left.ndim - 1,), (inner,)), None, dtype)
+        return jnp.moveaxis(y, 0, -2) if left.ndim == 2 and right.ndim > 2 else y
+    batch = jnp.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    axes = tuple(range(len(batch)))
+    dims = Dimensions((len(batch) + 1,), (len(batch),), axes, axes)
+    return dot_general(_broadcast(left, batch), _broadcast(right, batch), dims, None, dtype)
+
+
+def dot_general(
+    left: Operand, right: Operand, dims: Dimensions, precision: Any, dtype: jnp.dtype
+) -> jax.Array:
+    """Of two QArrays, the larger stays quantized."""
+    if isinstance(left, QArray) and (not isinstance(right, QArray) or left.size > right.size):
+        y = dot_general(right, left, dims.swapped, precision, dtype)
+        return y.transpose(dims.unswap(left.ndim, right.ndim))
+    assert isinstance(right, QArray)
+    x = to_array(left) if isinstance(left, QArray) else left
+    return quantized_dot(x, right, dims, precision, dtype)
+
+
+def _broadcast(x: Operand, batch: tuple[int, ...]) -> Operand:
+    shape = batch + x.shape[-2:]
+    axes = range(len(shape) - x.ndim, len(shape))
+    if isinstance(x, QArray):
+        return structure.broadcast(x, shape, axes)
+    return lax.broadcast_in_dim(x, shape, axes)

@@ -1,0 +1,169 @@
+"""`quantize`, `dequantize` and `fake_quantize`."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxq._formats.format import Format, element_of, has_e4m3_scale, has_e8m0_scale
+from jaxq._numerics import blocks, elements, exact
+from jaxq._numerics.blocks import Shape, per_block
+from jaxq._numerics.scaled import remove_scale
+from jaxq._numerics.scales import Scales, Scaling, choose_scales, nan_scale, resolve_scaling
+from jaxq._ops.implementation import Implementation, check_implementation
+from jaxq._qarray import parts
+from jaxq._qarray.layout import Layout
+from jaxq._qarray.qarray import QArray, assemble, is_qarray, relayout, to_array
+from jaxq.dtypes._rounding import Rounding, check_rounding
+
+
+def quantize(
+    x: ArrayLike,
+    format: Format | str,
+    *,
+    axis: int | Sequence[int] = -1,
+    scaling: Scaling | None = None,
+    rounding: Rounding = "nearest_even",
+    key: jax.Array | None = None,
+    scale: ArrayLike | None = None,
+    zero_point: ArrayLike | None = None,
+    implementation: Implementation = None,
+) -> QArray:
+    """Quantizes an array of floats.
+
+    Arithmetic is float32, whatever the dtype of `x`. Overflow saturates, and a block that holds
+    NaN or Inf decodes to NaN.
+
+    Args:
+        x: The array.
+        format: A `Format` or its string, such as "int8", "int4-g32" or "mxfp4".
+        axis: The axis or axes that a later matmul contracts; blocks run along them.
+        scaling: How each block's scale is chosen. "range" makes the block fit, and is the default
+            except with E8M0 scales. Those default to "floor", the OCP rule, and also take "ceil",
+            "rceil" and "even".
+        rounding: "nearest_even", "nearest_away", "toward_zero" or "stochastic".
+        key: A PRNG key, for stochastic rounding.
+        scale: Scales to use instead of choosing them, shaped like the grid of blocks. As in ONNX
+            QuantizeLinear, integers then use their whole range and Inf saturates.
+        zero_point: Integer zero points to go with `scale`; zero by default.
+        implementation: "xla", or None to let jaxq choose.
+
+    >>> import jax.numpy as jnp, jaxq
+    >>> q = jaxq.quantize(jnp.array([-3.5, 0.6, 1.0]), "int4")
+    >>> q.values, q.scale
+    (Array([-7, 1, 2], dtype=int4), Array([0.5], dtype=float32))
+    """
+    format, x = Format.parse(format), _float_array(x)
+    check_rounding(rounding, key)
+    check_implementation(implementation)
+    axes = blocks.normalize_axes(axis, x.shape)
+    block = blocks.block_shape(x.shape, axes, format.block)
+    if scale is None:
+        if zero_point is not None:
+            raise ValueError("zero_point needs a scale; pass both, or neither and an -asym format")
+        return _quantize(x, None, key, format, axes, block, resolve_scaling(scaling, format), rounding)
+    if scaling is not None:
+        raise ValueError(f"scaling={scaling!r} chooses a scale, but one was given; pass only one")
+    grid = blocks.grid_shape(x.shape, block)
+    zero_point = 0 if zero_point is None and format.asymmetric else zero_point
+    given = Scales(
+        parts.rounded_scale(scale, format, grid),
+        parts.checked_zero_point(zero_point, format, grid, wide=False),
+        parts.checked_tensor_scale(1.0 if format.two_level else None, format, grid),
+    )
+    return _quantize(x, given, key, format, axes, block, "range", rounding)
+
+
+def dequantize(tree: Any, *, dtype: DTypeLike | None = None) -> Any:
+    """Turns a QArray, or each one in a pytree, into floats. Other leaves are left as they are.
+
+    Args:
+        tree: A QArray or any pytree.
+        dtype: The float dtype of the results; by default, the one that each was quantized from.
+
+    >>> import jax.numpy as jnp, jaxq
+    >>> jaxq.dequantize(jaxq.quantize(jnp.array([-3.5, 0.6, 1.0]), "int4"))
+    Array([-3.5,  0.5,  1. ], dtype=float32)
+    """
+    changes = {} if dtype is None else {"dtype": parts.checked_dtype(dtype)}
+    return jax.tree.map(
+        lambda x: to_array(relayout(x, **changes)) if is_qarray(x) else x, tree, is_leaf=is_qarray
+    )
+
+
+def fake_quantize(x: ArrayLike, format: Format | str, **options: Any) -> jax.Array:
+    """The values of `dequantize(quantize(x, format, **options))`, with the gradient of `x`.
+
+    >>> import jax, jax.numpy as jnp, jaxq
+    >>> jax.grad(lambda w: jaxq.fake_quantize(w, "int4").sum())(jnp.array([0.1, 0.5, 1.0]))
+    Array([1., 1., 1.], dtype=float32)
+    """
+    x = _float_array(x)
+    return _straight_through(x, to_array(quantize(x, format, **options)))
+
+
+@jax.custom_jvp
+def _straight_through(x: jax.Array, rounded: jax.Array) -> jax.Array:
+    return rounded
+
+
+@_straight_through.defjvp
+def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    return _straight_through(*primals), tangents[0]
+
+
+def _float_array(x: Any) -> jax.Array:
+    if is_qarray(x):
+        raise TypeError(f"{x!r} is already quantized; dequantize it first")
+    if not isinstance(x, jax.Array):
+        x = np.asarray(x)
+        x = x.astype(x.dtype.newbyteorder("="), copy=False) if not x.dtype.isnative else x
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(
+            f"cannot quantize {x.dtype} input; it must be floating point "
+            f"({', '.join(parts.WIDE_FLOATS)}), so cast it with x.astype('float32')"
+        )
+    return jnp.asarray(x if x.dtype.name in parts.WIDE_FLOATS else x.astype(jnp.float32))
+
+
+@functools.partial(jax.jit, static_argnums=range(3, 8))
+def _quantize(
+    x: jax.Array,
+    given: Scales | None,
+    key: jax.Array | None,
+    format: Format,
+    axes: Shape,
+    block: Shape,
+    scaling: Scaling,
+    rounding: Rounding,
+) -> QArray:
+    element, dtype = element_of(format), x.dtype
+    x = exact.widen(lax.stop_gradient(x))
+    scales = given or choose_scales(x, format, block, scaling)
+    # Without the barrier, XLA works each scale out again for every value in its block.
+    scales = lax.optimization_barrier(lax.stop_gradient(scales))
+    scale, zero_point, tensor_scale = jax.tree.map(per_block, scales)
+    balanced = given is None and not format.asymmetric
+    by_reciprocal = given is None and (element.table or has_e4m3_scale(format))
+    scaled = remove_scale(
+        blocks.to_blocks(x, block), scale, tensor_scale, format, by_reciprocal=bool(by_reciprocal)
+    )
+    noise = None if key is None else jax.random.uniform(key, x.shape, jnp.float32)
+    codes = elements.encode(
+        scaled,
+        element,
+        zero_point=zero_point,
+        balanced=balanced,
+        rounding=rounding,
+        noise=None if noise is None else blocks.to_blocks(noise, block),
+    )
+    if given and (has_e8m0_scale(format) or not element.holds_nan):
+        has_nan = blocks.block_max(jnp.isnan(x).astype(jnp.int32), block) > 0
+        scales = scales._replace(scale=jnp.where(has_nan, nan_scale(format), scales.scale))
+    layout = Layout(format, dtype, block, centered=balanced and element.center != 0)
+    return assemble(codes, x.shape, scales, layout, axes)

@@ -1,0 +1,1 @@
+"""`QArray`, and what can be done to one without requantizing it."""

@@ -1,0 +1,161 @@
+"""Checks on the values, scales and zero points that a caller brings."""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxq._formats.format import Format, element_of
+from jaxq._numerics import elements
+from jaxq._numerics.blocks import Shape
+from jaxq._numerics.scales import scale_value, store_scale, zero_point_dtype
+from jaxq.dtypes._codec import decode_e8m0
+
+WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+def checked_dtype(dtype: DTypeLike) -> np.dtype:
+    if np.dtype(dtype).name not in WIDE_FLOATS:
+        raise TypeError(
+            f"cannot dequantize to {np.dtype(dtype)}; choose from {', '.join(WIDE_FLOATS)}"
+        )
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def checked_block(block: Sequence[int], shape: Shape) -> Shape:
+    if len(block) != len(shape) or not all(
+        isinstance(extent, numbers.Integral) and extent > 0 for extent in block
+    ):
+        raise ValueError(f"block_shape needs a positive extent for each axis of {shape}: {block}")
+    return tuple(map(int, block))
+
+
+def exact_codes(values: ArrayLike, format: Format) -> jax.Array:
+    element, given = element_of(format), _float32(values)
+    codes = elements.encode(jnp.asarray(given), element)
+    if (info := element.floating) and info.has_inf:  # encoding saturates; Inf is the next code
+        codes += jnp.isinf(given)
+    _require_equal(elements.decode(codes, element), given, f"{element.name} cannot hold the value")
+    return codes
+
+
+def rounded_scale(scale: ArrayLike, format: Format, grid: Shape) -> jax.Array:
+    return store_scale(jnp.asarray(_on_grid("scale", _float32(scale), grid)), format)
+
+
+def exact_scale(scale: ArrayLike, format: Format, grid: Shape) -> jax.Array:
+    stored, given = rounded_scale(scale, format, grid), _on_grid("scale", _float32(scale), grid)
+    _require_equal(scale_value(stored, format), given, f"{format.scale_dtype} cannot hold the scale")
+    return stored
+
+
+def is_one_bit_center(zero_point: ArrayLike | None, format: Format) -> bool:
+    """Whether this is the half that `QArray.zero_point` reports for a symmetric 1-bit format."""
+    element = element_of(format)
+    if zero_point is None or element.bits > 1 or format.asymmetric:
+        return False
+    given = _array(zero_point)
+    return jnp.issubdtype(given.dtype, jnp.floating) and not _any(given != element.center)
+
+
+def checked_zero_point(
+    zero_point: ArrayLike | None, format: Format, grid: Shape, *, wide: bool
+) -> jax.Array | None:
+    """With `wide`, a zero point outside the element's range is kept, as int32."""
+    if zero_point is None:
+        return None
+    element, given = element_of(format), _on_grid("zero_point", zero_point, grid)
+    if not element.is_integer:
+        if isinstance(given, jax.core.Tracer) or _any(_float32(given) != 0):
+            raise ValueError(f"format '{format}' has no zero point; only integer formats do")
+        return None
+    if not jnp.issubdtype(given.dtype, jnp.integer):
+        raise TypeError(f"zero_point must hold integers, got {given.dtype}")
+    whole = given.astype(jnp.int32)
+    outside = _any((whole < element.lowest) | (whole > element.highest))
+    if outside and not wide:
+        raise ValueError(
+            f"zero_point must lie in {element.lowest}..{element.highest} for format '{format}', "
+            f"got {whole.min()}..{whole.max()}"
+        )
+    unknown = isinstance(given, jax.core.Tracer) and given.dtype.itemsize > 1
+    narrow = zero_point_dtype(element)
+    if given.dtype in (jnp.int8, jnp.uint8):
+        return jnp.asarray(given)
+    return jnp.asarray(whole if outside or (wide and unknown) else whole.astype(narrow))
+
+
+def checked_offset(offset: ArrayLike | None, grid: Shape) -> jax.Array | None:
+    if offset is None:
+        return None
+    given = _on_grid("offset", offset, grid)
+    return jnp.asarray(given if given.dtype in (jnp.float16, jnp.bfloat16) else _float32(given))
+
+
+def checked_tensor_scale(scale: ArrayLike | None, format: Format, grid: Shape) -> jax.Array | None:
+    if format.two_level != (scale is not None):
+        raise ValueError(
+            f"format '{format}' needs a tensor_scale"
+            if format.two_level
+            else f"format '{format}' has no tensor_scale; use a format that ends in -e4m3-2level"
+        )
+    if scale is None:
+        return None
+    given = jnp.asarray(_float32(scale))
+    if given.size == 1:
+        return given.reshape((1,) * len(grid))
+    if given.ndim != len(grid) or any(
+        n not in (1, length) for n, length in zip(given.shape, grid, strict=True)
+    ):
+        raise ValueError(
+            f"tensor_scale must be a scalar or broadcast to {grid}, got shape {given.shape}"
+        )
+    return given
+
+
+def _array(x: Any) -> Any:
+    return x if isinstance(x, jax.core.Tracer) else np.asarray(x)
+
+
+def _float32(x: Any) -> Any:
+    """Concrete arrays convert in NumPy, which keeps subnormals and knows FP6."""
+    x = _array(x)
+    if isinstance(x, jax.core.Tracer) and x.dtype == jnp.float8_e8m0fnu:
+        return decode_e8m0(lax.bitcast_convert_type(x, jnp.uint8).astype(jnp.int32))
+    return x.astype(np.float32)
+
+
+def _on_grid(name: str, x: ArrayLike, grid: Shape) -> Any:
+    """Also takes a scalar, or the grid without its axes of length 1, as ONNX does."""
+    given = _array(x)
+    xp = jnp if isinstance(given, jax.core.Tracer) else np
+    if given.ndim == 0:
+        return xp.broadcast_to(given, grid)
+    squeezed = tuple(n for n in grid if n != 1) or (1,)
+    if given.shape not in (grid, squeezed):
+        raise ValueError(
+            f"{name} must be shaped like the grid of blocks, {grid}, got {given.shape}; "
+            "check the axis and the format's block"
+        )
+    return given.reshape(grid)
+
+
+def _any(condition: Any) -> bool:
+    return not isinstance(condition, jax.core.Tracer) and bool(condition.any())
+
+
+def _require_equal(stored: jax.Array, given: Any, problem: str) -> None:
+    if isinstance(stored, jax.core.Tracer) or isinstance(given, jax.core.Tracer):
+        return
+    kept = np.asarray(stored)
+    changed = (kept != given) & ~(np.isnan(kept) & np.isnan(given))
+    if changed.any():
+        raise ValueError(
+            f"{problem} {given[changed][0]} exactly; name the format that made these numbers, "
+            "or round them with jaxq.quantize"
+        )

@@ -1,0 +1,34 @@
+"""Float32 seen as bits. XLA flushes subnormals in arithmetic, but leaves integers alone."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+MANTISSA_BITS = 23
+BIAS = 127
+SIGN = -(2**31)
+MAGNITUDE = 0x7FFFFFFF
+MANTISSA = 0x007FFFFF
+INF = 0x7F800000
+NAN = 0x7FC00000
+SMALLEST_NORMAL = 2.0**-126
+LARGEST = float(jnp.finfo(jnp.float32).max)
+
+
+def to_bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def from_bits(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def power_of_two(exponent: jax.Array) -> jax.Array:
+    """2**exponent for -126 <= exponent <= 127. `jnp.exp2` is inexact before JAX 0.12."""
+    return from_bits((exponent + BIAS) << MANTISSA_BITS)
+
+
+def zero_nan(x: jax.Array) -> jax.Array:
+    """Reads `x` once: JAX 0.10 writes out a whole quotient that has two readers."""
+    bits = to_bits(x)
+    return from_bits(jnp.where(bits & MAGNITUDE > INF, 0, bits))
