@@ -1,8 +1,27 @@
-"""Quantization for JAX."""
+"""Quantization for JAX: exact narrow weights in unmodified models."""
 
+from jaxq._checkpoints.store import load, save
 from jaxq._formats.format import Format
 from jaxq._ops.matmul import matmul
 from jaxq._ops.quantize import dequantize, fake_quantize, quantize
 from jaxq._qarray.qarray import QArray
+from jaxq._report import Report, report
+from jaxq._transforms.quantize_tree import quantize_tree
+from jaxq._transforms.rules import Rule
+from jaxq._transforms.with_qarrays import with_qarrays
 
-__all__ = ["Format", "QArray", "dequantize", "fake_quantize", "matmul", "quantize"]
+__all__ = [
+    "Format",
+    "QArray",
+    "Report",
+    "Rule",
+    "dequantize",
+    "fake_quantize",
+    "load",
+    "matmul",
+    "quantize",
+    "quantize_tree",
+    "report",
+    "save",
+    "with_qarrays",
+]

@@ -55,9 +55,9 @@ def _down_columns(x: jax.Array, q: QArray) -> jax.Array:
 
     run, terms = _run(q), x.reshape(len(x), groups, _TERMS, 1)
     runs = q._data.reshape(groups, _TERMS // run, -1, channels)
-    zero_point = None if q.zero_point is None else per_group(q.zero_point)
+    zero_point = None if q.zero_point is None else per_group(q.zero_point)[:, None]
     partial = sum(
-        terms[:, :, i] * _values(runs[:, i // run], q, 1, i % run, zero_point, squeeze=True)
+        terms[:, :, i] * _values(runs[:, i // run], q, 1, i % run, zero_point)[:, 0]
         for i in range(_TERMS)
     )
     for factor in scale_factors(q):
@@ -109,10 +109,10 @@ def _run(q: QArray) -> int:
 
 
 def _values(
-    data: jax.Array, q: QArray, axis: int, place: int, zero_point: jax.Array | None, squeeze=False
+    data: jax.Array, q: QArray, axis: int, place: int, zero_point: jax.Array | None
 ) -> jax.Array:
     """The raw values, less the zero point, at one place in each run of `data`."""
     element = element_of(q.format)
     codes = packing.unpack_place(data, element.bits if _run(q) > 1 else 8, axis, place)
-    values = raw_values(codes.squeeze(axis) if squeeze else codes, element)
+    values = raw_values(codes, element)
     return values if zero_point is None else values - zero_point

@@ -108,7 +108,9 @@ def _few_rows(x: jax.Array, q: QArray, axis: int) -> jax.Array:
 
 def _few_rows_jvp(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     leaves, tree = jax.tree.flatten(primals)
-    moving = {i: t for i, t in enumerate(tree.flatten_up_to(tangents)) if type(t) is not SymbolicZero}
+    moving = {
+        i: t for i, t in enumerate(tree.flatten_up_to(tangents)) if type(t) is not SymbolicZero
+    }
 
     def product(changed: dict[int, jax.Array]) -> jax.Array:
         x, q = tree.unflatten(changed.get(i, leaf) for i, leaf in enumerate(leaves))

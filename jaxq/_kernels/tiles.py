@@ -47,7 +47,9 @@ def map_tiles(
     if out_axis is None:
         total, _ = lax.scan(lambda y, at: (y + on_tile(at), None), on_tile(starts[0]), starts[1:])
     else:
-        total = lax.collapse(jnp.moveaxis(lax.map(on_tile, starts), 0, out_axis), out_axis, out_axis + 2)
+        total = lax.collapse(
+            jnp.moveaxis(lax.map(on_tile, starts), 0, out_axis), out_axis, out_axis + 2
+        )
     if not rest:
         return total
     last = product(structure.slice_axis(q, axis, length - rest, rest), length - rest)

@@ -1,5 +1,7 @@
 """Between scaled float32 values and the int32 codes of any element."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -63,7 +65,7 @@ def _encode_table(
     x = f32.zero_nan(x)
     entries = np.array(table, np.float32)
     codes = jnp.zeros_like(x, jnp.int32)
-    for below, above in zip(entries[:-1], entries[1:], strict=True):
+    for below, above in itertools.pairwise(entries):
         middle = (below + above) / 2
         if noise is not None:
             codes += noise < (x - below) * (1 / (above - below))

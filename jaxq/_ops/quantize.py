@@ -59,14 +59,16 @@ def quantize(
     (Array([-7, 1, 2], dtype=int4), Array([0.5], dtype=float32))
     """
     format, x = Format.parse(format), _float_array(x)
-    check_rounding(rounding, key)
+    check_rounding(rounding, has_key=key is not None)
     check_implementation(implementation)
     axes = blocks.normalize_axes(axis, x.shape)
     block = blocks.block_shape(x.shape, axes, format.block)
     if scale is None:
         if zero_point is not None:
             raise ValueError("zero_point needs a scale; pass both, or neither and an -asym format")
-        return _quantize(x, None, key, format, axes, block, resolve_scaling(scaling, format), rounding)
+        return _quantize(
+            x, None, key, format, axes, block, resolve_scaling(scaling, format), rounding
+        )
     if scaling is not None:
         raise ValueError(f"scaling={scaling!r} chooses a scale, but one was given; pass only one")
     grid = blocks.grid_shape(x.shape, block)

@@ -50,7 +50,9 @@ def rounded_scale(scale: ArrayLike, format: Format, grid: Shape) -> jax.Array:
 
 def exact_scale(scale: ArrayLike, format: Format, grid: Shape) -> jax.Array:
     stored, given = rounded_scale(scale, format, grid), _on_grid("scale", _float32(scale), grid)
-    _require_equal(scale_value(stored, format), given, f"{format.scale_dtype} cannot hold the scale")
+    _require_equal(
+        scale_value(stored, format), given, f"{format.scale_dtype} cannot hold the scale"
+    )
     return stored
 
 

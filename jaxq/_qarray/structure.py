@@ -163,7 +163,9 @@ def gather(
         sizes = [slice_sizes[a] if a in indexed else n for a, n in enumerate(leaf.shape)]
         return lax.gather(leaf, indices, numbers, sizes, mode=mode, fill_value=fill)
 
-    taken = dataclasses.replace(jax.tree.map(take, q), _scale=take(q._scale, nan_scale(q.format).item()))
+    taken = dataclasses.replace(
+        jax.tree.map(take, q), _scale=take(q._scale, nan_scale(q.format).item())
+    )
     places = dict(
         zip((a for a in range(q.ndim) if a not in dropped), numbers.offset_dims, strict=True)
     )

@@ -12,12 +12,12 @@ Rounding = typing.Literal["nearest_even", "nearest_away", "toward_zero", "stocha
 ROUNDINGS: tuple[str, ...] = typing.get_args(Rounding)
 
 
-def check_rounding(rounding: str, key: jax.Array | None) -> None:
+def check_rounding(rounding: str, *, has_key: bool) -> None:
     if rounding not in ROUNDINGS:
         raise ValueError(f"unknown rounding {rounding!r}; choose from {', '.join(ROUNDINGS)}")
-    if rounding == "stochastic" and key is None:
+    if rounding == "stochastic" and not has_key:
         raise ValueError("rounding='stochastic' needs a key; pass key=jax.random.key(0)")
-    if rounding != "stochastic" and key is not None:
+    if rounding != "stochastic" and has_key:
         raise ValueError(f"rounding={rounding!r} uses no key; pass rounding='stochastic' with it")
 
 

@@ -1,0 +1,4 @@
+from jaxq._cli import app
+
+if __name__ == "__main__":
+    app(prog_name="jaxq")

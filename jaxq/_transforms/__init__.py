@@ -1,0 +1,1 @@
+"""Quantizing trees, and running unmodified functions on them."""

@@ -1,0 +1,48 @@
+"""Reading and rebinding equations. This is the one file that knows how JAX's versions differ."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jax.extend import core, source_info_util
+
+Equation = core.JaxprEqn
+# An inner jaxpr is a ClosedJaxpr on JAX 0.10 and a Jaxpr, which can hold constants, later.
+AnyJaxpr = Any
+
+CALLS = ("jit", "closed_call")
+REMATS = ("remat2", "checkpoint")
+CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
+
+
+def open_jaxpr(jaxpr: AnyJaxpr) -> tuple[core.Jaxpr, Sequence[Any]]:
+    return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
+
+
+def body_of(eqn: Equation) -> AnyJaxpr:
+    return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def scan_counts(eqn: Equation) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_consts" in eqn.params:
+        return eqn.params["num_consts"], eqn.params["num_carry"]
+    consts, carry, _ = eqn.params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def bind(eqn: Equation, operands: Sequence[Any]) -> Any:
+    params = eqn.primitive.get_bind_params(eqn.params)
+    functions, params = params if isinstance(params, tuple) else ((), params)
+    return eqn.primitive.bind(*functions, *operands, **params)
+
+
+@contextlib.contextmanager
+def context_of(eqn: Equation) -> Iterator[None]:
+    """Keeps the user's source lines, scope names and settings on what is bound inside."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+    ):
+        yield

@@ -1,0 +1,103 @@
+"""`quantize_tree`."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.tree_util import PyTreeDef
+
+from jaxq._ops.quantize import quantize
+from jaxq._qarray.qarray import QArray, relayout
+from jaxq._transforms.conventions import Role, Use, uses_by_convention
+from jaxq._transforms.paths import Leaf, flatten
+from jaxq._transforms.rules import Rule, Rules, assign_rules
+from jaxq._transforms.tracing import uses_by_trace
+
+
+def quantize_tree(
+    tree: Any,
+    rules: Rules,
+    *,
+    trace: Callable[[Any], Any] | None = None,
+    key: jax.Array | None = None,
+) -> Any:
+    """Quantizes the weights in Linen variables, NNX state, a module or any other pytree.
+
+    The result has the same containers and boxes, with QArrays in place of some leaves.
+
+    Args:
+        tree: The parameters. They are not changed.
+        rules: One format, or a sequence of `Rule`s of which the first match wins. A bare format,
+            alone or last in the sequence, takes matmul and convolution weights but no bias, norm
+            or embedding.
+        trace: A function of the tree that runs the model. It is traced, never run, to see which
+            axes each weight contracts. Without it they follow from names, ranks and biases.
+        key: A PRNG key, for rules with stochastic rounding.
+
+    Raises:
+        ValueError: A rule matches nothing, or cannot be applied to a leaf.
+
+    >>> import jax.numpy as jnp, jaxq
+    >>> params = {"dense": {"kernel": jnp.ones((64, 8)), "bias": jnp.zeros(8)}}
+    >>> jaxq.quantize_tree(params, "int4-g32")["dense"]["kernel"]
+    QArray(float32[64, 8] as int4-g32, block=(32, 1))
+    """
+    leaves, structure = flatten(tree)
+    steps = plan_steps(leaves, structure, rules, trace)
+    return structure.unflatten(
+        step.apply(None if key is None else jax.random.fold_in(key, i))
+        for i, step in enumerate(steps)
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """What is to become of one leaf."""
+
+    leaf: Leaf
+    use: Use
+    rule: Rule | None
+
+    def apply(self, key: jax.Array | None = None) -> Any:
+        rule, x = self.rule, self.leaf.value
+        if rule is None or rule.format is None:
+            return x
+        if isinstance(x, QArray):
+            if x.format == rule.format:
+                return x
+            raise ValueError(
+                f"{self.leaf.path!r} is already {x.format}, and a second rounding to {rule.format} "
+                "would add error; start from the floats, or exclude it with a rule of format None"
+            )
+        try:
+            q = quantize(
+                x,
+                rule.format,
+                axis=self.use.axes if rule.axis is None else rule.axis,
+                scaling=rule.scaling,
+                rounding=rule.rounding,
+                key=key if rule.rounding == "stochastic" else None,
+            )
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{self.leaf.path!r}, under rule {rule.pattern!r}: {error}") from None
+        return relayout(q, axis_guessed=self.use.guessed and rule.axis is None)
+
+
+def plan_steps(
+    leaves: Sequence[Leaf], structure: PyTreeDef, rules: Rules, trace: Callable[[Any], Any] | None
+) -> list[Step]:
+    uses = uses_by_convention(leaves)
+    if trace is not None:
+        traced = uses_by_trace(trace, leaves, structure)
+        uses = [_refine(use, traced.get(i)) for i, use in enumerate(uses)]
+    assigned = assign_rules(rules, leaves, [use.role for use in uses])
+    return [Step(*step) for step in zip(leaves, uses, assigned, strict=True)]
+
+
+def _refine(use: Use, traced: Use | None) -> Use:
+    """A trace settles the axes. It settles the role too, unless the name left no doubt."""
+    if traced is None:
+        return dataclasses.replace(use, role=Role.STATE) if use.anonymous else use
+    return traced if use.role is Role.WEIGHT else dataclasses.replace(traced, role=use.role)
