@@ -55,7 +55,7 @@ def _tile_dot(x: jax.Array, q: QArray, dims: Dimensions) -> jax.Array:
     products = [
         _dot(
             lax.slice_in_dim(x, place, None, run, x_axis),
-            weights_from_codes(packing.unpack_place(q._data, bits, last, place), q, block),
+            weights_from_codes(packing.top_aligned(q._data, bits, last, place), q, block),
             dims,
         )
         for place in range(run)

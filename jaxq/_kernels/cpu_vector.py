@@ -6,13 +6,18 @@ out term by term, and a dot against ones finishes it (`sum` is many times slower
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxq._formats.format import element_of
 from jaxq._kernels import tiles
 from jaxq._kernels.cpu_tiled import tiled_dot
 from jaxq._kernels.dimensions import Dimensions
-from jaxq._kernels.weights import raw_values, scale_factors
+from jaxq._kernels.weights import (
+    decoded_factors,
+    raw_values,
+    raw_zero_point,
+    scale_factors,
+    written_out,
+)
 from jaxq._numerics import blocks, packing
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray
@@ -55,7 +60,7 @@ def _down_columns(x: jax.Array, q: QArray) -> jax.Array:
 
     run, terms = _run(q), x.reshape(len(x), groups, _TERMS, 1)
     runs = q._data.reshape(groups, _TERMS // run, -1, channels)
-    zero_point = None if q.zero_point is None else per_group(q.zero_point)[:, None]
+    zero_point = None if (grid := raw_zero_point(q)) is None else per_group(grid)[:, None]
     partial = sum(
         terms[:, :, i] * _values(runs[:, i // run], q, 1, i % run, zero_point)[:, 0]
         for i in range(_TERMS)
@@ -80,16 +85,17 @@ def _along_rows(x: jax.Array, q: QArray) -> jax.Array:
         return grid[..., None].astype(jnp.float32)
 
     data = q._data.reshape(channels, slabs, per_slab, -1)
-    terms = jnp.moveaxis(x.reshape(len(x), 1, slabs, per_slab, -1, run), -1, 0)
-    terms = lax.optimization_barrier(terms)
+    runs = x.reshape(len(x), 1, slabs, per_slab, -1, run)
+    terms = written_out(lambda: jnp.stack([runs[..., place] for place in range(run)]), q)
+    factors, zero_points = decoded_factors(q), raw_zero_point(q)
     parts = []
     for slab in range(slabs):
-        zero_point = None if q.zero_point is None else of_slab(q.zero_point, slab)
+        zero_point = None if zero_points is None else of_slab(zero_points, slab)
         part = sum(
             terms[place, :, :, slab] * _values(data[:, slab], q, 2, place, zero_point)
             for place in range(run)
         )
-        for factor in scale_factors(q):
+        for factor in factors:
             part *= of_slab(factor, slab)
         if q.offset is not None:
             part += terms[:, :, :, slab].sum(0) * of_slab(q.offset, slab)
@@ -113,6 +119,9 @@ def _values(
 ) -> jax.Array:
     """The raw values, less the zero point, at one place in each run of `data`."""
     element = element_of(q.format)
-    codes = packing.unpack_place(data, element.bits if _run(q) > 1 else 8, axis, place)
-    values = raw_values(codes, element)
+    if _run(q) > 1:
+        top = packing.top_aligned(data, element.bits, axis, place)
+    else:
+        top = (data << 8 - element.bits).astype(jnp.int8)
+    values = raw_values(top, element)
     return values if zero_point is None else values - zero_point

@@ -1,36 +1,52 @@
 """Dequantizing for a product, where speed matters and subnormal weights do not."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxq._formats.element import ELEMENTS, Element
 from jaxq._formats.format import element_of, has_e4m3_scale, has_e8m0_scale
-from jaxq._numerics import blocks, elements
+from jaxq._numerics import blocks, elements, packing
 from jaxq._qarray.qarray import QArray, codes_of
 from jaxq.dtypes import _codec as codec
 from jaxq.dtypes import _float32 as f32
 
+Arrays = TypeVar("Arrays")
 
-def raw_values(codes: jax.Array, element: Element) -> jax.Array:
-    """The values of `codes`, divided by `raw_unit(element)`.
 
-    A narrow float's bits, moved into a float16, are widened by one instruction, subnormals too.
+def raw_values(top: jax.Array, element: Element) -> jax.Array:
+    """The values, divided by `raw_unit`, of the codes in the high bits of int8 `top`.
+
+    XLA keeps a constant out of a fusion that uses it 16 times, and a shift by an amount that
+    it cannot see is slow. So the usual elements get by with masks and products.
     """
-    info = element.floating
-    if info is None or not _fits_float16(element):
-        return elements.decode(codes, element)
-    top = codes.astype(jnp.int16) << (16 - info.bits)
-    bits = (top >> (5 - info.exponent_bits)) & (-0x8000 | ((0x400 << info.exponent_bits) - 1))
-    if info.nan_code is not None and info.exponent_bits < 5:
-        bits = jnp.where(codec.is_nan_code(codes, info), 0x7E00, bits)
-    return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32)
+    info, spare = element.floating, 8 - element.bits
+    if info and _fits_float16(element):
+        # Moved into a float16, the bits are widened by one instruction, subnormals too.
+        fields = ((1 << element.bits - 1) - 1) << 10 - info.mantissa_bits
+        bits = top.astype(jnp.int16) * (8 << info.exponent_bits) & (fields - 0x8000)
+        if info.nan_code is not None and not info.has_inf:
+            bits = jnp.where(codec.is_nan_code(top.astype(jnp.int16) & 0xFF, info), 0x7E00, bits)
+        return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32)
+    if info or element.table:
+        return elements.decode(packing.byte_codes(top) >> spare, element)
+    mask = -1 << spare if element.signed else 0xFF >> spare << spare
+    return (top.astype(jnp.int32) & mask).astype(jnp.float32)
 
 
 def raw_unit(element: Element) -> float:
     if element.floating and _fits_float16(element):
         return 2.0 ** (15 - element.floating.bias)
-    return 1.0
+    return 1.0 if element.floating or element.table else element.unit / 2 ** (8 - element.bits)
+
+
+def raw_zero_point(q: QArray) -> jax.Array | None:
+    if (zero_point := q.zero_point) is None:
+        return None
+    return zero_point.astype(jnp.float32) * (1 / raw_unit(element_of(q.format)))
 
 
 def _fits_float16(element: Element) -> bool:
@@ -51,23 +67,39 @@ def scale_factors(q: QArray, unit: float | None = None) -> tuple[jax.Array, jax.
         return first.astype(jnp.float32), f32.power_of_two(jnp.maximum(codes, 1) - f32.BIAS)
     if has_e4m3_scale(q.format):
         e4m3 = ELEMENTS["float8_e4m3fn"]
-        first = raw_values(q._scale.astype(jnp.int32), e4m3) * (raw_unit(e4m3) * unit)
+        first = raw_values(q._scale.astype(jnp.int8), e4m3) * (raw_unit(e4m3) * unit)
         last = jnp.float32(1) if q._tensor_scale is None else q._tensor_scale
         return first, jnp.broadcast_to(last, first.shape)
     return jnp.full(q._scale.shape, unit, jnp.float32), q._scale.astype(jnp.float32)
 
 
-def weights_from_codes(codes: jax.Array, q: QArray, block: blocks.Shape) -> jax.Array:
-    """Float32 weights from some codes of `q`, of which each `block` shares a scale."""
-    values = raw_values(blocks.to_blocks(codes, block), element_of(q.format))
-    if (zero_point := q.zero_point) is not None:
-        values -= blocks.per_block(zero_point).astype(jnp.float32)
-    for factor in scale_factors(q):
+def written_out(compute: Callable[[], Arrays], q: QArray) -> Arrays:
+    """Keeps `compute` out of its consumer's fusion, which would repeat it and not vectorize.
+
+    JAX 0.10 drops an optimization barrier too early, but no version fuses across a branch.
+    """
+    return lax.cond(q._data[(0,) * q.ndim] == 0, compute, compute)
+
+
+def decoded_factors(q: QArray) -> tuple[jax.Array, jax.Array]:
+    """`scale_factors`, for a loop that reads each of them many times."""
+    if q._scale.dtype != jnp.uint8:
+        return scale_factors(q)
+    return written_out(lambda: scale_factors(q), q)
+
+
+def weights_from_codes(top: jax.Array, q: QArray, block: blocks.Shape) -> jax.Array:
+    """Float32 weights from some top-aligned codes of `q`, of which each `block` shares a scale."""
+    values = raw_values(blocks.to_blocks(top, block), element_of(q.format))
+    if (zero_point := raw_zero_point(q)) is not None:
+        values -= blocks.per_block(zero_point)
+    for factor in decoded_factors(q):
         values *= blocks.per_block(factor)
     if q.offset is not None:
         values += blocks.per_block(q.offset).astype(jnp.float32)
-    return blocks.from_blocks(values, codes.shape)
+    return blocks.from_blocks(values, top.shape)
 
 
 def weights(q: QArray) -> jax.Array:
-    return weights_from_codes(codes_of(q), q, q.block_shape)
+    top = codes_of(q) << 8 - element_of(q.format).bits
+    return weights_from_codes(top.astype(jnp.int8), q, q.block_shape)

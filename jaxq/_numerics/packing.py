@@ -75,17 +75,20 @@ def unpack(data: jax.Array, bits: int, axis: int, length: int) -> jax.Array:
     return _merge(codes & ((1 << bits) - 1), axis, length)
 
 
-def unpack_place(data: jax.Array, bits: int, axis: int, place: int) -> jax.Array:
-    """The code at `place` in every run along `axis`, as int32."""
+def top_aligned(data: jax.Array, bits: int, axis: int, place: int) -> jax.Array:
+    """The code at `place` in every run along `axis`, in the high bits of an int8.
+
+    The bits below it are arbitrary.
+    """
     axis %= data.ndim
     runs = _split(data, axis, bytes_per_run(bits))
-    return _field(runs, axis, place * bits, bits) & ((1 << bits) - 1)
+    return _field(runs, axis, place * bits, bits, to=8 - bits).astype(jnp.int8)
 
 
-def _field(runs: jax.Array, axis: int, start: int, width: int) -> jax.Array:
-    """Each run shifted down by `start` bits; only the low `width` bits are meaningful."""
+def _field(runs: jax.Array, axis: int, start: int, width: int, to: int = 0) -> jax.Array:
+    """The `width` bits of each run from `start`, moved to bit `to`, among arbitrary others."""
     pieces = (
-        _shift_left(_nth(runs, byte, axis).astype(jnp.int32), 8 * byte - start)
+        _shift_left(_nth(runs, byte, axis).astype(jnp.int32), 8 * byte - start + to)
         for byte in range(start // 8, (start + width - 1) // 8 + 1)
     )
     return functools.reduce(operator.or_, pieces)

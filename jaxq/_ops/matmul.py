@@ -61,6 +61,15 @@ def dot_general(
         y = dot_general(right, left, dims.swapped, precision, dtype)
         return y.transpose(dims.unswap(left.ndim, right.ndim))
     assert isinstance(right, QArray)
+    if right._transposed:
+        source, order = right._transposed
+        moved = dims._replace(
+            w_contracted=tuple(order[a] for a in dims.w_contracted),
+            w_batch=tuple(order[a] for a in dims.w_batch),
+        )
+        y = dot_general(left, source, moved, precision, dtype)
+        free, first = moved.w_free(source.ndim), left.ndim - len(dims.x_contracted)
+        return y.transpose(*range(first), *(first + free.index(a) for a in order if a in free))
     x = to_array(left) if isinstance(left, QArray) else left
     return quantized_dot(x, right, dims, precision, dtype)
 

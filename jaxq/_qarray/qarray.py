@@ -48,6 +48,8 @@ class QArray:
     _zero_point: Any = None
     _offset: Any = None
     _tensor_scale: Any = None
+    # While tracing, a transpose remembers its source, so that a product can skip the copy.
+    _transposed: "tuple[QArray, list[int]] | None" = dataclasses.field(default=None, init=False)
 
     __array_ufunc__ = None  # so that `numpy_array @ q` comes to __rmatmul__
 
@@ -187,11 +189,14 @@ class QArray:
         if sorted(order) != list(range(self.ndim)):
             raise ValueError(f"axes {axes} are not a permutation of the axes of shape {self.shape}")
         packed = self._layout.packed_axis
-        return relayout(
+        result = relayout(
             jax.tree.map(lambda leaf: leaf.transpose(order), self),
             block=tuple(self.block_shape[a] for a in order),
             packed_axis=packed and order.index(packed + self.ndim) - self.ndim,
         )
+        if isinstance(self._data, jax.core.Tracer):
+            object.__setattr__(result, "_transposed", (self, order))
+        return result
 
     def __matmul__(self, other: "ArrayLike | QArray") -> jax.Array:
         from jaxq import matmul  # an operator is the one call up the layers

@@ -1,0 +1,64 @@
+"""Timing and tables, for all the benchmarks."""
+
+import dataclasses
+import os
+import statistics
+import time
+
+import jax
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+@dataclasses.dataclass
+class Compiled:
+    """A function, compiled for its arguments, that takes none."""
+
+    executable: jax.stages.Compiled
+    args: tuple
+    seconds: float
+
+    def __call__(self):
+        return self.executable(*self.args)
+
+    @property
+    def temporary_mb(self):
+        return self.executable.memory_analysis().temp_size_in_bytes / 1e6
+
+
+def compile_for(fn, *args, **jit_options):
+    start = time.perf_counter()
+    executable = jax.jit(fn, **jit_options).lower(*args).compile()
+    return Compiled(executable, args, time.perf_counter() - start)
+
+
+def race(contenders, rounds):
+    """Median milliseconds by name. They take turns, so that a noisy machine slows all alike."""
+    times = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name, run in contenders.items():
+            jax.block_until_ready(run())
+            start = time.perf_counter()
+            result = jax.block_until_ready(run())
+            times[name].append(time.perf_counter() - start)
+            del result
+    return {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}
+
+
+def against(value, *, at_least=None, at_most=None, unit="x"):
+    """A figure, with its target and whether it holds."""
+    if at_least is None and at_most is None:
+        return f"{value:.2f}{unit}"
+    met = value >= at_least if at_most is None else value <= at_most
+    target = f">= {at_least}" if at_most is None else f"<= {at_most}"
+    return f"{value:.2f}{unit} ({target}: {'met' if met else 'MISSED'})"
+
+
+def print_table(title, headings, rows):
+    table = Table(*headings, box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row))
+    device = jax.devices()[0].device_kind
+    print(f"{title} (JAX {jax.__version__}, {device}, {os.cpu_count()} cores)")
+    Console(width=200).print(table)
