@@ -77,6 +77,8 @@ def _describe(node: Any, keys: tuple[Any, ...], tensors: Tensors) -> Any:
     described = [[key, _describe(child, (*keys, key), tensors)] for key, child in items]
     if type(node) in (list, tuple):
         return {type(node).__name__: [child for _, child in described]}
+    if len({isinstance(key, str) for key, _ in items}) > 1:  # JAX cannot sort such a dict
+        return {"dict": [[str(key), child] for key, child in described]}
     return {"dict": described}
 
 
@@ -138,7 +140,7 @@ def _build(node: Any, tensors: Tensors, depth: int) -> Any:
         case {"array": name} if len(node) == 1:
             return tensors.pop(name)
         case {"key": name, "impl": str(impl)}:
-            return jax.random.wrap_key_data(np.array(tensors.pop(name)), impl=impl)
+            return jax.random.wrap_key_data(jnp.array(tensors.pop(name)), impl=impl)
         case {"value": None | bool() | int() | float() | str() as value}:
             return value
     raise ValueError(f"unknown node {str(node)[:80]}")

@@ -40,6 +40,7 @@ def read_tensors(path: pathlib.Path) -> tuple[dict[str, np.ndarray], dict[str, s
     The library checks the header, but it cannot give FP8 tensors to NumPy. It guarantees that
     the tensors follow each other up to the end of the file, which locates their bytes.
     """
+    _check_not_folder(path)
     with path.open("rb") as file:
         start = file.read(32)
     try:
@@ -89,7 +90,11 @@ def write_tensors(
 
 
 def check_destination(path: pathlib.Path) -> None:
-    if path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder; name a file, such as model.safetensors")
+    _check_not_folder(path)
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: create the folder {path.parent} first")
+
+
+def _check_not_folder(path: pathlib.Path) -> None:
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder; name a file, such as model.safetensors")

@@ -1,6 +1,7 @@
 """Convolution with a quantized kernel."""
 
-from collections.abc import Callable
+import functools
+from typing import Any
 
 import jax
 from jax import lax
@@ -9,16 +10,16 @@ from jaxq._kernels import tiles
 from jaxq._qarray.qarray import QArray, to_array
 
 
-def quantized_conv(
-    convolve: Callable[[jax.Array, jax.Array], jax.Array],
-    x: jax.Array,
-    q: QArray,
-    numbers: lax.ConvDimensionNumbers,
-) -> jax.Array:
-    """An ungrouped `convolve(x, q)`. A CPU takes a large kernel a few output features at a time."""
+@functools.partial(jax.jit, static_argnames="options")
+def quantized_conv(x: jax.Array, q: QArray, options: tuple[tuple[str, Any], ...]) -> jax.Array:
+    """An ungrouped convolution. A CPU takes a large kernel a few output features at a time.
+
+    `options` are the parameters of the `conv_general_dilated` primitive.
+    """
+    numbers = dict(options)["dimension_numbers"]
 
     def whole(x: jax.Array, q: QArray) -> jax.Array:
-        return convolve(x, to_array(q))
+        return lax.conv_general_dilated_p.bind(x, to_array(q), **dict(options))
 
     def tiled(x: jax.Array, q: QArray) -> jax.Array:
         size, axis = max(tiles.LARGEST_TILE, x.size), numbers.rhs_spec[0]

@@ -1,6 +1,9 @@
 """The CPU product for many rows: dequantize a tile that fits in cache, and multiply by it."""
 
+import functools
 import math
+import operator
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -60,7 +63,11 @@ def _tile_dot(x: jax.Array, q: QArray, dims: Dimensions) -> jax.Array:
         )
         for place in range(run)
     ]
-    return sum(products[1:], products[0])
+    return add_up(products)
+
+
+def add_up(terms: Iterable[jax.Array]) -> jax.Array:
+    return functools.reduce(operator.add, terms)
 
 
 def _dot(x: jax.Array, w: jax.Array, dims: Dimensions) -> jax.Array:

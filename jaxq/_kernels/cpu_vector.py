@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxq._formats.format import element_of
 from jaxq._kernels import tiles
-from jaxq._kernels.cpu_tiled import tiled_dot
+from jaxq._kernels.cpu_tiled import add_up, tiled_dot
 from jaxq._kernels.dimensions import Dimensions
 from jaxq._kernels.weights import (
     decoded_factors,
@@ -61,7 +61,7 @@ def _down_columns(x: jax.Array, q: QArray) -> jax.Array:
     run, terms = _run(q), x.reshape(len(x), groups, _TERMS, 1)
     runs = q._data.reshape(groups, _TERMS // run, -1, channels)
     zero_point = None if (grid := raw_zero_point(q)) is None else per_group(grid)[:, None]
-    partial = sum(
+    partial = add_up(
         terms[:, :, i] * _values(runs[:, i // run], q, 1, i % run, zero_point)[:, 0]
         for i in range(_TERMS)
     )
@@ -91,7 +91,7 @@ def _along_rows(x: jax.Array, q: QArray) -> jax.Array:
     parts = []
     for slab in range(slabs):
         zero_point = None if zero_points is None else of_slab(zero_points, slab)
-        part = sum(
+        part = add_up(
             terms[place, :, :, slab] * _values(data[:, slab], q, 2, place, zero_point)
             for place in range(run)
         )
@@ -100,7 +100,7 @@ def _along_rows(x: jax.Array, q: QArray) -> jax.Array:
         if q.offset is not None:
             part += terms[:, :, :, slab].sum(0) * of_slab(q.offset, slab)
         parts.append(part)
-    partial = sum(parts).reshape(len(x) * channels, -1)
+    partial = add_up(parts).reshape(len(x) * channels, -1)
     return (partial @ jnp.ones(partial.shape[1], x.dtype)).reshape(len(x), channels)
 
 

@@ -17,6 +17,7 @@ from jaxq._kernels.weights import scale_factors
 from jaxq._numerics import blocks, elements
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, check_leaves, codes_of, to_array
+from jaxq._qarray.sharding import is_explicitly_sharded
 
 # With more rows than this, decoding a tile once beats decoding the weight for every row.
 _VECTOR_ROWS = 2
@@ -31,9 +32,10 @@ def quantized_dot(
     wide = jnp.promote_types(dtype, jnp.float32)
 
     def portable(x: jax.Array, q: QArray) -> jax.Array:
-        return _portable_dot(x, q, dims, precision, wide)
+        return portable_dot(x, q, dims, precision, wide)
 
-    if x.size == 0 or q.size == 0:
+    # The CPU forms cut and regroup leaves in ways that an Explicit mesh refuses.
+    if x.size == 0 or q.size == 0 or is_explicitly_sharded((x, q)):
         return portable(x, q).astype(dtype)
     y = lax.platform_dependent(
         x, q, cpu=lambda x, q: _cpu_dot(x.astype(wide), q, dims), default=portable
@@ -41,7 +43,7 @@ def quantized_dot(
     return y.astype(dtype)
 
 
-def _portable_dot(
+def portable_dot(
     x: jax.Array, q: QArray, dims: Dimensions, precision: Any, dtype: jnp.dtype
 ) -> jax.Array:
     """Scales the result if it can: accelerators fuse a bare conversion into their matmul."""
@@ -108,12 +110,10 @@ def _few_rows(x: jax.Array, q: QArray, axis: int) -> jax.Array:
 
 def _few_rows_jvp(axis: int, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     leaves, tree = jax.tree.flatten(primals)
-    moving = {
-        i: t for i, t in enumerate(tree.flatten_up_to(tangents)) if type(t) is not SymbolicZero
-    }
+    moving = {i: t for i, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero}
 
     def product(changed: dict[int, jax.Array]) -> jax.Array:
-        x, q = tree.unflatten(changed.get(i, leaf) for i, leaf in enumerate(leaves))
+        x, q = jax.tree.unflatten(tree, (dict(enumerate(leaves)) | changed).values())
         return tiled_dot(x, q, Dimensions((1,), (axis,)))
 
     return jax.jvp(product, ({i: leaves[i] for i in moving},), (moving,))

@@ -66,12 +66,12 @@ def to_blocks(x: jax.Array, block: Shape) -> jax.Array:
     padding = [(0, g * e - length) for g, e, length in zip(grid, extents, x.shape, strict=True)]
     if any(spare for _, spare in padding):
         x = jnp.pad(x, padding)
-    return x.reshape([n for pair in zip(grid, extents, strict=True) for n in pair])
+    return _reshape(x, [n for pair in zip(grid, extents, strict=True) for n in pair])
 
 
 def from_blocks(blocks: jax.Array, shape: Shape) -> jax.Array:
     padded = [g * e for g, e in zip(blocks.shape[::2], blocks.shape[1::2], strict=True)]
-    return lax.slice(blocks.reshape(padded), [0] * len(shape), shape)
+    return lax.slice(_reshape(blocks, padded), [0] * len(shape), shape)
 
 
 def per_block(grid: jax.Array) -> jax.Array:
@@ -117,6 +117,12 @@ def _staged_max(x: jax.Array, block: Shape) -> jax.Array:
     partial, window = _max(x, steps), grid_shape(block, steps)
     padding = [(0, -n % size) for n, size in zip(partial.shape, window, strict=True)]
     return lax.reduce_window(partial, np.int32(0), lax.max, window, window, padding)
+
+
+def _reshape(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """On an Explicit mesh, JAX 0.10 fails on a reshape that also moves axes of length 1."""
+    units = [a for a, length in enumerate(shape) if length == 1]
+    return jnp.expand_dims(x.squeeze().reshape([n for n in shape if n != 1]), units)
 
 
 def _fitted(shape: Shape, block: Shape) -> Shape:

@@ -29,7 +29,7 @@ def widen(x: jax.Array) -> jax.Array:
 def saturate(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Clips to the finite range of `dtype`, keeping NaN and subnormals."""
     largest = min(float(jnp.finfo(dtype).max), f32.LARGEST)
-    return jnp.where(x > largest, largest, jnp.where(x < -largest, -largest, x))
+    return jnp.where(jnp.abs(x) > largest, jnp.copysign(jnp.float32(largest), x), x)
 
 
 def divide_by_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:

@@ -15,7 +15,7 @@ from jaxq._transforms.paths import Leaf, is_flax_instance
 class Role(enum.Enum):
     """Each value completes "left alone: ..." in a report."""
 
-    WEIGHT = "excluded by the rules"
+    WEIGHT = "no rule takes it"
     EMBEDDING = "an embedding, which no rule names"
     BIAS = "a bias"
     NORM = "a norm or scale"
@@ -74,7 +74,7 @@ def _use(leaf: Leaf, shapes: dict[tuple[str, ...], Shape], gpt2_axis: int | None
         hint = gpt2_axis if module in _GPT2_WIDENING | _GPT2_OTHERS else None
         if shape[0] != shape[1] and bias in (shape[:1], shape[1:]) and not anonymous:
             hint = int(bias == shape[:1])
-        axes = (int(channels_first) if hint is None else hint,)
+        axes: Shape = (int(channels_first) if hint is None else hint,)
         guessed = hint is None and module in _GPT2_OTHERS
     elif channels_first:
         axes, guessed = _channels_first_axes(shape, module, bias)
@@ -126,6 +126,7 @@ def _channels_first_axes(shape: Shape, module: str, bias: Shape | None) -> tuple
 def _kernel_axes(shape: Shape, module: str, bias: Shape | None) -> tuple[Shape, bool]:
     """A Flax kernel is [*stack, *inputs, *outputs], and its bias is [*stack, *outputs]."""
     rank = len(shape)
+    likely: Shape
     if module in ("query", "key", "value"):
         likely, sure = (rank - 3,), True
     elif module == "out" and rank <= 4:

@@ -15,12 +15,17 @@ REMATS = ("remat2", "checkpoint")
 CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 
-def open_jaxpr(jaxpr: AnyJaxpr) -> tuple[core.Jaxpr, Sequence[Any]]:
+def open_jaxpr(jaxpr: AnyJaxpr) -> tuple[Any, Any]:
     return getattr(jaxpr, "jaxpr", jaxpr), getattr(jaxpr, "consts", ())
 
 
 def body_of(eqn: Equation) -> AnyJaxpr:
     return eqn.params["jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"]
+
+
+def result_of(eqn: Equation) -> Any:
+    """The shape and dtype of the first result."""
+    return eqn.outvars[0].aval
 
 
 def scan_counts(eqn: Equation) -> tuple[int, int]:

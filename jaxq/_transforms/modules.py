@@ -57,7 +57,7 @@ def _partition(tree: Any) -> tuple[list[Any], list[Any], Callable[[list[Any], li
 
     def join(nodes: list[Any], others: list[Any]) -> Any:
         sources = {True: iter(nodes), False: iter(others)}
-        return structure.unflatten([next(sources[flag]) for flag in flags])
+        return jax.tree.unflatten(structure, [next(sources[flag]) for flag in flags])
 
     return list(filter(is_node, leaves)), [x for x in leaves if not is_node(x)], join
 

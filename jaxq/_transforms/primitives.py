@@ -18,11 +18,11 @@ from jaxq._qarray import structure
 from jaxq._qarray.parts import WIDE_FLOATS
 from jaxq._qarray.qarray import QArray, relayout
 from jaxq._qarray.sharding import leaf_shardings
-from jaxq._transforms.jaxprs import Equation, bind
+from jaxq._transforms.jaxprs import Equation, bind, result_of
 
 
 def _dot_general(eqn: Equation, left: Operand, right: Operand) -> jax.Array | None:
-    dtype = eqn.outvars[0].aval.dtype
+    dtype = result_of(eqn).dtype
     if not jnp.issubdtype(dtype, jnp.floating):
         return None
     contracted, batch = eqn.params["dimension_numbers"]
@@ -34,7 +34,7 @@ def _convolve(eqn: Equation, x: Operand, kernel: Operand) -> jax.Array | None:
     groups = eqn.params["feature_group_count"] * eqn.params["batch_group_count"]
     if isinstance(x, QArray) or not isinstance(kernel, QArray) or groups > 1:
         return None
-    return quantized_conv(lambda *xs: bind(eqn, xs), x, kernel, eqn.params["dimension_numbers"])
+    return quantized_conv(x, kernel, tuple(eqn.params.items()))
 
 
 def _gather(eqn: Equation, q: QArray, indices: jax.Array) -> QArray | None:
@@ -53,7 +53,7 @@ def _convert(eqn: Equation, q: QArray) -> QArray | None:
 def _reshape(eqn: Equation, q: QArray) -> QArray | None:
     if eqn.primitive.name == "reshape" and eqn.params["dimensions"] is not None:
         q = q.transpose(eqn.params["dimensions"])
-    return structure.reshape(q, eqn.outvars[0].aval.shape)
+    return structure.reshape(q, result_of(eqn).shape)
 
 
 def _broadcast(eqn: Equation, q: QArray) -> QArray | None:
@@ -74,7 +74,7 @@ def _slice(eqn: Equation, q: QArray) -> QArray | None:
     if any(stride != 1 for stride in eqn.params["strides"] or ()):
         return None
     for axis, start in enumerate(eqn.params["start_indices"]):
-        q = _cut(q, axis, int(start), eqn.outvars[0].aval.shape[axis])
+        q = _cut(q, axis, int(start), result_of(eqn).shape[axis])
     return q
 
 
@@ -90,7 +90,7 @@ def _split(eqn: Equation, q: QArray) -> list[QArray]:
 
 
 def _unstack(eqn: Equation, q: QArray) -> list[QArray | None] | None:
-    axis, shape = eqn.params["axis"], eqn.outvars[0].aval.shape
+    axis, shape = eqn.params["axis"], result_of(eqn).shape
     pieces = [structure.reshape(_cut(q, axis, i, 1), shape) for i in range(q.shape[axis])]
     return None if any(piece is None for piece in pieces) else pieces
 

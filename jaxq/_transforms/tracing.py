@@ -91,7 +91,7 @@ def _record(eqn: Equation, operands: _Views, seen: _Uses) -> None:
         if view and (sources := view.select(axes).sources):
             seen.setdefault(view.leaf, []).append(Use(role, sources))
 
-    numbers = eqn.params.get("dimension_numbers")
+    numbers: Any = eqn.params.get("dimension_numbers")
     if eqn.primitive.name == "dot_general":
         for view, axes in zip(operands, numbers[0], strict=True):
             note(view, Role.WEIGHT, axes)
@@ -134,9 +134,10 @@ def _rearrange(eqn: Equation, view: _View | None) -> _Views:
         kept = view.without((*numbers.collapsed_slice_dims, *numbers.operand_batching_dims))
         placed = dict(zip(numbers.offset_dims, kept.axes, strict=True))
     elif name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
-        old, new = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape
+        operand: Any = eqn.invars[0].aval
+        old, new = operand.shape, jaxprs.result_of(eqn).shape
         groups = axis_groups(old, new) if 0 not in old else ()
         placed = {a: view.select(source).sources for source, target in groups for a in target}
     else:
         return []
-    return [_View(view.leaf, tuple(placed.get(a, ()) for a in range(eqn.outvars[0].aval.ndim)))]
+    return [_View(view.leaf, tuple(placed.get(a, ()) for a in range(jaxprs.result_of(eqn).ndim)))]

@@ -61,7 +61,7 @@ def _call(opened: Any) -> Any:
     before, structure = jax.tree.flatten((args, kwargs), is_leaf=is_node)
     result = fn(*args, **kwargs)
     after, new_structure = jax.tree.flatten((args, kwargs), is_leaf=is_node)
-    if structure != new_structure or list(map(id, before)) != list(map(id, after)):
+    if (structure, *map(id, before)) != (new_structure, *map(id, after)):
         raise ValueError(
             "the function given to with_qarrays changed a container among its arguments, but it "
             "only has a copy; return the new value instead"
@@ -81,7 +81,9 @@ def _run(function: Call, inputs: Any) -> tuple[Any, Any]:
     def on_floats(*floats: jax.Array) -> list[Any]:
         nonlocal output_structure
         standins = dict(zip(weights, floats, strict=True))
-        result = function(structure.unflatten(standins.get(i, x) for i, x in enumerate(leaves)))
+        result = function(
+            jax.tree.unflatten(structure, (dict(enumerate(leaves)) | standins).values())
+        )
         outputs[:], output_structure = jax.tree.flatten(result)
         computed[:] = [
             i for i, y in enumerate(outputs) if isinstance(y, jax.Array) and id(y) not in given
@@ -91,7 +93,7 @@ def _run(function: Call, inputs: Any) -> tuple[Any, Any]:
     jaxpr = jax.make_jaxpr(on_floats)(*(jax.eval_shape(to_array, q) for q in weights.values()))
     for i, value in zip(computed, replay(jaxpr, *weights.values()), strict=True):
         outputs[i] = value if is_qarray(value) else jnp.asarray(value)
-    result, state = output_structure.unflatten(outputs)
+    result, state = jax.tree.unflatten(output_structure, outputs)
     return jax.tree.map(
         lambda y: y if id(y) in given else dequantize(y), result, is_leaf=is_qarray
     ), state

@@ -60,11 +60,11 @@ def decode_float(codes: jax.Array, info: FloatInfo) -> jax.Array:
 
 def is_nan_code(codes: jax.Array, info: FloatInfo) -> jax.Array:
     if not info.has_negative_zero:
-        return codes == info.nan_code
+        return jnp.equal(codes, 1 << (info.bits - 1))
     magnitude = codes & ((1 << (info.bits - 1)) - 1)
     if info.has_inf:
         return magnitude > ((1 << info.exponent_bits) - 1) << info.mantissa_bits
-    return magnitude == info.nan_code
+    return magnitude == (1 << (info.bits - 1)) - 1
 
 
 def encode_integer(

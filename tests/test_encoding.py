@@ -1,0 +1,74 @@
+"""Each element type against ml_dtypes, and the packed layout against NumPy."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import FLOATS, INTEGERS, assert_same_bits, floats
+
+import jaxq
+
+EVERY_BFLOAT16 = floats(np.arange(1 << 16, dtype=np.uint16).view(ml_dtypes.bfloat16))
+
+
+def every_value(name):
+    codes = np.arange(1 << ml_dtypes.finfo(name).bits, dtype=np.uint8)
+    return floats(codes.view(name))
+
+
+def probes(grid):
+    """Every bfloat16 that is a number, and three floats on each side of every tie."""
+    grid = np.unique(grid[np.isfinite(grid)])
+    ties = ((grid[1:] + grid[:-1]) / 2).view(np.int32)
+    near = (ties[:, None] + np.arange(-3, 4, dtype=np.int32)).view(np.float32)
+    return np.concatenate([EVERY_BFLOAT16[~np.isnan(EVERY_BFLOAT16)], near.ravel()])
+
+
+@pytest.mark.parametrize("name", FLOATS)
+def test_floats_encode_as_ml_dtypes_with_saturation(name):
+    x, largest = probes(every_value(name)), float(ml_dtypes.finfo(name).max)
+    q = jaxq.quantize(x, name, scale=1.0)
+    expected = floats(np.clip(x, -largest, largest).astype(name))
+    assert_same_bits(floats(q.values), expected)
+    assert_same_bits(np.asarray(q), expected)
+
+
+@pytest.mark.parametrize("name", FLOATS)
+def test_every_float_code_decodes_and_multiplies(name):
+    values = every_value(name)
+    q = jaxq.QArray.from_parts(values[None], np.ones((1, len(values))), name, axis=0)
+    np.testing.assert_array_equal(np.asarray(q)[0], values)
+    np.testing.assert_array_equal(np.ones(1, np.float32) @ q, values)
+
+
+@pytest.mark.parametrize("name", INTEGERS)
+def test_integers_round_to_even_and_saturate(name):
+    bits = int(name[-1])
+    low = 0 if name.startswith("u") else -(1 << bits - 1)
+    x = probes(np.arange(low - 1, low + (1 << bits) + 1, dtype=np.float32))
+    values = jaxq.quantize(x, name, scale=1.0).values
+    np.testing.assert_array_equal(floats(values), np.clip(np.rint(x), low, low + (1 << bits) - 1))
+
+
+@pytest.mark.parametrize("name", [*FLOATS, "int4", "nf4"])
+@pytest.mark.parametrize("rounding", ["nearest_away", "toward_zero"])
+def test_other_roundings_pick_the_right_neighbour(name, rounding):
+    grid = np.unique(floats(jaxq.quantize(probes(np.float32([0, 1])), name, scale=1.0).values))
+    x = probes(grid)
+    x = x[(np.abs(x) > 1e-30) & (x > grid[0]) & (x < grid[-1])]
+    below, above = grid[np.searchsorted(grid, x, "right") - 1], grid[np.searchsorted(grid, x)]
+    inner, outer = np.where(x > 0, below, above), np.where(x > 0, above, below)
+    away = np.abs(x) >= np.abs((inner + outer) / 2) if rounding == "nearest_away" else False
+    values = jaxq.quantize(x, name, scale=1.0, rounding=rounding).values
+    np.testing.assert_array_equal(floats(values), np.where(away, outer, inner))
+
+
+@pytest.mark.parametrize("bits", range(1, 8))
+@pytest.mark.parametrize(("shape", "axis"), [((3, 64), 1), ((21, 3), 0), ((2, 5, 2), 1)])
+def test_storage_is_a_little_endian_bit_stream(bits, shape, axis):
+    values = np.random.default_rng(bits).integers(-(1 << bits - 1), 1 << bits - 1, shape)
+    q = jaxq.QArray.from_parts(values, 1.0, f"int{bits}-g16", axis=axis)
+    rows = np.moveaxis(values, axis, -1)
+    stream = ((rows[..., None] >> np.arange(bits)) & 1).reshape(*rows.shape[:-1], -1)
+    expected = np.moveaxis(np.packbits(stream, axis=-1, bitorder="little"), -1, axis)
+    assert_same_bits(q.tree_flatten()[0][0], expected)
+    np.testing.assert_array_equal(floats(q.values), values)

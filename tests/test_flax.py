@@ -1,0 +1,195 @@
+"""Unmodified Linen and NNX models."""
+
+import flax.linen as nn
+import gpt2_model
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from support import assert_close, assert_stays_packed, is_qarray, normal, temporary_bytes
+
+import jaxq
+from jaxq import Rule, with_qarrays
+
+KEY, X, IMAGE = jax.random.key(0), normal(2, 5, 64), normal(1, 6, 6, 32)
+
+
+class Layer(nn.Module):
+    @nn.compact
+    def __call__(self, x, _):
+        return x + nn.Dense(64)(nn.MultiHeadAttention(4)(nn.LayerNorm()(x))), None
+
+
+class Stack(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        options = {"variable_axes": {"params": 0}, "split_rngs": {"params": True}, "length": 3}
+        return nn.scan(nn.remat(Layer), **options)()(x, None)[0]
+
+
+class Tied(nn.Module):
+    @nn.compact
+    def __call__(self, ids):
+        embed = nn.Embed(2048, 512)
+        return embed.attend(embed(ids))
+
+
+LINEN = {
+    "Dense": (nn.Dense(24), X),
+    "boxed": (nn.Dense(24, kernel_init=nn.with_partitioning(jax.random.normal, (None, "a"))), X),
+    "DenseGeneral": (nn.DenseGeneral((3, 4), axis=(1, 2)), X),
+    "Einsum": (nn.Einsum((64, 3, 4), "btd,dhe->bthe"), X),
+    "attention": (nn.MultiHeadAttention(4), X),
+    "Conv": (nn.Conv(8, (3, 3), strides=2), IMAGE),
+    "large Conv": (nn.Conv(4000, (3, 3)), IMAGE),
+    "ConvTranspose": (nn.ConvTranspose(8, (2, 2), strides=(2, 2)), IMAGE),
+    "scan of remat": (Stack(), X),
+}
+
+
+@pytest.mark.parametrize("format", ["int8", "mxfp4"])
+@pytest.mark.parametrize("name", LINEN)
+def test_linen(name, format):
+    model, x = LINEN[name]
+    variables = jax.jit(model.init)(KEY, x)
+    quantized = jaxq.quantize_tree(variables, format)
+
+    def with_gradient(apply):
+        return jax.jit(lambda v: (apply(v, x), jax.grad(lambda x: jnp.sin(apply(v, x)).sum())(x)))
+
+    expected = with_gradient(model.apply)(jaxq.dequantize(quantized))
+    assert_close(with_gradient(with_qarrays(model.apply))(quantized), expected, 1e-4)
+    assert_stays_packed(with_qarrays(model.apply), quantized, x)
+    traced = jaxq.quantize_tree(variables, format, trace=lambda v: model.apply(v, x))
+    assert jax.tree.structure(traced) == jax.tree.structure(quantized)
+
+
+@pytest.mark.parametrize(
+    "model", [nn.Conv(32, (3, 3), feature_group_count=32), nn.RNN(nn.OptimizedLSTMCell(8))]
+)
+def test_layers_that_dequantize(model):
+    quantized = jaxq.quantize_tree(jax.jit(model.init)(KEY, IMAGE), "int4-g32")
+    expected = jax.jit(model.apply)(jaxq.dequantize(quantized), IMAGE)
+    assert_close(jax.jit(with_qarrays(model.apply))(quantized, IMAGE), expected)
+
+
+@pytest.mark.parametrize("ids", [[7], [7, 0, 2047, 7]])
+def test_tied_embedding(ids):
+    ids, apply = np.array(ids), with_qarrays(Tied().apply)
+    quantized = jaxq.quantize_tree(Tied().init(KEY, ids), Rule("*/embedding", "int4-g32"))
+    assert_close(jax.jit(apply)(quantized, ids), Tied().apply(jaxq.dequantize(quantized), ids))
+    assert temporary_bytes(apply, quantized, ids) < 2048 * 512
+
+
+def test_linen_decoding_with_a_mutable_cache():
+    model = nn.MultiHeadAttention(4, decode=True)
+    variables = jaxq.quantize_tree(model.init(KEY, X), "int4-g16")
+
+    def decode(variables):
+        def step(cache, x):
+            return model.apply({**variables, **cache}, x[:, None], mutable="cache")[::-1]
+
+        return jax.lax.scan(step, {"cache": variables["cache"]}, X.swapaxes(0, 1))
+
+    assert_close(jax.jit(with_qarrays(decode))(variables), decode(jaxq.dequantize(variables)))
+    assert_stays_packed(with_qarrays(decode), variables)
+
+
+def test_gpt2_decodes_token_by_token():
+    model = gpt2_model.GPT2(
+        gpt2_model.Config(vocabulary=50, positions=8, width=64, heads=4, layers=2)
+    )
+    tokens, cache = np.arange(6) * 7, gpt2_model.empty_cache(model.config, 8)
+    quantized = jaxq.quantize_tree(jax.jit(model.init)(KEY, tokens), Rule("*", "nvfp4"))
+    expected, _ = jax.jit(model.apply)(jaxq.dequantize(quantized), tokens)
+    step = jax.jit(with_qarrays(model.apply))
+    for position in range(len(tokens)):
+        logits, cache = step(quantized, tokens[position, None], cache, position)
+        assert_close(logits[0], expected[position])
+
+
+class Network(nnx.Module):
+    def __init__(self, rngs):
+        self.conv = nnx.Conv(64, 32, 3, rngs=rngs)
+        self.norm = nnx.BatchNorm(32, rngs=rngs)
+        self.dropout = nnx.Dropout(0.5, rngs=rngs)
+        self.attention = nnx.MultiHeadAttention(2, 32, decode=False, rngs=rngs)
+        self.layers = nnx.vmap(lambda key: nnx.Linear(32, 32, rngs=nnx.Rngs(key)))(
+            jax.random.split(KEY)
+        )
+        self.head = nnx.Einsum("btd,dv->btv", (32, 7), rngs=rngs)
+
+    def __call__(self, x):
+        x = self.attention(self.dropout(self.norm(self.conv(x))))
+        layer = nnx.remat(lambda layer, x: nnx.relu(layer(x)))
+        x = nnx.scan(layer, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(self.layers, x)
+        self.features = nnx.Intermediate(x)
+        return self.head(x)
+
+
+def quantized_and_float(model, format="int4-g32"):
+    graphdef, state = nnx.split(model)
+    state = jaxq.quantize_tree(state, format)
+    return nnx.merge(graphdef, state, copy=True), nnx.merge(graphdef, jaxq.dequantize(state))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, x: with_qarrays(model)(x),
+        lambda model, x: with_qarrays(model.__call__)(x),
+        nnx.jit(with_qarrays(lambda model, x: model(x))),
+    ],
+    ids=["module", "method", "nnx.jit"],
+)
+def test_nnx_keeps_the_state_that_a_call_changes(call):
+    model, reference = quantized_and_float(Network(nnx.Rngs(0)))
+    weights = jax.tree.structure(nnx.state(model, nnx.Param))
+    for _ in range(2):
+        assert_close(call(model, X), reference(X))
+    changing = nnx.Any(nnx.BatchStat, nnx.RngCount, nnx.Intermediate)
+    assert_close(nnx.state(model, changing), nnx.state(reference, changing))
+    assert jax.tree.structure(nnx.state(model, nnx.Param)) == weights
+
+
+def test_nnx_weights_stay_packed():
+    model, _ = quantized_and_float(Network(nnx.Rngs(0)), "mxfp4")
+    graphdef, state = nnx.split(model)
+    assert_stays_packed(with_qarrays(lambda state: nnx.merge(graphdef, state)(X)), state)
+
+
+def test_nnx_decoding_loop():
+    attention = nnx.MultiHeadAttention(4, 64, decode=True, rngs=nnx.Rngs(0))
+    attention.init_cache(X.shape)
+    model, reference = quantized_and_float(attention)
+
+    def decode(model):
+        def step(model, x):
+            return model, model(x[:, None])
+
+        return nnx.scan(step, in_axes=(nnx.Carry, 1))(model, X)[1]
+
+    assert_close(nnx.jit(with_qarrays(decode))(model), decode(reference))
+    assert model.cache_index[...] == 5
+    assert is_qarray(model.query.kernel.get_value())
+
+
+def test_lora_over_a_quantized_base():
+    layer = nnx.LoRALinear(64, 24, lora_rank=4, b_initializer=jax.random.normal, rngs=nnx.Rngs(0))
+    model, reference = quantized_and_float(layer, "nf4-g64")
+    assert is_qarray(model.kernel.get_value())
+
+    def loss(model):
+        return jnp.sin(model(X)).sum()
+
+    adapters = nnx.DiffState(0, nnx.LoRAParam)
+    gradients = nnx.jit(nnx.grad(with_qarrays(loss), argnums=adapters))(model)
+    assert len(jax.tree.leaves(gradients)) == 2
+    assert_close(gradients, nnx.grad(loss, argnums=adapters)(reference))
+
+
+def test_a_closed_over_module_works_under_jax_transforms():
+    model = jaxq.quantize_tree(nnx.Linear(64, 8, rngs=nnx.Rngs(0)), "int8")
+    gradient = jax.jit(jax.grad(lambda x: with_qarrays(model)(x).sum()))(X)
+    assert_close(gradient[0, 0], np.asarray(model.kernel.get_value()).sum(1))

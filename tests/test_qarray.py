@@ -1,0 +1,77 @@
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import VARIED, assert_same_bits, floats, normal
+
+import jaxq
+from jaxq import QArray
+
+
+@pytest.mark.parametrize("format", VARIED)
+def test_from_parts_changes_no_number(format):
+    def rebuild(q):
+        options = {"zero_point": q.zero_point, "tensor_scale": q.tensor_scale}
+        return QArray.from_parts(q.values, q.scale, q.format, axis=1, **options)
+
+    q = jaxq.quantize(normal(2, 70, 9), format, axis=1)
+    for again in (rebuild(q), jax.jit(rebuild)(q)):
+        assert_same_bits((again.values, again.scale), (q.values, q.scale))
+        np.testing.assert_array_equal(again, q)
+
+
+def test_from_parts_with_an_offset_and_any_block():
+    values, scale, offset = np.arange(12).reshape(2, 6), normal(1, 2), normal(1, 2, seed=1)
+    q = QArray.from_parts(values, scale, "uint4-g4-asym", block_shape=(2, 4), offset=offset)
+    columns = np.arange(6) // 4
+    np.testing.assert_array_equal(q, floats(values) * scale[:, columns] + offset[:, columns])
+
+
+@pytest.mark.parametrize(
+    ("values", "scale", "format", "message"),
+    [
+        ([8], 1, "int4", "int4 cannot hold the value 8"),
+        ([2.5], 1, "fp4", "cannot hold the value 2.5"),
+        ([1], 3, "mxfp4", "float8_e8m0fnu cannot hold the scale 3"),
+        ([1], [1, 1], "int4", "shaped like the grid"),
+        ([1], 1, "int4-asym", "pass zero_point or offset"),
+        ([1], 1, "nvfp4", "needs a tensor_scale"),
+    ],
+)
+def test_from_parts_validates(values, scale, format, message):
+    with pytest.raises(ValueError, match=message):
+        QArray.from_parts(np.array(values), np.array(scale), format)
+
+
+@pytest.mark.parametrize("format", ["int8", "int3-g16-asym", "nvfp4"])
+def test_transpose_keeps_values_and_size(format):
+    q = jaxq.quantize(normal(3, 37, 5), format, axis=1)
+    for actual, axes in [(q.T, None), (q.transpose(1, -1, 0), (1, 2, 0))]:
+        np.testing.assert_array_equal(actual, np.asarray(q).transpose(axes))
+        assert actual.nbytes == q.nbytes
+    with pytest.raises(ValueError, match="not a permutation"):
+        q.transpose(0, 0, 1)
+
+
+def test_abstract_leaves():
+    q = jax.eval_shape(lambda x: jaxq.quantize(x, "mxfp4"), normal(4, 64))
+    assert (q.shape, q.nbytes) == ((4, 64), 136)
+    assert (q.values.dtype, q.scale.dtype) == (jnp.float4_e2m1fn, jnp.float8_e8m0fnu)
+    assert "mxfp4" in repr(jax.tree.map(lambda _: object(), q))
+
+
+def test_pickles():
+    q = jaxq.quantize(normal(4, 64), "nvfp4")
+    assert_same_bits(pickle.loads(pickle.dumps(q)), q)
+
+
+def test_misuse_is_named():
+    q = jaxq.quantize(normal(64, 64), "mxfp4", axis=0)
+    with pytest.raises(ValueError, match="leading axes that no block spans"):
+        jax.vmap(jaxq.dequantize, in_axes=1)(q)
+    with pytest.raises(TypeError, match="keep a tree map away"):
+        jaxq.dequantize(jax.tree.map(lambda x: x.astype("bfloat16"), q))
+    with pytest.raises(TypeError, match="with_qarrays"):
+        jax.jit(jnp.asarray)(q)
