@@ -1,7 +1,9 @@
 """Quantization for JAX: exact narrow weights in unmodified models."""
 
+from jaxq import compat, dtypes
 from jaxq._checkpoints.store import load, save
 from jaxq._formats.format import Format
+from jaxq._numerics.swizzle import swizzle_scales, unswizzle_scales
 from jaxq._ops.matmul import matmul
 from jaxq._ops.quantize import dequantize, fake_quantize, quantize
 from jaxq._qarray.qarray import QArray
@@ -15,7 +17,9 @@ __all__ = [
     "QArray",
     "Report",
     "Rule",
+    "compat",
     "dequantize",
+    "dtypes",
     "fake_quantize",
     "load",
     "matmul",
@@ -23,5 +27,7 @@ __all__ = [
     "quantize_tree",
     "report",
     "save",
+    "swizzle_scales",
+    "unswizzle_scales",
     "with_qarrays",
 ]

@@ -25,6 +25,7 @@ VARIED = [
     ),
     *("int5-g8x4-asym", "fp8-g16x16", "nf4-g64", "mxfp4", "mxfp6", "mxbfp8", "mxint8", "nvfp4"),
 ]
+EVERY_BFLOAT16 = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
 
 
 def normal(*shape, seed=0):

@@ -3,11 +3,9 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import FLOATS, INTEGERS, assert_same_bits, floats
+from support import EVERY_BFLOAT16, FLOATS, INTEGERS, assert_same_bits, floats
 
 import jaxq
-
-EVERY_BFLOAT16 = floats(np.arange(1 << 16, dtype=np.uint16).view(ml_dtypes.bfloat16))
 
 
 def every_value(name):

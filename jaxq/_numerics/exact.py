@@ -2,28 +2,29 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.dtypes import _float32 as f32
-
-
-def opaque(x: jax.Array) -> jax.Array:
-    """Hides where `x` came from, so that XLA neither regroups it nor fuses it into an FMA."""
-    return jnp.where(x == x, x, jnp.nan)
+from jaxq.dtypes._float32 import opaque
 
 
 def divide(x: ArrayLike, y: ArrayLike) -> jax.Array:
     """True division. XLA turns a constant or broadcast divisor into a reciprocal."""
     x, y = jnp.asarray(x, jnp.float32), jnp.asarray(y, jnp.float32)
+    if x.ndim == 0:  # a constant x would fold the select away, and expose y
+        return opaque(x) / opaque(y)
     return opaque(x) / jnp.where(x == x, y, x)
 
 
-def widen(x: jax.Array) -> jax.Array:
-    """`x` as float32. A plain cast lets XLA skip the rounding of whatever computed `x`."""
-    if x.dtype == jnp.bfloat16:
-        return f32.from_bits(lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.int32) << 16)
-    return (opaque(x) if x.dtype == jnp.float16 else x).astype(jnp.float32)
+def multiply(x: jax.Array, y: jax.Array) -> jax.Array:
+    """A product that is rounded on its own, whatever comes before and after it."""
+    return opaque(opaque(x) * opaque(y))
+
+
+def rounded(dtype: DTypeLike, x: ArrayLike) -> jax.Array:
+    """Float32 `x` rounded to `dtype`. After one operation, that equals computing in `dtype`."""
+    x = opaque(jnp.asarray(x, jnp.float32))
+    return x if dtype == jnp.float32 else f32.widen(x.astype(dtype))
 
 
 def saturate(x: jax.Array, dtype: DTypeLike) -> jax.Array:

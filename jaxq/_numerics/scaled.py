@@ -28,7 +28,7 @@ def remove_scale(
         return exact.divide(x, _nonzero(total_scale(scale, tensor_scale, format)))
     numerator = 1.0 if tensor_scale is None else exact.divide(1.0, tensor_scale)
     reciprocal = exact.divide(numerator, _nonzero(scale_value(scale, format)))
-    return exact.opaque(x) * exact.opaque(reciprocal)
+    return f32.opaque(x) * f32.opaque(reciprocal)
 
 
 def apply_scale(
@@ -38,7 +38,7 @@ def apply_scale(
     if has_e8m0_scale(format):
         product = exact.multiply_by_power_of_two(values, scale.astype(jnp.int32) - f32.BIAS)
         return jnp.where(scale == E8M0_NAN, jnp.nan, product)
-    return exact.opaque(values) * total_scale(scale, tensor_scale, format)
+    return f32.opaque(values) * total_scale(scale, tensor_scale, format)
 
 
 def _nonzero(scale: jax.Array) -> jax.Array:

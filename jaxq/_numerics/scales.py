@@ -49,24 +49,37 @@ def resolve_scaling(scaling: Scaling | None, format: Format) -> Scaling:
     return scaling
 
 
+def block_amax(x: jax.Array, block: Shape) -> jax.Array:
+    """Each block's largest magnitude, which is NaN if the block holds one."""
+    return f32.from_bits(block_max(f32.to_bits(x) & f32.MAGNITUDE, block))
+
+
+def block_range(x: jax.Array, block: Shape) -> tuple[jax.Array, jax.Array]:
+    """Each block's least and greatest value, widened to include zero."""
+    bits = f32.to_bits(x)
+    return -f32.from_bits(block_max(bits ^ f32.SIGN, block)), f32.from_bits(block_max(bits, block))
+
+
+def nan_where_spoiled(scale: jax.Array, x: jax.Array, block: Shape) -> jax.Array:
+    return jnp.where(jnp.isfinite(block_amax(x, block)), scale, jnp.nan)
+
+
 def choose_scales(x: jax.Array, format: Format, block: Shape, scaling: Scaling) -> Scales:
     """Fits each block of float32 `x`. One that holds NaN or Inf gets a NaN scale."""
-    element, bits = element_of(format), f32.to_bits(x)
+    element = element_of(format)
     if format.asymmetric:
-        above, below = block_max(bits, block), block_max(bits ^ f32.SIGN, block)
-        finite = jnp.maximum(above, below) < f32.INF
-        high, low = f32.from_bits(above), f32.from_bits(below)
-        span, steps = high + low, float(element.highest - element.lowest)
+        low, high = block_range(x, block)
+        finite = jnp.isfinite(low) & jnp.isfinite(high)
+        span, steps = high - low, float(element.highest - element.lowest)
     else:
-        amax = block_max(bits & f32.MAGNITUDE, block)
+        span, steps = block_amax(x, block), element.peak
         if has_e8m0_scale(format):
-            return Scales(e8m0_codes(amax, element, scaling).astype(jnp.uint8))
-        finite = amax < f32.INF
-        span, steps = f32.from_bits(amax), element.peak
+            return Scales(e8m0_codes(f32.to_bits(span), element, scaling).astype(jnp.uint8))
+        finite = jnp.isfinite(span)
 
     ideal = exact.divide(span, steps)
     if format.asymmetric:  # the span of two finite numbers can overflow
-        ideal = jnp.where(span > f32.LARGEST, exact.divide(high / 2 + low / 2, steps / 2), ideal)
+        ideal = jnp.where(span > f32.LARGEST, exact.divide(high / 2 - low / 2, steps / 2), ideal)
     tensor_scale = None
     if format.two_level:
         tensor_scale = _tensor_scale(jnp.where(finite, span, 0), steps)
@@ -80,7 +93,7 @@ def choose_scales(x: jax.Array, format: Format, block: Shape, scaling: Scaling) 
     if not format.asymmetric:
         return Scales(scale, None, tensor_scale)
 
-    steps_below = exact.divide(low, total_scale(scale, tensor_scale, format))
+    steps_below = exact.divide(-low, total_scale(scale, tensor_scale, format))
     zero_point = element.lowest + codec.encode_integer(steps_below, 0, int(steps))
     return Scales(scale, zero_point.astype(zero_point_dtype(element)), tensor_scale)
 
@@ -107,6 +120,23 @@ def e8m0_codes(amax: jax.Array, element: Element, scaling: Scaling) -> jax.Array
     }[scaling]
     codes = jnp.clip(((amax + carry) >> f32.MANTISSA_BITS) - emax, 0, codec.E8M0_NAN - 1)
     return jnp.where(amax >= f32.INF, codec.E8M0_NAN, codes)
+
+
+def round_up_quotient(amax: jax.Array, largest: float, format: Format) -> jax.Array:
+    """The least float scale that is at least amax / largest, from the float32 bits of amax."""
+    # On the mantissa alone nothing underflows, and a quotient in two halves multiplies exactly.
+    mantissa = f32.from_bits(amax & f32.MANTISSA | f32.BIAS << f32.MANTISSA_BITS)
+    quotient = exact.divide(mantissa, largest)
+    head = f32.from_bits(f32.to_bits(quotient) & -0x1000)
+    short = mantissa - head * largest > (quotient - head) * largest
+    ceiling = f32.from_bits(f32.to_bits(exact.divide(f32.from_bits(amax), largest)) + short)
+
+    dtype = np.dtype(format.scale_dtype)
+    ceiling = jnp.clip(ceiling, _SMALLEST_SCALE[dtype.name], float(jnp.finfo(dtype).max))
+    nearest = store_scale(jnp.where(amax == 0, 0, ceiling), format)
+    below = (f32.widen(nearest) < ceiling) & (amax > 0)
+    bits = lax.bitcast_convert_type(nearest, f"uint{8 * dtype.itemsize}") + below
+    return jnp.where(amax < f32.INF, lax.bitcast_convert_type(bits, dtype), jnp.nan)
 
 
 def zero_point_dtype(element: Element) -> DType:
@@ -148,4 +178,4 @@ def scale_value(scale: jax.Array, format: Format) -> jax.Array:
 def total_scale(scale: jax.Array, tensor_scale: jax.Array | None, format: Format) -> jax.Array:
     if tensor_scale is None:
         return scale_value(scale, format)
-    return exact.opaque(tensor_scale.astype(jnp.float32) * scale_value(scale, format))
+    return f32.opaque(tensor_scale.astype(jnp.float32) * scale_value(scale, format))

@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq._formats.format import Format, element_of, has_e4m3_scale, has_e8m0_scale
-from jaxq._numerics import blocks, elements, exact
+from jaxq._numerics import blocks, elements
 from jaxq._numerics.blocks import Shape, per_block
 from jaxq._numerics.scaled import remove_scale
 from jaxq._numerics.scales import Scales, Scaling, choose_scales, nan_scale, resolve_scaling
@@ -19,6 +19,7 @@ from jaxq._ops.implementation import Implementation, check_implementation
 from jaxq._qarray import parts
 from jaxq._qarray.layout import Layout
 from jaxq._qarray.qarray import QArray, assemble, is_qarray, relayout, to_array
+from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._rounding import Rounding, check_rounding
 
 
@@ -58,7 +59,7 @@ def quantize(
     >>> q.values, q.scale
     (Array([-7, 1, 2], dtype=int4), Array([0.5], dtype=float32))
     """
-    format, x = Format.parse(format), _float_array(x)
+    format, x = Format.parse(format), float_array(x)
     check_rounding(rounding, has_key=key is not None)
     check_implementation(implementation)
     axes = blocks.normalize_axes(axis, x.shape)
@@ -105,7 +106,7 @@ def fake_quantize(x: ArrayLike, format: Format | str, **options: Any) -> jax.Arr
     >>> jax.grad(lambda w: jaxq.fake_quantize(w, "int4").sum())(jnp.array([0.1, 0.5, 1.0]))
     Array([1., 1., 1.], dtype=float32)
     """
-    x = _float_array(x)
+    x = float_array(x)
     return _straight_through(x, to_array(quantize(x, format, **options)))
 
 
@@ -119,7 +120,7 @@ def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.A
     return _straight_through(*primals), tangents[0]
 
 
-def _float_array(x: Any) -> jax.Array:
+def float_array(x: Any) -> jax.Array:
     if is_qarray(x):
         raise TypeError(f"{x!r} is already quantized; dequantize it first")
     if not isinstance(x, jax.Array):
@@ -145,7 +146,7 @@ def _quantize(
     rounding: Rounding,
 ) -> QArray:
     element, dtype = element_of(format), x.dtype
-    x = exact.widen(lax.stop_gradient(x))
+    x = f32.widen(lax.stop_gradient(x))
     scales = given or choose_scales(x, format, block, scaling)
     # Without the barrier, XLA works each scale out again for every value in its block.
     scales = lax.optimization_barrier(lax.stop_gradient(scales))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import json
 
 import numpy as np
 
@@ -34,6 +35,15 @@ class Layout:
     def __post_init__(self) -> None:
         trimmed = tuple(itertools.dropwhile(lambda extent: extent == 1, self.block))
         object.__setattr__(self, "block", trimmed)
+
+    def to_bytes(self) -> bytes:
+        """For `jax.export`. Users store these, so a new field needs a default."""
+        return json.dumps(vars(self), default=str).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Layout":
+        fields = json.loads(data)
+        return cls(Format.parse(fields.pop("format")), np.dtype(fields.pop("dtype")), **fields)
 
     def block_shape(self, ndim: int) -> Shape:
         return ((1,) * ndim + self.block)[len(self.block) :]

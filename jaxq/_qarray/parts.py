@@ -14,7 +14,7 @@ from jaxq._formats.format import Format, element_of
 from jaxq._numerics import elements
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.scales import scale_value, store_scale, zero_point_dtype
-from jaxq.dtypes._codec import decode_e8m0
+from jaxq.dtypes._codec import decode_e8m0, encode_float
 
 WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -37,9 +37,10 @@ def checked_block(block: Sequence[int], shape: Shape) -> Shape:
 
 def exact_codes(values: ArrayLike, format: Format) -> jax.Array:
     element, given = element_of(format), _float32(values)
-    codes = elements.encode(jnp.asarray(given), element)
-    if (info := element.floating) and info.has_inf:  # encoding saturates; Inf is the next code
-        codes += jnp.isinf(given)
+    if element.floating:  # so that Inf stays Inf
+        codes = encode_float(jnp.asarray(given), element.floating, saturate=False)
+    else:
+        codes = elements.encode(jnp.asarray(given), element)
     _require_equal(elements.decode(codes, element), given, f"{element.name} cannot hold the value")
     return codes
 
@@ -85,11 +86,14 @@ def checked_zero_point(
             f"zero_point must lie in {element.lowest}..{element.highest} for format '{format}', "
             f"got {whole.min()}..{whole.max()}"
         )
-    unknown = isinstance(given, jax.core.Tracer) and given.dtype.itemsize > 1
     narrow = zero_point_dtype(element)
-    if given.dtype in (jnp.int8, jnp.uint8):
-        return jnp.asarray(given)
-    return jnp.asarray(whole if outside or (wide and unknown) else whole.astype(narrow))
+    if not wide:
+        return jnp.clip(whole, element.lowest, element.highest).astype(narrow)
+    unknown = isinstance(given, jax.core.Tracer) and given.dtype not in (
+        narrow,
+        element.values_dtype,
+    )
+    return jnp.asarray(whole if outside or unknown else whole.astype(narrow))
 
 
 def checked_offset(offset: ArrayLike | None, grid: Shape) -> jax.Array | None:

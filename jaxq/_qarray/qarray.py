@@ -15,9 +15,10 @@ from jaxq._formats.format import Format, element_of
 from jaxq._numerics import blocks, elements, exact, packing
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.scaled import apply_scale
-from jaxq._numerics.scales import Scales, scale_storage_dtype
+from jaxq._numerics.scales import Scales, scale_storage_dtype, zero_point_dtype
 from jaxq._qarray import parts
 from jaxq._qarray.layout import Layout
+from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._codec import encode_float
 from jaxq.dtypes._table import float_info
 
@@ -162,8 +163,11 @@ class QArray:
         """One zero point for each block, or None. It is a half in symmetric 1-bit formats."""
         if not self._layout.centered:
             return self._zero_point
-        center = element_of(self.format).center
-        return jnp.full(self._scale.shape, center, jnp.float32 if center % 1 else jnp.uint8)
+        element = element_of(self.format)
+        center = element.center
+        return jnp.full(
+            self._scale.shape, center, jnp.float32 if center % 1 else zero_point_dtype(element)
+        )
 
     @property
     def offset(self) -> jax.Array | None:
@@ -233,6 +237,14 @@ class QArray:
     @classmethod
     def tree_unflatten(cls, layout: Layout, leaves: Sequence[Any]) -> "QArray":
         return cls(layout, *leaves)
+
+
+jax.export.register_pytree_node_serialization(
+    QArray,
+    serialized_name="jaxq.QArray",
+    serialize_auxdata=Layout.to_bytes,
+    deserialize_auxdata=Layout.from_bytes,
+)
 
 
 def is_qarray(x: object) -> bool:
@@ -322,7 +334,7 @@ def to_array(q: QArray) -> jax.Array:
     tensor_scale = None if q._tensor_scale is None else blocks.per_block(q._tensor_scale)
     x = apply_scale(values, blocks.per_block(q._scale), tensor_scale, q.format)
     if q._offset is not None:
-        x = exact.opaque(x) + blocks.per_block(q._offset).astype(jnp.float32)
+        x = f32.opaque(x) + blocks.per_block(q._offset).astype(jnp.float32)
     saturated = exact.saturate(x, q.dtype)
     if element.floating and element.floating.has_inf:
         saturated = jnp.where(jnp.isinf(values), x, saturated)

@@ -54,6 +54,10 @@ def uses_by_convention(leaves: Sequence[Leaf]) -> list[Use]:
     return [_use(leaf, shapes, gpt2_axis) for leaf in leaves]
 
 
+def module_of(leaf: Leaf) -> str:
+    return _words(leaf)[-2]
+
+
 def _words(leaf: Leaf) -> tuple[str, ...]:
     """At least (module, name). NNX state that was saved and restored ends in a literal "value"."""
     words = ("", "", *re.split(r"[./]", leaf.path.lower()))

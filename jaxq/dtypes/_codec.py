@@ -3,6 +3,8 @@
 XLA's own casts do not saturate, are slow on a CPU and lack FP6, so these use integer operations.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,11 +21,16 @@ def encode_float(
     info: FloatInfo,
     rounding: Rounding = "nearest_even",
     noise: jax.Array | None = None,
+    *,
+    saturate: bool = True,
 ) -> jax.Array:
-    """Saturating. NaN becomes the type's NaN, or zero if it has none."""
+    """NaN becomes the type's NaN, or zero if it has none."""
+    largest = info.largest
+    if not saturate and info.nan_code is not None:  # the next code up is Inf or NaN
+        largest += 2.0 ** (math.floor(math.log2(largest)) - info.mantissa_bits)
     width, shift = info.bits - 1, f32.MANTISSA_BITS - info.mantissa_bits
     magnitude = f32.to_bits(x) & f32.MAGNITUDE
-    bits = jnp.minimum(magnitude, np.float32(info.largest).view(np.int32))
+    bits = jnp.minimum(magnitude, np.float32(largest).view(np.int32))
     if rounding != "nearest_even":
         bits = f32.to_bits(round_to_float(f32.from_bits(bits), info, rounding, noise))
 
@@ -95,11 +102,12 @@ def decode_e8m0(codes: jax.Array) -> jax.Array:
     return f32.from_bits(jnp.where(codes == E8M0_NAN, f32.NAN, bits))
 
 
-def encode_e8m0(x: jax.Array) -> jax.Array:
-    """The nearest power of two, ties up, saturating. NaN and negative numbers become NaN."""
+def encode_e8m0(x: jax.Array, *, saturate: bool = True) -> jax.Array:
+    """The nearest power of two, ties up. NaN and negative numbers become NaN."""
     bits = f32.to_bits(x)
-    magnitude = bits & f32.MAGNITUDE
-    half = 1 << (f32.MANTISSA_BITS - 1)
+    magnitude, half = bits & f32.MAGNITUDE, 1 << (f32.MANTISSA_BITS - 1)
     codes = (jnp.minimum(magnitude, f32.INF) + half) >> f32.MANTISSA_BITS
-    codes = jnp.where(magnitude < half + half // 2, 0, jnp.minimum(codes, E8M0_NAN - 1))
-    return jnp.where((magnitude > f32.INF) | ((bits < 0) & (magnitude > 0)), E8M0_NAN, codes)
+    codes = jnp.where(magnitude < half + half // 2, 0, codes)  # 2**-127 is a subnormal
+    if saturate:
+        codes, bits = jnp.minimum(codes, E8M0_NAN - 1), jnp.where(magnitude == 0, 1, bits)
+    return jnp.where((magnitude > f32.INF) | (bits <= 0), E8M0_NAN, codes)

@@ -32,3 +32,15 @@ def zero_nan(x: jax.Array) -> jax.Array:
     """Reads `x` once: JAX 0.10 writes out a whole quotient that has two readers."""
     bits = to_bits(x)
     return from_bits(jnp.where(bits & MAGNITUDE > INF, 0, bits))
+
+
+def opaque(x: jax.Array) -> jax.Array:
+    """Hides where `x` came from, so that XLA neither regroups it nor fuses it into an FMA."""
+    return jnp.where(x == x, x, jnp.nan)
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """`x` as float32. A plain cast lets XLA skip the rounding of whatever computed `x`."""
+    if x.dtype == jnp.bfloat16:
+        return from_bits(lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.int32) << 16)
+    return (opaque(x) if x.dtype == jnp.float16 else x).astype(jnp.float32)

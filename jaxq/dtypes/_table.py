@@ -3,10 +3,12 @@
 import dataclasses
 import enum
 import functools
+import re
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+from jax.typing import DTypeLike
 
 
 class DType(enum.StrEnum):
@@ -51,6 +53,61 @@ class DType(enum.StrEnum):
     def scalar_type(self) -> type[Any]:
         """The NumPy or ml_dtypes scalar type."""
         return np.dtype(self.value).type
+
+
+_NAMES = frozenset(DType)
+
+
+def dtype_of(x: Any) -> DType:
+    """The `DType` of an array or a scalar, or the one that a name, dtype or scalar type means.
+
+    Python's own numbers are read as NumPy reads them.
+
+    >>> dtype_of(np.zeros(3, ml_dtypes.int4)), dtype_of(1.0)
+    (<DType.INT4: 'int4'>, <DType.FLOAT64: 'float64'>)
+    """
+    if isinstance(x, bool | int | float | complex):
+        x = type(x)
+    if not isinstance(x, type):
+        x = getattr(x, "dtype", x)
+    name = x.name if isinstance(x, np.dtype) else np.dtype(x).name if isinstance(x, type) else x
+    if not isinstance(name, str):
+        raise TypeError(f"expected a DType, its name, a dtype, an array or a scalar, got {x!r}")
+    if name not in _NAMES:
+        raise ValueError(f"unknown dtype {name!r}; choose from {', '.join(DType)}")
+    return DType(name)
+
+
+def bit_width(dtype: DTypeLike) -> int:
+    """The bits in one value; 1 for bool."""
+    digits = re.search(r"\d+", dtype_of(dtype))
+    return int(digits[0]) if digits else 1
+
+
+def size_of(dtype: DTypeLike) -> int:
+    """The bytes that one value takes on its own, which is 1 for every type under 8 bits."""
+    return -(-bit_width(dtype) // 8)
+
+
+def is_boolean(dtype: DTypeLike) -> bool:
+    return dtype_of(dtype) is DType.BOOL
+
+
+def is_floating_point(dtype: DTypeLike) -> bool:
+    return "float" in dtype_of(dtype)
+
+
+def is_integral(dtype: DTypeLike) -> bool:
+    """Whether the type is a signed or unsigned integer, which bool is not."""
+    return "int" in dtype_of(dtype)
+
+
+def is_signed_integral(dtype: DTypeLike) -> bool:
+    return dtype_of(dtype).startswith("int")
+
+
+def is_unsigned_integral(dtype: DTypeLike) -> bool:
+    return dtype_of(dtype).startswith("uint")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,266 @@
+"""Core AI's `quantize_weights` graph pass."""
+
+import dataclasses
+import enum
+import functools
+import math
+import numbers
+import warnings
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxq._formats.format import Format, element_of
+from jaxq._numerics import blocks, elements, exact, scales
+from jaxq._numerics.blocks import Shape, per_block
+from jaxq._ops.quantize import float_array
+from jaxq._qarray.layout import Layout
+from jaxq._qarray.qarray import QArray, assemble
+from jaxq._transforms.conventions import Role, Use, module_of, uses_by_convention
+from jaxq._transforms.paths import Leaf, flatten
+from jaxq.dtypes import _float32 as f32
+
+__all__ = ["CompressionGranularity", "DType", "QScheme", "quantize_weight", "quantize_weights"]
+
+
+class DType(enum.StrEnum):
+    """The type of the weights or, for FP8_E8M0FNU only, of the scales."""
+
+    INT2 = enum.auto()
+    UINT2 = enum.auto()
+    INT4 = enum.auto()
+    UINT4 = enum.auto()
+    INT8 = enum.auto()
+    UINT8 = enum.auto()
+    FP4_E2M1FN = enum.auto()
+    FP8_E4M3FN = enum.auto()
+    FP8_E5M2 = enum.auto()
+    FP8_E8M0FNU = enum.auto()
+
+    def is_int(self) -> bool:
+        return "int" in self
+
+
+class QScheme(enum.StrEnum):
+    SYMMETRIC = enum.auto()
+    ASYMMETRIC = enum.auto()
+
+
+class CompressionGranularity(enum.StrEnum):
+    """What shares a scale. PER_GROUPED_CHANNEL is `block_size` whole output channels."""
+
+    PER_TENSOR = enum.auto()
+    PER_CHANNEL = enum.auto()
+    PER_BLOCK = enum.auto()
+    PER_GROUPED_CHANNEL = enum.auto()
+
+
+# For each op: the input axis, the output axis, and the least and greatest rank.
+_OPS = {
+    "linear": (1, 0, 2, 2),
+    "embedding": (1, 0, 2, 2),
+    "matmul": (-2, -1, 2, math.inf),
+    "conv2d": (1, 0, 4, 4),
+    "flax_conv": (-2, -1, 3, math.inf),
+}
+
+
+def quantize_weight(
+    w: ArrayLike,
+    dtype: DType | str,
+    *,
+    qscheme: QScheme | str = QScheme.SYMMETRIC,
+    granularity: CompressionGranularity | str = CompressionGranularity.PER_CHANNEL,
+    block_size: int = 32,
+    scale_dtype: DType | str | None = None,
+    op: str,
+) -> QArray:
+    """Quantizes one weight as the pass does, in the arithmetic of the weight's own dtype.
+
+    E8M0 scales, which FP4 always has, are rounded after the codes are computed. That loses at
+    least twice as much as the MX rule: unless Core AI is the target, use `jaxq.quantize`.
+
+    Args:
+        w: The weight.
+        dtype: The type of the quantized values.
+        qscheme: ASYMMETRIC is for integers only.
+        granularity: What shares a scale. FP4 needs PER_BLOCK.
+        block_size: Input features in a block, or output channels in a group. It must divide them.
+        scale_dtype: None for the weight's dtype, or FP8_E8M0FNU with FP8 weights.
+        op: What uses the weight: "linear" [out, in], "matmul" [..., in, out] (a Flax Dense),
+            "conv2d" [out, in, h, w], "flax_conv" [*window, in, out] or "embedding" [vocab, dim].
+
+    >>> quantize_weight(jnp.ones((64, 8)), DType.INT4, granularity="per_block", op="matmul")
+    QArray(float32[64, 8] as int4-g32, block=(32, 1))
+    """
+    config, w = _Config.of(dtype, qscheme, granularity, block_size, scale_dtype), float_array(w)
+    if op not in _OPS:
+        raise ValueError(f"unknown op {op!r}; choose from {', '.join(_OPS)}")
+    inputs, outputs, least, greatest = _OPS[op]
+    if not least <= w.ndim <= greatest:
+        raise ValueError(f"a weight of shape {w.shape} has the wrong rank for op {op!r}")
+    axes = _Axes(inputs % w.ndim, outputs % w.ndim)
+    if problem := config.misfit(w.shape, axes):
+        raise ValueError(f"{problem}; choose another block_size or granularity")
+    return _quantize(w, config, axes)
+
+
+def quantize_weights(
+    params: Any,
+    dtype: DType | str,
+    *,
+    qscheme: QScheme | str = QScheme.SYMMETRIC,
+    granularity: CompressionGranularity | str = CompressionGranularity.PER_CHANNEL,
+    block_size: int = 32,
+    scale_dtype: DType | str | None = None,
+    weight_num_threshold: int = 1024,
+) -> Any:
+    """`quantize_weight` on the kernels and embeddings of a Flax tree, with each layer's own axes.
+
+    Like the pass, it leaves alone a weight of at most `weight_num_threshold` values, a transposed
+    convolution (known by its module's name) and, with a warning, one that its blocks do not divide.
+
+    >>> params = {"kernel": jnp.ones((64, 32)), "bias": jnp.ones(32)}
+    >>> quantize_weights(params, DType.INT8)["kernel"]
+    QArray(float32[64, 32] as int8, block=(64, 1))
+    """
+    config = _Config.of(dtype, qscheme, granularity, block_size, scale_dtype)
+    leaves, structure = flatten(params)
+    values = [leaf.value for leaf in leaves]
+    for i, (leaf, use) in enumerate(zip(leaves, uses_by_convention(leaves), strict=True)):
+        if (
+            use.role not in (Role.WEIGHT, Role.EMBEDDING)
+            or leaf.value.size <= weight_num_threshold
+            or "transpose" in module_of(leaf)
+        ):
+            continue
+        axes = _layer_axes(leaf, use)
+        if problem := config.misfit(leaf.value.shape, axes):
+            warnings.warn(f"{leaf.path!r} is left unquantized: {problem}", stacklevel=2)
+        else:
+            values[i] = _quantize(float_array(leaf.value), config, axes)
+    return structure.unflatten(values)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Axes:
+    """Any axis not named here is a window or a batch, which every block spans."""
+
+    inputs: int
+    outputs: int
+    other_inputs: Shape = ()
+    other_outputs: Shape = ()
+
+
+def _layer_axes(leaf: Leaf, use: Use) -> _Axes:
+    rank = leaf.value.ndim
+    contracted = blocks.normalize_axes(use.axes, leaf.value.shape)
+    *other_outputs, outputs = (a for a in range(rank) if a not in contracted)
+    inputs = contracted[0] if outputs < contracted[0] else contracted[-1]
+    heads = contracted[:-1] if module_of(leaf) == "out" else ()  # attention's [heads, dim, out]
+    return _Axes(inputs, outputs, heads, tuple(other_outputs))
+
+
+_Choice = TypeVar("_Choice", bound=enum.StrEnum)
+
+
+def _member(kind: type[_Choice], value: str) -> _Choice:
+    if value not in list(kind):
+        raise ValueError(f"unknown {kind.__name__} {value!r}; choose from {', '.join(kind)}")
+    return kind(value)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Config:
+    dtype: DType
+    asymmetric: bool
+    granularity: CompressionGranularity
+    block_size: int
+    e8m0: bool
+
+    @classmethod
+    def of(
+        cls, dtype: str, qscheme: str, granularity: str, block_size: int, scale_dtype: str | None
+    ) -> "_Config":
+        dtype, granularity = _member(DType, dtype), _member(CompressionGranularity, granularity)
+        asymmetric, fp4 = _member(QScheme, qscheme) == "asymmetric", dtype is DType.FP4_E2M1FN
+        if not isinstance(block_size, numbers.Integral) or block_size <= 0:
+            raise ValueError(f"block_size must be a positive int, got {block_size!r}")
+        if dtype is DType.FP8_E8M0FNU:
+            raise ValueError(f"{dtype} is a scale_dtype; weights need an integer, FP8 or FP4 dtype")
+        if asymmetric and not dtype.is_int():
+            raise ValueError(f"{dtype} weights are symmetric only; use QScheme.SYMMETRIC")
+        if scale_dtype is not None and (dtype.is_int() or fp4):
+            raise ValueError(f"{dtype} weights take no scale_dtype, got '{scale_dtype}'; pass None")
+        if scale_dtype not in (None, DType.FP8_E8M0FNU):
+            raise ValueError(f"scale_dtype must be None or fp8_e8m0fnu, got '{scale_dtype}'")
+        if fp4 and (granularity, block_size) != ("per_block", 32):
+            raise ValueError(
+                f"{dtype} needs per_block with block_size 32, got {granularity} with {block_size}"
+            )
+        return cls(dtype, asymmetric, granularity, block_size, fp4 or scale_dtype is not None)
+
+    def block(self, shape: Shape, axes: _Axes) -> Shape:
+        extents = dict.fromkeys((*axes.other_outputs, axes.outputs), 1)
+        match self.granularity:
+            case "per_tensor":
+                extents = {}
+            case "per_block":
+                extents |= {**dict.fromkeys(axes.other_inputs, 1), axes.inputs: self.block_size}
+            case "per_grouped_channel":
+                extents[axes.outputs] = self.block_size
+        return tuple(extents.get(a, max(length, 1)) for a, length in enumerate(shape))
+
+    def misfit(self, shape: Shape, axes: _Axes) -> str | None:
+        for axis, extent in enumerate(self.block(shape, axes)):
+            if shape[axis] % extent:
+                return f"block_size {extent} does not divide axis {axis} of shape {shape}"
+        return None
+
+    def format(self, block: Shape, axes: _Axes, dtype: jnp.dtype) -> Format:
+        sizes = {
+            "per_tensor": (0, 0),
+            "per_channel": (0, 1),
+            "per_block": (math.prod(block), 1),
+            "per_grouped_channel": (0, self.block_size),
+        }[self.granularity]
+        scale_dtype = "e8m0" if self.e8m0 else dtype.name
+        return Format(self.dtype, block=sizes, asymmetric=self.asymmetric, scale_dtype=scale_dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _quantize(w: jax.Array, config: _Config, axes: _Axes) -> QArray:
+    precision = min(w.dtype, jnp.dtype(jnp.float32), key=lambda dtype: dtype.itemsize)
+    x, block = f32.widen(lax.stop_gradient(w)), config.block(w.shape, axes)
+    format, rounded = (
+        config.format(block, axes, precision),
+        functools.partial(exact.rounded, precision),
+    )
+    element, epsilon = element_of(format), rounded(1e-6)
+
+    zero_point = None
+    if config.asymmetric:
+        (low, high), lowest, highest = scales.block_range(x, block), element.lowest, element.highest
+        width = rounded(rounded(high - low) + epsilon)
+        scale = rounded(exact.divide(width, highest - lowest))
+        moment = rounded(rounded(lowest * high) - rounded(highest * low))
+        zero_point = jnp.clip(jnp.round(rounded(exact.divide(moment, width))), lowest, highest)
+    else:
+        width = rounded(rounded(2 * scales.block_amax(x, block)) + epsilon)
+        scale = rounded(exact.divide(width, rounded(2 * element.peak)))
+        if not element.signed:
+            zero_point = jnp.full_like(scale, element.peak)
+
+    x = blocks.to_blocks(x, block)
+    y = jnp.where(x == 0, x, rounded(exact.divide(x, per_block(scale))))  # a float16 scale can be 0
+    if not config.asymmetric:
+        y = jnp.clip(y, -element.peak, element.peak)
+    if zero_point is not None:
+        zero_point = zero_point.astype(scales.zero_point_dtype(element))
+    codes = elements.encode(y, element, zero_point=jax.tree.map(per_block, zero_point))
+    scale = scales.store_scale(jnp.where(jnp.isfinite(width), scale, jnp.nan), format)
+    layout = Layout(format, w.dtype, block, centered=element.is_integer and zero_point is None)
+    return assemble(codes, w.shape, scales.Scales(scale, zero_point), layout, [axes.inputs])
