@@ -18,6 +18,15 @@ def test_both_layouts_with_ragged_edges(format, rows):
     assert_close(rows_first @ x.T, np.asarray(rows_first) @ x.T)
 
 
+@pytest.mark.parametrize("format", ["int8", "int4-g32-asym", "mxfp4", "nvfp4", "fp8-g128x128"])
+def test_few_rows_times_a_weight_of_several_chunks(format):
+    x, w = normal(2, 3210), normal(3210, 4000, seed=1)
+    q = jaxq.quantize(w, format, axis=0)
+    expected = x @ np.asarray(q)
+    assert_close(x @ q, expected)
+    assert_close(q.T @ x.T, expected.T)
+
+
 @pytest.mark.parametrize("element", [*FLOATS, "uint2", "int6", "uint7"])
 def test_one_row_in_every_element(element):
     x, q = normal(64), jaxq.quantize(normal(64, 24, seed=1), f"{element}-g32", axis=0)

@@ -30,9 +30,9 @@ def per_block(reduce, x, block):
 
 @pytest.mark.parametrize("scale", ["f32", "bf16", "f16"])
 @pytest.mark.parametrize(("element", "peak"), [("int8", 127), ("int3", 3), ("fp8", 448)])
-@pytest.mark.parametrize(("block", "axis"), [("", 0), ("-g48", 1)])
+@pytest.mark.parametrize(("block", "axis"), [("", 0), ("", 1), ("-g48", 1)])
 def test_symmetric_bits_match_numpy(element, peak, scale, block, axis):
-    x = normal(500, 400)
+    x = normal(523, 640)
     q = jax.jit(lambda x: jaxq.quantize(x, f"{element}{block}-{scale}", axis=axis))(x)
     scales = (per_block(np.maximum, np.abs(x), q.block_shape) / peak).astype(q.format.scale_dtype)
     y = np.clip(x / floats(spread(scales, q)), -peak, peak)

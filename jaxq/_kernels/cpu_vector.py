@@ -1,18 +1,22 @@
-"""The CPU product for one row: a single fusion that decodes codes and never stores a weight.
+"""The CPU product for one row: a fusion that decodes codes and never stores a weight.
 
 XLA does not fuse a decoder into a dot or a long reduction. So the start of each sum is written
 out term by term, and a dot against ones finishes it (`sum` is many times slower on JAX 0.10).
+Each term slices the stored bytes for itself, since XLA writes out a slice that many terms share.
 """
+
+import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxq._formats.format import element_of
-from jaxq._kernels import tiles
 from jaxq._kernels.cpu_tiled import add_up, tiled_dot
 from jaxq._kernels.dimensions import Dimensions
 from jaxq._kernels.weights import (
-    decoded_factors,
     raw_values,
     raw_zero_point,
     scale_factors,
@@ -24,8 +28,10 @@ from jaxq._qarray.qarray import QArray
 
 # The terms written out. With more, rows a power of two apart evict each other from the cache.
 _TERMS = 16
-# Bounds the partial sums, which take a sixteenth of the float weight, to 12 MB.
-_TILE = 48 << 20
+# A larger weight is taken this much at a time, so that its partial sums stay in the cache.
+_CHUNK = 4 << 20
+
+Index = int | jax.Array
 
 
 def supports(q: QArray, axis: int) -> bool:
@@ -42,8 +48,7 @@ def vector_dot(x: jax.Array, q: QArray, axis: int) -> jax.Array:
     form = _down_columns if axis == 0 else _along_rows
     rest = q.shape[axis] % _extent(q, axis)
     whole = q.shape[axis] - rest
-    head = structure.slice_axis(q, axis, 0, whole)
-    y = tiles.map_tiles(lambda tile, _: form(x[:, :whole], tile), head, 1 - axis, _TILE, 1)
+    y = form(x[:, :whole], structure.slice_axis(q, axis, 0, whole))
     if rest:
         tail = structure.slice_axis(q, axis, whole, rest)
         y += tiled_dot(x[:, whole:], tail, Dimensions((1,), (axis,)))
@@ -51,57 +56,107 @@ def vector_dot(x: jax.Array, q: QArray, axis: int) -> jax.Array:
 
 
 def _down_columns(x: jax.Array, q: QArray) -> jax.Array:
-    """For a weight [K, N]: adds up 16 rows at a time, then scales the sum."""
-    groups, channels = q.shape[0] // _TERMS, q.shape[1]
-    block = (-(-q.block_shape[0] // _TERMS), q.block_shape[1])
+    """For a weight [K, N]: adds up a group of rows, then scales the sum."""
+    (length, channels), run = q.shape, _run(q)
+    step = _chunk_rows(q, _TERMS)
+    # In a loop the partial sums are cheap, so wide elements can read fewer rows at once.
+    terms = _TERMS // 2 if step < length and element_of(q.format).bits > 4 else _TERMS
+    runs = q._data.reshape(length // terms, -1, channels)
+    run_bytes = runs.shape[1] * run // terms
+    factors = x.reshape(len(x), length // terms, terms, 1)
 
-    def per_group(grid: jax.Array) -> jax.Array:
-        return blocks.spread(grid, block, (groups, channels)).astype(jnp.float32)
+    def partial_sums(start: Index, size: int) -> jax.Array:
+        chunk, first, groups = (
+            structure.slice_axis(q, 0, start, size),
+            start // terms,
+            size // terms,
+        )
+        block = (-(-q.block_shape[0] // terms), q.block_shape[1])
 
-    run, terms = _run(q), x.reshape(len(x), groups, _TERMS, 1)
-    runs = q._data.reshape(groups, _TERMS // run, -1, channels)
-    zero_point = None if (grid := raw_zero_point(q)) is None else per_group(grid)[:, None]
-    partial = add_up(
-        terms[:, :, i] * _values(runs[:, i // run], q, 1, i % run, zero_point)[:, 0]
-        for i in range(_TERMS)
-    )
-    for factor in scale_factors(q):
-        partial *= per_group(factor)
-    if q.offset is not None:
-        partial += terms.sum(2) * per_group(q.offset)
-    return jnp.stack([jnp.ones(groups, x.dtype) @ row for row in partial])
+        def per_group(grid: jax.Array) -> jax.Array:
+            return blocks.spread(grid, block, (groups, channels)).astype(jnp.float32)
+
+        zero_point = None if (grid := raw_zero_point(chunk)) is None else per_group(grid)[:, None]
+        xs = lax.dynamic_slice_in_dim(factors, first, groups, axis=1)
+        data = [_window(runs, first, groups, i * run_bytes, run_bytes) for i in range(terms // run)]
+        sums = add_up(
+            xs[:, :, i] * _values(data[i // run], q, 1, i % run, zero_point)[:, 0]
+            for i in range(terms)
+        )
+        for factor in scale_factors(chunk):
+            sums *= per_group(factor)
+        return sums if chunk.offset is None else sums + xs.sum(2) * per_group(chunk.offset)
+
+    count, rest = divmod(length, step)
+    parts = [partial_sums(count * step, rest)] if rest else []
+    if count == 1:
+        parts.append(partial_sums(0, step))
+    else:
+        zeros = jnp.zeros((len(x), step // terms, channels), x.dtype)
+        parts.append(_loop(lambda y, at: (y + partial_sums(at, step), None), zeros, count, step)[0])
+    return add_up(jnp.stack([jnp.ones(len(y), x.dtype) @ y for y in part]) for part in parts)
 
 
 def _along_rows(x: jax.Array, q: QArray) -> jax.Array:
     """For a weight [N, K]: cuts K into slabs and adds those up, each scaled, lane by lane."""
     channels, run, columns = q.shape[0], _run(q), q._scale.shape[1]
-    count = q.shape[1] // _extent(q, 1)
-    slabs = max(n for n in range(1, _TERMS // run + 1) if count % n == 0)
+    slabs = max(n for n in range(1, _TERMS // run + 1) if q.shape[1] // _extent(q, 1) % n == 0)
     per_slab = max(columns // slabs, 1)
-
-    def of_slab(grid: jax.Array, slab: int) -> jax.Array:
-        grid = grid if columns == 1 else grid[:, slab * per_slab : (slab + 1) * per_slab]
-        grid = blocks.spread(grid, (q.block_shape[0], 1), (channels, per_slab))
-        return grid[..., None].astype(jnp.float32)
-
-    data = q._data.reshape(channels, slabs, per_slab, -1)
+    data = q._data.reshape(channels, slabs, -1)
     runs = x.reshape(len(x), 1, slabs, per_slab, -1, run)
-    terms = written_out(lambda: jnp.stack([runs[..., place] for place in range(run)]), q)
-    factors, zero_points = decoded_factors(q), raw_zero_point(q)
-    parts = []
-    for slab in range(slabs):
-        zero_point = None if zero_points is None else of_slab(zero_points, slab)
-        part = add_up(
-            terms[place, :, :, slab] * _values(data[:, slab], q, 2, place, zero_point)
-            for place in range(run)
-        )
-        for factor in factors:
-            part *= of_slab(factor, slab)
-        if q.offset is not None:
-            part += terms[:, :, :, slab].sum(0) * of_slab(q.offset, slab)
-        parts.append(part)
-    partial = add_up(parts).reshape(len(x) * channels, -1)
-    return (partial @ jnp.ones(partial.shape[1], x.dtype)).reshape(len(x), channels)
+    xs = written_out(lambda: jnp.stack([runs[..., place] for place in range(run)]), q)
+
+    def outputs(start: Index, size: int) -> jax.Array:
+        chunk = structure.slice_axis(q, 0, start, size)
+        factors, zero_points = written_out(lambda: (scale_factors(chunk), raw_zero_point(chunk)), q)
+
+        def slab_sums(slab: int) -> jax.Array:
+            def of_slab(grid: jax.Array) -> jax.Array:
+                grid = grid if columns == 1 else grid[:, slab * per_slab : (slab + 1) * per_slab]
+                grid = blocks.spread(grid, (q.block_shape[0], 1), (size, per_slab))
+                return grid[..., None].astype(jnp.float32)
+
+            codes = _window(data, start, size, slab, 1).reshape(size, per_slab, -1)
+            terms = xs[:, :, :, slab]
+            zero_point = None if zero_points is None else of_slab(zero_points)
+            sums = add_up(terms[i] * _values(codes, q, 2, i, zero_point) for i in range(run))
+            for factor in factors:
+                sums *= of_slab(factor)
+            return sums if chunk.offset is None else sums + terms.sum(0) * of_slab(chunk.offset)
+
+        lanes = add_up(map(slab_sums, range(slabs))).reshape(len(x) * size, -1)
+        return (lanes @ jnp.ones(lanes.shape[1], x.dtype)).reshape(len(x), size)
+
+    step = _chunk_rows(q, 1)
+    count, rest = divmod(channels, step)
+    if count == 1:
+        y = outputs(0, step)
+    else:
+        _, stacked = _loop(lambda _, at: (None, outputs(at, step)), None, count, step)
+        y = lax.collapse(stacked.swapaxes(0, 1), 1)
+    return jnp.concatenate([y, outputs(count * step, rest)], axis=1) if rest else y
+
+
+def _chunk_rows(q: QArray, multiple: int) -> int:
+    rows, unit = q.shape[0], math.lcm(structure.alignment(q, 0), multiple)
+    count = q.size // _CHUNK
+    # Runs of several bytes vectorize only outside a loop.
+    if count < 2 or packing.bytes_per_run(element_of(q.format).bits) > 1:
+        return rows
+    return min(max(rows // count // unit, 1) * unit, rows)
+
+
+def _loop(body: Callable[[Any, jax.Array], Any], carry: Any, count: int, step: int) -> Any:
+    def on_all_threads(carry: Any, start: jax.Array) -> Any:
+        # JAX 0.12 compiles a loop of plain fusions for a single thread, but not one that sorts.
+        return body(carry, lax.sort(jnp.stack([start, start + 1]))[0])
+
+    return lax.scan(on_all_threads, carry, jnp.arange(count, dtype=jnp.int32) * step)
+
+
+def _window(data: jax.Array, row: Index, rows: int, column: int, columns: int) -> jax.Array:
+    corner, sizes = [jnp.int32(i) for i in (row, column, 0)], (rows, columns, data.shape[2])
+    return lax.dynamic_slice(data, corner, sizes, allow_negative_indices=False)
 
 
 def _extent(q: QArray, axis: int) -> int:

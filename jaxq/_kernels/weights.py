@@ -18,7 +18,7 @@ Arrays = TypeVar("Arrays")
 
 
 def raw_values(top: jax.Array, element: Element) -> jax.Array:
-    """The values, divided by `raw_unit`, of the codes in the high bits of int8 `top`.
+    """The values, divided by `raw_unit`, of the codes in the high bits of the bytes `top`.
 
     XLA keeps a constant out of a fusion that uses it 16 times, and a shift by an amount that
     it cannot see is slow. So the usual elements get by with masks and products.
@@ -78,7 +78,11 @@ def written_out(compute: Callable[[], Arrays], q: QArray) -> Arrays:
 
     JAX 0.10 drops an optimization barrier too early, but no version fuses across a branch.
     """
-    return lax.cond(q._data[(0,) * q.ndim] == 0, compute, compute)
+
+    def branch() -> Arrays:  # an input that a branch only passed on would be hoisted out of it
+        return jax.tree.map(f32.opaque, compute())
+
+    return lax.cond(q._scale[(0,) * q.ndim] == 0, branch, branch)
 
 
 def decoded_factors(q: QArray) -> tuple[jax.Array, jax.Array]:

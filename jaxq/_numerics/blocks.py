@@ -113,8 +113,15 @@ def _staged_max(x: jax.Array, block: Shape) -> jax.Array:
 
     axis = max(reversed(range(x.ndim)), key=first_step)
     steps = tuple(first_step(a) if a == axis else 1 for a in range(x.ndim))
+    window = grid_shape(block, steps)
+    even = x.size and x.shape[axis] % block[axis] == block[axis] % steps[axis] == 0
+    if axis == x.ndim - 1 and window[axis] >= 16 and even:
+        # Taking entries a window apart compares whole vectors, instead of the lanes of one.
+        runs = x.reshape(*x.shape[:axis], -1, steps[axis], window[axis])
+        partial = lax.collapse(lax.reduce(runs, np.int32(0), lax.max, [axis + 1]), axis)
+    else:
+        partial = _max(x, steps)
     # Unlike a second reduce, a window is not merged with the first or fused around it.
-    partial, window = _max(x, steps), grid_shape(block, steps)
     padding = [(0, -n % size) for n, size in zip(partial.shape, window, strict=True)]
     return lax.reduce_window(partial, np.int32(0), lax.max, window, window, padding)
 

@@ -76,13 +76,16 @@ def unpack(data: jax.Array, bits: int, axis: int, length: int) -> jax.Array:
 
 
 def top_aligned(data: jax.Array, bits: int, axis: int, place: int) -> jax.Array:
-    """The code at `place` in every run along `axis`, in the high bits of an int8.
+    """The code at `place` in every run along `axis`, in the high bits of a signed byte.
 
-    The bits below it are arbitrary.
+    The bits below it are arbitrary. The dtype is whichever takes the fewest instructions.
     """
     axis %= data.ndim
-    runs = _split(data, axis, bytes_per_run(bits))
-    return _field(runs, axis, place * bits, bits, to=8 - bits).astype(jnp.int8)
+    if bytes_per_run(bits) > 1:
+        runs = _split(data, axis, bytes_per_run(bits))
+        return _field(runs, axis, place * bits, bits, to=8 - bits).astype(jnp.int8)
+    byte, above = data.astype(jnp.int8), 8 - (place + 1) * bits
+    return (byte.astype(jnp.int32) << 24 + above) >> 24 if above else byte
 
 
 def _field(runs: jax.Array, axis: int, start: int, width: int, to: int = 0) -> jax.Array:

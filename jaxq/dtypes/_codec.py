@@ -82,12 +82,13 @@ def encode_integer(
     noise: jax.Array | None = None,
 ) -> jax.Array:
     """The int32 nearest `x` in [low, high], which must lie within 2**22. NaN counts as zero."""
-    x = jnp.clip(f32.zero_nan(x), jnp.float32(low), jnp.float32(high))
+    x = f32.zero_nan(x)
     if rounding != "nearest_even":
         x = round_to_integer(x, rounding, noise)
-    # The last bit of this sum is worth one. XLA's own conversion spends time on saturating.
+    # The last bit of this sum is worth one, and its bits are in order around the anchor's.
     anchor = np.float32(1.5 * 2**f32.MANTISSA_BITS)
-    return f32.to_bits(x + anchor) - anchor.view(np.int32)
+    zero = int(anchor.view(np.int32))
+    return jnp.clip(f32.to_bits(x + anchor), zero + low, zero + high) - zero
 
 
 def decode_integer(codes: jax.Array, bits: int, signed: bool) -> jax.Array:
