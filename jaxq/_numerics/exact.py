@@ -38,11 +38,14 @@ def divide_by_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
 
     A result below 2**-126 is only known to be that small.
     """
-    magnitude = f32.to_bits(x) & f32.MAGNITUDE
-    renormalized = f32.to_bits(magnitude.astype(jnp.float32)) - (149 << f32.MANTISSA_BITS)
-    bits = jnp.where(magnitude <= f32.MANTISSA, renormalized, magnitude)
     shift = exponent << f32.MANTISSA_BITS
-    bits = jnp.clip(bits, shift, f32.INF + jnp.minimum(shift, 0)) - shift
+    moved = jnp.maximum(f32.to_bits(x) & f32.MAGNITUDE, shift) - shift
+    moved = jnp.minimum(moved.astype(jnp.uint32), f32.INF)
+    # Moving a subnormal's exponent gave it a leading one. This takes that off, and is only
+    # smaller than `moved` if x was subnormal.
+    leading_one = f32.from_bits(jnp.maximum((1 << f32.MANTISSA_BITS) - shift, 0))
+    corrected = f32.to_bits(2 * f32.from_bits(moved) - leading_one).astype(jnp.uint32)
+    bits = jnp.minimum(moved, corrected).astype(jnp.int32)
     return f32.from_bits(bits | (f32.to_bits(x) & f32.SIGN))
 
 
