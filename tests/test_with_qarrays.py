@@ -186,3 +186,21 @@ def test_sharded_weights(axis_type, format):
         q = jaxq.quantize(jax.device_put(w, sharding), format, axis=0)
         assert_close(jax.jit(with_qarrays(fn))(q), expected)
         assert_close(X @ q, expected)
+
+
+def test_inside_shard_map():
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "model")
+    columns = PartitionSpec(None, "model")
+    x, q = normal(1, 2048), jaxq.quantize(normal(2048, 8192), "mxfp4", axis=0)
+    for rows in (x, x.repeat(4, 0)):
+        product = with_qarrays(functools.partial(jnp.matmul, rows))
+        sharded = jax.shard_map(product, mesh=mesh, in_specs=columns, out_specs=columns)
+        assert_close(jax.jit(sharded)(q), rows @ q)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_under_jaxs_strict_settings(axis):
+    with jax.checking_leaks(), jax.numpy_rank_promotion("raise"):
+        q = jaxq.quantize(normal(64, 64), "int3-g16-asym", axis=axis)
+        y = jax.jit(with_qarrays(lambda w: X[:1] @ (w.T if axis else w)))(q)
+    assert_close(y, X[:1] @ np.asarray(q.T if axis else q))

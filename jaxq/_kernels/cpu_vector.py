@@ -74,13 +74,15 @@ def _down_columns(x: jax.Array, q: QArray) -> jax.Array:
         block = (-(-q.block_shape[0] // terms), q.block_shape[1])
 
         def per_group(grid: jax.Array) -> jax.Array:
-            return blocks.spread(grid, block, (groups, channels)).astype(jnp.float32)
+            return blocks.spread(grid, block, (groups, channels))[None].astype(jnp.float32)
 
-        zero_point = None if (grid := raw_zero_point(chunk)) is None else per_group(grid)[:, None]
+        zero_point = (
+            None if (grid := raw_zero_point(chunk)) is None else per_group(grid)[:, :, None]
+        )
         xs = lax.dynamic_slice_in_dim(factors, first, groups, axis=1)
         data = [_window(runs, first, groups, i * run_bytes, run_bytes) for i in range(terms // run)]
         sums = add_up(
-            xs[:, :, i] * _values(data[i // run], q, 1, i % run, zero_point)[:, 0]
+            xs[:, :, i] * _values(data[i // run], q, 1, i % run, zero_point)[:, :, 0]
             for i in range(terms)
         )
         for factor in scale_factors(chunk):
@@ -92,7 +94,7 @@ def _down_columns(x: jax.Array, q: QArray) -> jax.Array:
     if count == 1:
         parts.append(partial_sums(0, step))
     else:
-        zeros = jnp.zeros((len(x), step // terms, channels), x.dtype)
+        zeros = jnp.zeros_like(partial_sums(0, step))  # under shard_map, it must vary as they do
         parts.append(_loop(lambda y, at: (y + partial_sums(at, step), None), zeros, count, step)[0])
     return add_up(jnp.stack([jnp.ones(len(y), x.dtype) @ y for y in part]) for part in parts)
 
@@ -114,7 +116,7 @@ def _along_rows(x: jax.Array, q: QArray) -> jax.Array:
             def of_slab(grid: jax.Array) -> jax.Array:
                 grid = grid if columns == 1 else grid[:, slab * per_slab : (slab + 1) * per_slab]
                 grid = blocks.spread(grid, (q.block_shape[0], 1), (size, per_slab))
-                return grid[..., None].astype(jnp.float32)
+                return grid[None, ..., None].astype(jnp.float32)
 
             codes = _window(data, start, size, slab, 1).reshape(size, per_slab, -1)
             terms = xs[:, :, :, slab]
@@ -172,11 +174,11 @@ def _run(q: QArray) -> int:
 def _values(
     data: jax.Array, q: QArray, axis: int, place: int, zero_point: jax.Array | None
 ) -> jax.Array:
-    """The raw values, less the zero point, at one place in each run of `data`."""
+    """The raw values, less the zero point, at one place in each run, under an axis for rows."""
     element = element_of(q.format)
     if _run(q) > 1:
         top = packing.top_aligned(data, element.bits, axis, place)
     else:
         top = (data << 8 - element.bits).astype(jnp.int8)
-    values = raw_values(top, element)
+    values = raw_values(top, element)[None]
     return values if zero_point is None else values - zero_point

@@ -37,7 +37,7 @@ def pack(codes: jax.Array, bits: int, axis: int) -> jax.Array:
     axis %= codes.ndim
     # A reduction joins up to four codes into a word. JAX 0.10 does not vectorize strided slices.
     count = min(codes_per_run(bits), 4)
-    shifted = _split(codes, axis, count) << (_places(count, codes.ndim - axis) * bits)
+    shifted = _split(codes, axis, count) << (_places(count, axis, codes.ndim) * bits)
     words, width = lax.reduce(shifted, np.int32(0), lax.bitwise_or, [axis + 1]), count * bits
     runs = _split(words, axis, codes_per_run(width))
     run_bytes = []
@@ -62,7 +62,7 @@ def unpack(data: jax.Array, bits: int, axis: int, length: int) -> jax.Array:
     axis %= data.ndim
     runs = _split(data, axis, bytes_per_run(bits))
     count = codes_per_run(bits)
-    place = _places(count, data.ndim - axis)
+    place = _places(count, axis, data.ndim)
     # One shift by place fuses into its consumer, which interleaving the codes would not.
     if count * bits < 32:
         codes = jnp.expand_dims(_field(runs, axis, 0, count * bits), axis + 1) >> (place * bits)
@@ -97,8 +97,11 @@ def _field(runs: jax.Array, axis: int, start: int, width: int, to: int = 0) -> j
     return functools.reduce(operator.or_, pieces)
 
 
-def _places(count: int, ndim: int) -> jax.Array:
-    return lax.broadcasted_iota(jnp.int32, (count, *[1] * (ndim - 1)), 0)
+def _places(count: int, axis: int, ndim: int) -> jax.Array:
+    """Each code's place in its run, to broadcast against the result of `_split`."""
+    return lax.broadcasted_iota(
+        jnp.int32, (*[1] * (axis + 1), count, *[1] * (ndim - axis - 1)), axis + 1
+    )
 
 
 def _shift_left(x: jax.Array, by: int) -> jax.Array:

@@ -88,7 +88,10 @@ def _run(function: Call, inputs: Any) -> tuple[Any, Any]:
         computed[:] = [
             i for i, y in enumerate(outputs) if isinstance(y, jax.Array) and id(y) not in given
         ]
-        return [outputs[i] for i in computed]
+        tracers = [outputs[i] for i in computed]
+        for i in computed:  # none may outlive the trace
+            outputs[i] = None
+        return tracers
 
     jaxpr = jax.make_jaxpr(on_floats)(*(jax.eval_shape(to_array, q) for q in weights.values()))
     for i, value in zip(computed, replay(jaxpr, *weights.values()), strict=True):
