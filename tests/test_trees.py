@@ -55,6 +55,11 @@ def test_a_rule_can_name_any_float(params):
     assert contracted(quantized["attn"]["kernel"]) == (1,)
 
 
+def test_a_pattern_for_weights_spares_norms_of_the_same_name():
+    tree = {"fc.weight": normal(4, 8), "ln.weight": normal(8)}
+    assert formats(jaxq.quantize_tree(tree, Rule("*.weight", "int8"))) == {"fc.weight": "int8"}
+
+
 def test_rules_pass_on_their_options(params):
     quantized = jaxq.quantize_tree(params, Rule("*/kernel", "mxfp4", scaling="ceil"))
     expected = jaxq.quantize(params["attn"]["kernel"], "mxfp4", axis=0, scaling="ceil")

@@ -17,8 +17,9 @@ class Rule:
     """The format for the leaves whose path matches a pattern.
 
     Attributes:
-        pattern: A glob over the whole "/"-joined path; `*` crosses slashes. One that ends in `*`
-            takes the weights and embeddings below it, and leaves biases and norms alone.
+        pattern: A glob over the whole "/"-joined path; `*` crosses slashes. It takes the weights
+            and embeddings that it matches. To take biases or norms, it must match only those, and
+            end in their name.
         format: A `Format` or its string, or None to leave the leaves alone.
         axis: The contracted axis or axes. By default they are traced or follow convention.
         scaling: As in `quantize`.
@@ -83,16 +84,16 @@ def _taken(rule: Rule, leaves: Sequence[Leaf], roles: Sequence[Role]) -> list[in
             f"rule {rule.pattern!r} matches no path. A pattern must match the whole path, so try "
             f"a `*` on each side. Nearest paths: {_nearest(rule.pattern, leaves)}"
         )
-    if rule.format is None or not rule.pattern.endswith("*"):
+    if rule.format is None:
         return matched
     taken = [i for i in matched if roles[i] in (Role.WEIGHT, Role.EMBEDDING)]
-    if not taken:
+    if not taken and rule.pattern.endswith("*"):
         raise ValueError(
             f"rule {rule.pattern!r} matches no weight or embedding, only paths such as "
             f"{leaves[matched[0]].path!r} ({roles[matched[0]].value}); "
             "to quantize those, end the pattern with their name"
         )
-    return taken
+    return taken or matched
 
 
 def _nearest(pattern: str, leaves: Sequence[Leaf]) -> str:
