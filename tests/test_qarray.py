@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import VARIED, assert_same_bits, floats, normal
+from support import VARIED, assert_close, assert_same_bits, floats, normal
 
 import jaxq
 from jaxq import QArray
@@ -75,3 +75,40 @@ def test_misuse_is_named():
         jaxq.dequantize(jax.tree.map(lambda x: x.astype("bfloat16"), q))
     with pytest.raises(TypeError, match="with_qarrays"):
         jax.jit(jnp.asarray)(q)
+
+
+def scattered():
+    """Act-order parts, the QArray that they make, and the weight that they mean."""
+    rng = np.random.default_rng(0)
+    groups = rng.permutation(np.arange(72) // 16)
+    values, zero = rng.integers(0, 16, (6, 72)), rng.integers(0, 16, (6, 5))
+    scale = rng.random((6, 5), np.float32)
+    q = jaxq.QArray.from_parts(values, scale, "uint4-g16-asym", zero_point=zero, group_index=groups)
+    return q, groups, values, (values - zero[:, groups]).astype(np.float32) * scale[:, groups]
+
+
+def test_scattered_blocks_keep_their_parts():
+    q, groups, values, w = scattered()
+    np.testing.assert_array_equal(q.group_index, groups[None])
+    np.testing.assert_array_equal(floats(q.values), values)
+    np.testing.assert_array_equal(floats(q), w)
+    np.testing.assert_array_equal(floats(q.T), w.T)
+    assert q.nbytes == 6 * 36 + 30 * 5 + 72 * 4
+
+
+def test_scattered_blocks_in_a_model():
+    q, _, _, w = scattered()
+
+    def model(w, stack):
+        scanned = jax.lax.map(lambda layer: layer @ normal(72), stack)
+        products = normal(2, 72) @ w.T, normal(6) @ w, scanned, stack @ normal(2, 72, 1)
+        return products, w[:, 3:40], w[jnp.array([4, 1])], w.reshape(2, 3, 72)
+
+    stack = jax.tree.map(lambda leaf: jnp.stack([leaf, leaf]), q)
+    expected = model(jnp.asarray(w), jnp.stack([w, w]))
+    assert_close(jax.jit(jaxq.with_qarrays(model))(q, stack), expected)
+
+
+def test_uneven_groups_are_refused():
+    with pytest.raises(ValueError, match="groups of 2"):
+        jaxq.QArray.from_parts(np.ones(4), np.ones(2), "int4-g2", group_index=[0, 1, 0, 0])

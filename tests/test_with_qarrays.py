@@ -172,7 +172,7 @@ def test_unrolled_layers_never_hold_a_float_weight(rows):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("format", ["int8", "mxfp4"])
 def test_sharded_weights(axis_type, format):
-    mesh = jax.make_mesh((2,), ("model",), (axis_type,), devices=jax.devices("cpu"))
+    mesh = jax.make_mesh((2,), ("model",), (axis_type,), devices=jax.devices("cpu")[:2])
     sharding = NamedSharding(mesh, PartitionSpec(None, "model"))
     w = normal(64, 32)
     expected = X @ jaxq.quantize(w, format, axis=0)
@@ -189,7 +189,7 @@ def test_sharded_weights(axis_type, format):
 
 
 def test_inside_shard_map():
-    mesh = jax.sharding.Mesh(jax.devices("cpu"), "model")
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "model")
     columns = PartitionSpec(None, "model")
     x, q = normal(1, 2048), jaxq.quantize(normal(2048, 8192), "mxfp4", axis=0)
     for rows in (x, x.repeat(4, 0)):

@@ -11,7 +11,7 @@ from jaxq._kernels.dimensions import Dimensions
 from jaxq._kernels.dot import quantized_dot
 from jaxq._ops.implementation import Implementation, check_implementation
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray, to_array
+from jaxq._qarray.qarray import QArray, as_stored, to_array
 
 Operand = jax.Array | QArray
 
@@ -71,11 +71,17 @@ def dot_general(
         free, first = moved.w_free(source.ndim), left.ndim - len(dims.x_contracted)
         return y.transpose(*range(first), *(first + free.index(a) for a in order if a in free))
     x = to_array(left) if isinstance(left, QArray) else left
-    return quantized_dot(x, right, dims, precision, dtype)
+    axis = structure.order_axis(right)
+    if axis in dims.w_contracted and right._order.size == right.shape[axis]:
+        x_axis = dims.x_contracted[dims.w_contracted.index(axis)]
+        x, right = jnp.take(x, right._order.ravel(), x_axis, mode="clip"), as_stored(right)
+    return quantized_dot(x, structure.regular(right), dims, precision, dtype)
 
 
 def _broadcast(x: Operand, batch: tuple[int, ...]) -> Operand:
     shape = batch + x.shape[-2:]
+    if shape == x.shape:
+        return x
     axes = range(len(shape) - x.ndim, len(shape))
     if isinstance(x, QArray):
         return structure.broadcast(x, shape, axes)

@@ -22,6 +22,8 @@ class Layout:
         spare_bits: The unused bits at the end of that axis.
         centered: Whether the zero point is the element's center, and so is not stored.
         axis_guessed: For reports only: whether the contracted axis was a guess.
+        order_axis: The negative axis whose entries are stored sorted by block, or None. The
+            `order` leaf then has the logical index of each stored entry.
     """
 
     format: Format
@@ -31,6 +33,7 @@ class Layout:
     spare_bits: int = 0
     centered: bool = False
     axis_guessed: bool = dataclasses.field(default=False, compare=False)
+    order_axis: int | None = None
 
     def __post_init__(self) -> None:
         trimmed = tuple(itertools.dropwhile(lambda extent: extent == 1, self.block))

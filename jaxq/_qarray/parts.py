@@ -124,6 +124,27 @@ def checked_tensor_scale(scale: ArrayLike | None, format: Format, grid: Shape) -
     return given
 
 
+def checked_order(
+    group_index: ArrayLike, shape: Shape, block: Shape, axes: Shape
+) -> jax.Array | None:
+    """The order that sorts the blocked axis by block, or None if it is sorted already."""
+    if len(axes) != 1:
+        raise ValueError(f"group_index needs blocks along one axis, but they span axes {axes}")
+    (axis,), groups = axes, np.asarray(group_index).ravel()
+    order = np.argsort(groups, kind="stable")
+    if not np.array_equal(groups[order], np.arange(shape[axis]) // block[axis]):
+        raise ValueError(
+            f"group_index must put the {shape[axis]} entries of axis {axis} into groups of "
+            f"{block[axis]}, numbered from 0, of which only the last may be short"
+        )
+    if np.array_equal(order, np.arange(len(order))):
+        return None
+    order = order.astype(np.int32).reshape([-1 if a == axis else 1 for a in range(len(shape))])
+    # A copy for each matrix of a stack, so that `scan` can slice every leaf.
+    stack = shape[: min(axis, max(len(shape) - 2, 0))]
+    return jnp.asarray(np.broadcast_to(order, stack + order.shape[len(stack) :]))
+
+
 def _array(x: Any) -> Any:
     return x if isinstance(x, jax.core.Tracer) else np.asarray(x)
 

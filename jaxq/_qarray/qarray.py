@@ -23,7 +23,7 @@ from jaxq.dtypes._codec import encode_float
 from jaxq.dtypes._table import float_info
 
 # Users' checkpoints hold the leaves under these names, in this order.
-LEAF_NAMES = ("data", "scale", "zero_point", "offset", "tensor_scale")
+LEAF_NAMES = ("data", "scale", "zero_point", "offset", "tensor_scale", "order")
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -49,6 +49,7 @@ class QArray:
     _zero_point: Any = None
     _offset: Any = None
     _tensor_scale: Any = None
+    _order: Any = None
     # While tracing, a transpose remembers its source, so that a product can skip the copy.
     _transposed: "tuple[QArray, list[int]] | None" = dataclasses.field(default=None, init=False)
 
@@ -66,6 +67,7 @@ class QArray:
         zero_point: ArrayLike | None = None,
         offset: ArrayLike | None = None,
         tensor_scale: ArrayLike | None = None,
+        group_index: ArrayLike | None = None,
         dtype: DTypeLike = jnp.float32,
     ) -> "QArray":
         """Packs numbers that were quantized elsewhere, changing none of them.
@@ -80,6 +82,8 @@ class QArray:
                 is an offset.
             offset: Floats shaped like the grid.
             tensor_scale: A scalar. Needed by two-level formats, and refused by others.
+            group_index: The block of each entry along the blocked axis, if blocks are scattered,
+                as in GPTQ's act-order. Every block but the last must be full.
             dtype: What the array dequantizes to.
 
         Raises:
@@ -106,14 +110,22 @@ class QArray:
             None if centered else parts.checked_zero_point(zero_point, format, grid, wide=True),
             parts.checked_tensor_scale(tensor_scale, format, grid),
         )
-        return assemble(
-            blocks.to_blocks(parts.exact_codes(values, format), block),
+        codes, order = parts.exact_codes(values, format), None
+        if group_index is not None:
+            order = parts.checked_order(group_index, shape, block, axes)
+        if order is not None:
+            codes = jnp.take_along_axis(codes, order, axes[0])
+        q = assemble(
+            blocks.to_blocks(codes, block),
             shape,
             scales,
             Layout(format, parts.checked_dtype(dtype), block, centered=centered),
             axes,
             offset=parts.checked_offset(offset, grid),
         )
+        if order is None:
+            return q
+        return relayout(dataclasses.replace(q, _order=order), order_axis=axes[0] - len(shape))
 
     @property
     def format(self) -> Format:
@@ -182,6 +194,13 @@ class QArray:
         return self._tensor_scale
 
     @property
+    def group_index(self) -> jax.Array | None:
+        """Where blocks are scattered, the block of each entry, shaped to broadcast. Else None."""
+        if (axis := self._layout.order_axis) is None:
+            return None
+        return _computed(lambda q: jnp.argsort(q._order, axis) // q.block_shape[axis], self)
+
+    @property
     def T(self) -> "QArray":
         return self.transpose()
 
@@ -192,11 +211,15 @@ class QArray:
         order = [a + self.ndim * (a < 0) for a in axes] or list(reversed(range(self.ndim)))
         if sorted(order) != list(range(self.ndim)):
             raise ValueError(f"axes {axes} are not a permutation of the axes of shape {self.shape}")
-        packed = self._layout.packed_axis
+
+        def moved(axis: int | None) -> int | None:
+            return axis and order.index(axis + self.ndim) - self.ndim
+
         result = relayout(
             jax.tree.map(lambda leaf: leaf.transpose(order), self),
             block=tuple(self.block_shape[a] for a in order),
-            packed_axis=packed and order.index(packed + self.ndim) - self.ndim,
+            packed_axis=moved(self._layout.packed_axis),
+            order_axis=moved(self._layout.order_axis),
         )
         if isinstance(self._data, jax.core.Tracer):
             object.__setattr__(result, "_transposed", (self, order))
@@ -227,8 +250,8 @@ class QArray:
         return f"QArray({self.dtype}{list(self.shape)} as {self.format}, block={self.block_shape})"
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Layout]:
-        leaves = (self._data, self._scale, self._zero_point, self._offset, self._tensor_scale)
-        return leaves, self._layout
+        grids = self._scale, self._zero_point, self._offset
+        return (self._data, *grids, self._tensor_scale, self._order), self._layout
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Layout]:
         leaves, layout = self.tree_flatten()
@@ -289,6 +312,9 @@ def check_leaves(q: QArray) -> None:
                 f"{q!r} needs a {name} of shape {grid} but has {tuple(leaf.shape)}; "
                 "only leading axes that no block spans can be mapped or sliced"
             )
+    axis = q._layout.order_axis
+    if (axis is None) != (q._order is None) or (axis and q._order.shape[axis] != q.shape[axis]):
+        raise ValueError(f"{q!r} has an `order` leaf that does not fit its scattered blocks")
     scale_is_bytes = scale_storage_dtype(q.format) == np.uint8
     if q._data.dtype != element_of(q.format).storage_dtype or not jnp.issubdtype(
         q._scale.dtype, jnp.uint8 if scale_is_bytes else jnp.floating
@@ -299,8 +325,20 @@ def check_leaves(q: QArray) -> None:
         )
 
 
+def as_stored(q: QArray) -> QArray:
+    """The array with scattered blocks left sorted, as they are stored."""
+    return relayout(dataclasses.replace(q, _order=None), order_axis=None)
+
+
+def unsorted(x: jax.Array, q: QArray) -> jax.Array:
+    """Puts entries that are in the stored order of `q` into its logical order."""
+    if (axis := q._layout.order_axis) is None:
+        return x
+    return jnp.take_along_axis(x, jnp.argsort(q._order, axis), axis, mode="clip")
+
+
 def codes_of(q: QArray) -> jax.Array:
-    """The unpacked bit patterns, as int32."""
+    """The unpacked bit patterns, as int32, in the stored order."""
     axis = q._layout.packed_axis
     if axis is None:
         return packing.byte_codes(q._data)
@@ -315,8 +353,8 @@ def _computed(part: Callable[[QArray], jax.Array], q: QArray) -> Any:
 def _values(q: QArray) -> jax.Array:
     element = element_of(q.format)
     if element.bits == 8 and element.unit == 1:
-        return lax.bitcast_convert_type(q._data, element.values_dtype)
-    values = elements.decode(codes_of(q), element)
+        return lax.bitcast_convert_type(unsorted(q._data, q), element.values_dtype)
+    values = elements.decode(unsorted(codes_of(q), q), element)
     if element.values_dtype == "float8_e4m3fn":  # far faster on a CPU than XLA's cast
         codes = encode_float(values, float_info(element.values_dtype))
         return lax.bitcast_convert_type(codes.astype(jnp.uint8), element.values_dtype)
@@ -338,4 +376,4 @@ def to_array(q: QArray) -> jax.Array:
     saturated = exact.saturate(x, q.dtype)
     if element.floating and element.floating.has_inf:
         saturated = jnp.where(jnp.isinf(values), x, saturated)
-    return blocks.from_blocks(saturated.astype(q.dtype), q.shape)
+    return unsorted(blocks.from_blocks(saturated.astype(q.dtype), q.shape), q)

@@ -16,12 +16,24 @@ from jaxq._formats.format import element_of
 from jaxq._numerics import blocks, packing
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.scales import nan_scale
-from jaxq._qarray.qarray import QArray, codes_of, relayout
+from jaxq._qarray.qarray import QArray, as_stored, codes_of, relayout, unsorted
 
 
 def packed_axis(q: QArray) -> int | None:
     axis = q._layout.packed_axis
     return None if axis is None else axis + q.ndim
+
+
+def order_axis(q: QArray) -> int | None:
+    axis = q._layout.order_axis
+    return None if axis is None else axis + q.ndim
+
+
+def regular(q: QArray) -> QArray:
+    """The same numbers without scattered blocks, at the cost of a scale for every entry."""
+    if (axis := order_axis(q)) is None:
+        return q
+    return jax.tree.map(lambda leaf: unsorted(leaf, q), split_blocks(as_stored(q), [axis]))
 
 
 def alignment(q: QArray, axis: int) -> int:
@@ -63,6 +75,7 @@ def axis_groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]
 def reshape(q: QArray, shape: Shape) -> QArray | None:
     if q.size == 0:
         return None
+    q = regular(q)
     groups = list(axis_groups(q.shape, shape))
     block, tensor_grid = [1] * len(shape), [1] * len(shape)
     for source, target in groups:
@@ -112,6 +125,7 @@ def _regroup(source: list[tuple[int, int]], lengths: list[int]) -> list[int] | N
 
 def broadcast(q: QArray, shape: Shape, axes: Sequence[int]) -> QArray:
     """As `lax.broadcast_in_dim`, with `axes` in increasing order."""
+    q = regular(q)
     grown = {a for a, to in enumerate(axes) if q.shape[a] != shape[to]}
     if packed_axis(q) in grown:
         q = _unpacked(q)
@@ -131,6 +145,8 @@ def broadcast(q: QArray, shape: Shape, axes: Sequence[int]) -> QArray:
 
 def split_blocks(q: QArray, axes: Sequence[int]) -> QArray:
     """The same numbers, with every leaf as long as the array on `axes`, ready to be indexed."""
+    if order_axis(q) in axes:
+        q = regular(q)
     if packed_axis(q) in axes:
         q = _unpacked(q)
 
@@ -157,7 +173,7 @@ def gather(
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     partial = [a for a, size in enumerate(slice_sizes) if size != q.shape[a]]
     indexed = {*numbers.start_index_map, *dropped, *partial}
-    q = split_blocks(q, sorted(indexed))
+    q = split_blocks(regular(q), sorted(indexed))
 
     def take(leaf: jax.Array, fill: float = 0) -> jax.Array:
         sizes = [slice_sizes[a] if a in indexed else n for a, n in enumerate(leaf.shape)]

@@ -64,6 +64,7 @@ def _broadcast(eqn: Equation, q: QArray) -> QArray | None:
 def _cut(q: QArray, axis: int, start: int | jax.Array, size: int) -> QArray:
     if size == q.shape[axis]:
         return q
+    q = structure.regular(q)
     unit = structure.alignment(q, axis)
     if unit > 1 and (not isinstance(start, int) or start % unit):
         q = structure.split_blocks(q, [axis])
