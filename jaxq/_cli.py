@@ -1,34 +1,66 @@
 """The `jaxq` command."""
 
 import contextlib
-import functools
+import enum
+import logging
 import pathlib
+import signal
+import sys
+import threading
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any
 
+import jax
+import numpy as np
 import typer
+from rich import progress
 from rich.console import Console
-from rich.progress import track
 
-from jaxq._checkpoints.convert import convert as convert_file
-from jaxq._checkpoints.hub import local_file
-from jaxq._checkpoints.store import read_tree
+from jaxq._checkpoints import convert as conversion
+from jaxq._checkpoints.hub import local_path
+from jaxq._checkpoints.plan import Plan, unboxed
+from jaxq._checkpoints.source import open_checkpoint, refuse_bare_leaves
+from jaxq._checkpoints.tensor import nbytes_of
 from jaxq._formats.format import Format
-from jaxq._report import report
+from jaxq._qarray.qarray import QArray
+from jaxq._report import Report, measure_powers, report, summarize
+from jaxq._transforms.paths import Leaf
 from jaxq._transforms.rules import Rule
 
 app = typer.Typer(help="Quantize checkpoints for JAX.", no_args_is_help=True, add_completion=False)
 
-Source = Annotated[str, typer.Argument(help="A safetensors file, or hf://OWNER/MODEL.")]
+Source = Annotated[
+    str,
+    typer.Argument(
+        help="A safetensors, msgpack or GGUF file, an Orbax or Hugging Face folder, or "
+        "hf://OWNER/MODEL."
+    ),
+]
+
+_WIDE_FLOATS = {
+    **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
+    **{f"{kind}{n}": f"float{n}" for kind in ("float", "fp", "f") for n in (16, 32, 64)},
+}
+
+
+class To(enum.StrEnum):
+    SAFETENSORS = "safetensors"
+    ORBAX = "orbax"
+    MSGPACK = "msgpack"
+    COMPRESSED_TENSORS = conversion.COMPRESSED_TENSORS
 
 
 @app.command()
 def convert(
     source: Source,
-    destination: Annotated[pathlib.Path, typer.Argument(help="The safetensors file to write.")],
+    destination: Annotated[pathlib.Path, typer.Argument(help="The file or folder to write.")],
     format: Annotated[
-        str, typer.Option(help="The format of the weights, such as int8, int4-g32 or mxfp4.")
-    ],
+        str | None,
+        typer.Option(
+            help="The format of the weights, such as int8, int4-g32 or mxfp4. A wide float, such "
+            "as bfloat16, turns quantized weights back into floats. Without it, none changes."
+        ),
+    ] = None,
     rule: Annotated[
         list[str] | None,
         typer.Option(
@@ -37,22 +69,47 @@ def convert(
             "Repeat it for more rules; the first match wins.",
         ),
     ] = None,
+    to: Annotated[To, typer.Option(help="The kind of checkpoint to write.")] = To.SAFETENSORS,
+    drop_optimizer: Annotated[
+        bool, typer.Option("--drop-optimizer", help="Leave out the optimizer's state.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the plan and the final size; read no weights.")
+    ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace the destination.")] = False,
 ) -> None:
-    """Quantize a checkpoint's weights, and report what that cost."""
-    progress = functools.partial(track, description="Quantizing", console=Console(stderr=True))
-    with _errors_as_one_line():
-        rules: list[Rule | Format] = [*map(_parse_rule, rule or []), Format.parse(format)]
-        typer.echo(
-            report(*convert_file(source, destination, rules, force=force, progress=progress))
+    """Quantize, dequantize or repack a checkpoint, and report what that cost."""
+    with _errors_as_one_line(), _exiting_on_sigterm():
+        rules: list[Rule | Format] = [*map(_parse_rule, rule or [])]
+        float_dtype = _WIDE_FLOATS.get((format or "").strip().lower())
+        if format is not None and float_dtype is None:
+            rules.append(Format.parse(format))
+        target = conversion.Target(destination, to.value, force)
+        plan = conversion.plan_conversion(
+            conversion.open_source(source, target),
+            target,
+            rules,
+            float_dtype=None if float_dtype is None else np.dtype(float_dtype),
+            drop_optimizer=drop_optimizer,
         )
+        watcher = _Watcher(plan)
+        output = conversion.prepare(plan, target, watcher)
+        if not dry_run:
+            with watcher.showing_progress():
+                output.write()
+        typer.echo(watcher.report(output.tree))
+        if dry_run:
+            size = f"{output.nbytes():,} bytes" + " before compression" * (to is To.ORBAX)
+            typer.echo(f"Would write {size} to {destination}")
 
 
 @app.command()
 def inspect(source: Source) -> None:
     """List a checkpoint's tensors, formats and sizes, without reading the weights."""
     with _errors_as_one_line():
-        typer.echo(report(read_tree(local_file(source))[0]))
+        checkpoint = open_checkpoint(local_path(source))
+        refuse_bare_leaves(checkpoint, source)
+        typer.echo(report(unboxed(checkpoint.tree)))
 
 
 def _parse_rule(text: str) -> Rule:
@@ -62,12 +119,63 @@ def _parse_rule(text: str) -> Rule:
     return Rule(pattern.strip(), None if format.strip().lower() == "none" else format)
 
 
+class _Watcher:
+    """Follows a conversion, for the progress bar and the report."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._total = plan, nbytes_of(plan.source.tree)
+        self._powers: dict[tuple[str, ...], np.ndarray] = {}
+        self._bar = progress.Progress(
+            *progress.Progress.get_default_columns(),
+            progress.DownloadColumn(),
+            console=Console(stderr=True),
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("Converting", total=self._total)
+
+    def quantized(self, leaf: Leaf, q: QArray, original: jax.Array) -> None:
+        self._powers[leaf.keys] = measure_powers(q, original)
+
+    def advanced(self, source_bytes: int) -> None:
+        self._bar.advance(self._task, source_bytes)
+
+    @contextlib.contextmanager
+    def showing_progress(self) -> Iterator[None]:
+        self._bar.live.transient = True  # so that an error stands alone
+        with self._bar.live:
+            yield
+            self._bar.update(self._task, completed=self._total)
+        self._bar.console.print(self._bar)
+
+    def report(self, tree: Any) -> Report:
+        plan = self._plan
+        notes = {
+            s.leaf.keys: f"from {s.leaf.value.format}" for s in plan.steps if plan.dequantizes(s)
+        }
+        return summarize(unboxed(tree), self._powers, self._total, notes)
+
+
+@contextlib.contextmanager
+def _exiting_on_sigterm() -> Iterator[None]:
+    """Unwinding removes the unfinished draft, which may be large."""
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            usual = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, signal.SIGTERM, usual)
+        yield
+
+
 @contextlib.contextmanager
 def _errors_as_one_line() -> Iterator[None]:
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it also raises
     try:
         yield
     except BrokenPipeError:  # as after `| head`, which Typer ends quietly
         raise
-    except (ImportError, OSError, TypeError, ValueError) as error:
-        typer.echo(f"error: {' '.join(str(error).split())}", err=True)
+    except (ImportError, MemoryError, OSError, TypeError, ValueError) as error:
+        # A name from a file may hold escape codes.
+        text = "".join(
+            c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(str(error).split())
+        )
+        typer.echo(f"error: {text or 'out of memory'}", err=True)
         raise typer.Exit(1) from None

@@ -4,17 +4,12 @@ import dataclasses
 import html
 import io
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from rich import box
-from rich.console import Console, Group
-from rich.filesize import decimal
-from rich.table import Column, Table
-from rich.text import Text
 
 from jaxq._ops.quantize import dequantize
 from jaxq._qarray.qarray import QArray
@@ -81,12 +76,19 @@ class Report:
         return _bits_per_weight(self.rows)
 
     def __repr__(self) -> str:
+        from rich.console import Console  # Rich loads on first use, to keep `import jaxq` light
+
         console = Console(file=io.StringIO(), width=10_000, color_system=None, force_jupyter=False)
         with console.capture() as capture:
             console.print(self)
         return "\n".join(line.rstrip() for line in capture.get().splitlines())
 
-    def __rich__(self) -> Group:
+    def __rich__(self) -> Any:
+        from rich import box
+        from rich.console import Group
+        from rich.table import Column, Table
+        from rich.text import Text
+
         columns = (
             Column(name, justify="right" if name in _NUMERIC else "left", overflow="fold")
             for name in _HEADINGS
@@ -126,12 +128,13 @@ class Report:
         ]
 
     def _summary(self) -> str:
+        from rich.filesize import decimal
+
         if not self.reference_nbytes or not self.nbytes:
             return decimal(self.nbytes)
         ratio = self.reference_nbytes / self.nbytes
-        return (
-            f"{decimal(self.nbytes)}, from {decimal(self.reference_nbytes)}: {ratio:.2f}x smaller"
-        )
+        change = f"{ratio:.2f}x smaller" if ratio >= 1 else f"{1 / ratio:.2f}x larger"
+        return f"{decimal(self.nbytes)}, from {decimal(self.reference_nbytes)}: {change}"
 
 
 def report(qtree: Any, reference: Any = None) -> Report:
@@ -147,25 +150,37 @@ def report(qtree: Any, reference: Any = None) -> Report:
     >>> [(row.path, row.format, row.bits_per_weight, row.note) for row in summary.rows]
     [('bias', 'float32', 32.0, 'left alone: a bias'), ('kernel', 'mxfp4', 4.25, '')]
     """
-    leaves = [leaf for leaf in flatten(qtree)[0] if leaf.is_array]
+    if reference is None:
+        return summarize(qtree, {}, None, {})
     originals = {leaf.keys: leaf.value for leaf in flatten(reference)[0] if leaf.is_array}
-    rows, total = [], None
+    powers = {
+        leaf.keys: measure_powers(leaf.value, _original(leaf, originals.get(leaf.keys)))
+        for leaf in flatten(qtree)[0]
+        if isinstance(leaf.value, QArray)
+    }
+    return summarize(qtree, powers, sum(map(_nbytes, originals.values())), {})
+
+
+def summarize(
+    qtree: Any,
+    powers: Mapping[tuple[str, ...], np.ndarray],
+    reference_nbytes: int | None,
+    notes: Mapping[tuple[str, ...], str],
+) -> Report:
+    """A report that reads no weights. `powers` and `notes` are by a leaf's keys."""
+    leaves = [leaf for leaf in flatten(qtree)[0] if leaf.is_array]
+    rows = []
     for leaf, use in zip(leaves, uses_by_convention(leaves), strict=True):
-        x, sqnr_db = leaf.value, None
+        x = leaf.value
         if not isinstance(x, QArray):
-            note = f"left alone: {use.role.value}"
+            note = notes.get(leaf.keys, f"left alone: {use.role.value}")
             rows.append(Row(leaf.path, x.shape, str(x.dtype), _nbytes(x), False, None, note))
             continue
-        if reference is not None:
-            powers = _powers(leaf, originals.get(leaf.keys))
-            sqnr_db, total = _decibels(powers), powers if total is None else total + powers
+        sqnr_db = _decibels(powers[leaf.keys]) if leaf.keys in powers else None
         note = f"axis guessed: block {x.block_shape}" if x._layout.axis_guessed else ""
         rows.append(Row(leaf.path, x.shape, str(x.format), x.nbytes, True, sqnr_db, note))
-    return Report(
-        tuple(rows),
-        None if total is None else _decibels(total),
-        None if reference is None else sum(map(_nbytes, originals.values())),
-    )
+    total = _decibels(np.sum(list(powers.values()), axis=0)) if powers else None
+    return Report(tuple(rows), total, reference_nbytes)
 
 
 def _nbytes(x: Any) -> int:
@@ -177,15 +192,19 @@ def _bits_per_weight(rows: Iterable[Row]) -> float:
     return 8 * nbytes / size if size else 0.0
 
 
-def _powers(leaf: Leaf, original: Any) -> np.ndarray:
-    """The sums of squares of the signal and of the error."""
+def _original(leaf: Leaf, original: Any) -> Any:
     if original is None or tuple(original.shape) != leaf.value.shape:
         found = "nothing" if original is None else f"shape {tuple(original.shape)}"
         raise ValueError(
             f"{leaf.path!r} has shape {leaf.value.shape}, but the reference has {found} there; "
             "pass the tree that was quantized"
         )
-    peak, *powers = np.array(_relative_powers(leaf.value, original), np.float64)
+    return original
+
+
+def measure_powers(q: QArray, original: Any) -> np.ndarray:
+    """The sums of squares of the signal and of the error."""
+    peak, *powers = np.array(_relative_powers(q, original), np.float64)
     return np.array(powers) * peak**2
 
 

@@ -1,12 +1,15 @@
-import huggingface_hub
+import json
+import pathlib
+import weakref
+
 import numpy as np
 import pytest
 import safetensors.numpy
-from support import assert_same_bits, normal
-from typer.testing import CliRunner
+from checkpoint_support import CONTAINERS, assert_refused, convert, edit_json, run, save_tensors
+from support import assert_same_bits, normal, sqnr_db
 
 import jaxq
-from jaxq._cli import app
+from jaxq._checkpoints import tensor
 
 TENSORS = {
     "h.0.attn.c_attn.weight": normal(32, 96),
@@ -23,10 +26,6 @@ def source(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     safetensors.numpy.save_file(TENSORS, "in", metadata={"format": "pt"})
     return tmp_path / "in"
-
-
-def run(command):
-    return CliRunner().invoke(app, command.split(), catch_exceptions=False)
 
 
 def test_convert_and_inspect(source):
@@ -48,11 +47,132 @@ def test_convert_and_inspect(source):
     assert run("convert in out --format int8 --force").exit_code == 0
 
 
-def test_a_hub_source(source, monkeypatch):
-    files = {("owner/model", "model.safetensors"): source}
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *name: files[name])
-    assert run("convert hf://owner/model out --format int8").exit_code == 0
-    assert jaxq.load("out").keys() == TENSORS.keys()
+def test_the_report_and_the_progress():
+    result = run("convert in out --format int4")
+    w = TENSORS["h.0.attn.c_attn.weight"]
+    (line,) = (line for line in result.stdout.splitlines() if "c_attn.weight" in line)
+    assert line.split()[5] == f"{sqnr_db(w, jaxq.quantize(w, 'int4', axis=0)):.1f}"
+    assert "100%" in result.stderr
+
+
+def test_every_container_keeps_tensors_and_metadata():
+    convert("in 0 --format int8")
+    for step, to in enumerate([*reversed(CONTAINERS)]):
+        convert(f"{step} {step + 1} --to {to}")
+        assert_same_bits(jaxq.load(str(step + 1)), jaxq.load("0"))
+    assert pathlib.Path("3").read_bytes() == pathlib.Path("0").read_bytes()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float64"])
+def test_back_to_floats(dtype):
+    convert("in q --format int8")
+    assert "from int8" in convert(f"q out --format {dtype} --rule *c_fc*=none")
+    quantized, result = jaxq.load("q"), jaxq.load("out")
+    for name in ("h.0.attn.c_attn.weight", "h.0.mlp.c_proj.weight"):
+        exact = jaxq.dequantize(quantized[name], dtype="float32")
+        quantized[name] = np.asarray(exact).astype(dtype)
+    assert_same_bits(result, quantized)
+
+
+def test_floats_that_would_be_wrong_are_refused():
+    jaxq.save("large", {"w": jaxq.quantize(np.float32([1e5, 1]), "int8")})
+    assert_refused("convert large out --format float16", "'w' reaches 100000")
+    jaxq.save("nan", {"w": jaxq.QArray.from_parts(np.float32([np.nan, 1]), 1.0, "fp8")})
+    assert_refused("convert nan out --format float32", "'w' holds NaN")
+
+
+@pytest.fixture
+def buffers(monkeypatch):
+    """For each read of a tensor, how many buffers of earlier ones were still in memory."""
+    alive, counts, allocate = [], [], tensor.aligned_empty
+
+    def counting(shape, dtype):
+        counts.append(sum(buffer() is not None for buffer in alive))
+        x = allocate(shape, dtype)
+        alive.append(weakref.ref(x.base))
+        return x
+
+    monkeypatch.setattr(tensor, "aligned_empty", counting)
+    return counts
+
+
+@pytest.mark.parametrize("to", ["safetensors", "msgpack"])
+def test_a_dry_run_reads_nothing_and_knows_the_size(buffers, to):
+    plan = convert(f"in out --format mxfp4 --to {to} --dry-run")
+    assert "3 quantized" in plan
+    assert run("inspect in").exit_code == 0
+    assert not buffers
+    assert not pathlib.Path("out").exists()
+    convert(f"in out --format mxfp4 --to {to}")
+    assert f"Would write {pathlib.Path('out').stat().st_size:,} bytes to out" in plan
+
+
+@pytest.mark.parametrize("to", CONTAINERS)
+def test_only_a_few_tensors_are_held(buffers, to):
+    save_tensors("many", {f"{i}.weight": normal(32, 96) for i in range(20)})
+    convert(f"many out --format int8 --to {to}")
+    assert len(buffers) == 20
+    assert max(buffers) <= 4
+
+
+@pytest.fixture
+def shards(tmp_path):
+    folder = tmp_path / "model"
+    folder.mkdir()
+    places = {name: f"model-0000{1 + i % 2}-of-00002.safetensors" for i, name in enumerate(TENSORS)}
+    for file in set(places.values()):
+        save_tensors(folder / file, {n: x for n, x in TENSORS.items() if places[n] == file})
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return folder
+
+
+def test_shards_as_users_hold_them(shards):
+    index = shards / "model.safetensors.index.json"
+    index.write_text(
+        json.dumps(json.loads(index.read_text()), indent=1), "utf-8-sig", newline="\r\n"
+    )
+    links = pathlib.Path("snapshot")
+    links.mkdir()
+    for file in shards.iterdir():
+        (links / file.name).symlink_to(file)
+    for path in (shards, index, "model/", links):
+        assert_same_bits(jaxq.load(path), TENSORS)
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("../in", "points outside its folder, at '../in'"),
+        ("/in", "points outside its folder"),
+        ("..\\in", "points outside its folder"),
+        (7, "points outside its folder"),
+        ("gone.safetensors", "gone.safetensors is missing"),
+        ("model-00002-of-00002.safetensors", "lacks 'wte.weight'"),
+    ],
+)
+def test_an_index_that_lies(shards, file, message):
+    index = shards / "model.safetensors.index.json"
+    edit_json(index, lambda index: index["weight_map"].update({"wte.weight": file}))
+    assert_refused("convert model out --format int8", message)
+
+
+def test_shards_need_their_index_and_are_never_replaced(shards):
+    first = "model/model-00001-of-00002.safetensors"
+    index = "model/model.safetensors.index.json"
+    assert_refused(f"convert {index} {first} --force", "is the source")
+    assert_refused("convert model model/out", "is inside the source")
+    pathlib.Path(index).unlink()
+    assert_refused("inspect model", "lacks their model.safetensors.index.json")
+
+
+def test_force_replaces_a_folder_but_not_the_sources():
+    convert("in out --format int8 --to orbax")
+    assert_refused("convert in out --format int4 --to orbax", "pass --force")
+    convert("in out --format int4 --to orbax --force")
+    assert str(jaxq.load("out")["h.0.mlp.c_fc.weight"].format) == "int4"
+    assert_refused("convert out out/ --to orbax --force", "is the source")
+    pathlib.Path("in").rename("out/in")
+    assert_refused("convert out/in out --to orbax --force", "a part of the source")
 
 
 @pytest.mark.parametrize(
@@ -66,18 +186,17 @@ def test_a_hub_source(source, monkeypatch):
         ("convert in in --format int8 --force", "is the source"),
         ("convert in missing/out --format int8", "create the folder missing"),
         ("convert in . --format int8", "is a folder"),
-        ("convert . out --format int8", "is a folder"),
+        ("convert in . --format int8 --to orbax --force", "holds the current folder"),
+        ("convert . out --format int8", "is a folder with no safetensors"),
+        ("convert in out --format bfloat16", "no quantized weight"),
+        ("convert bad out --format int8 --to orbax", "tensor 'fc.weight' holds NaN or Inf"),
+        ("convert bad out --format mxfp4 --to msgpack", "tensor 'fc.weight' holds NaN or Inf"),
         ("convert missing out --format int8", "missing"),
         ("convert bad out --format nvfp4", "tensor 'fc.weight' holds NaN or Inf"),
         ("convert hf://gpt2 out --format int8", "hf://OWNER/MODEL"),
         ("inspect missing", "missing"),
     ],
 )
-def test_errors_are_one_line_and_lose_nothing(source, command, message):
+def test_errors_are_one_line_and_lose_nothing(command, message):
     safetensors.numpy.save_file({"fc.weight": np.float32([[1, np.nan]])}, "bad")
-    before = {file: file.read_bytes() for file in source.parent.iterdir()}
-    result = run(command)
-    assert result.exit_code == 1
-    assert result.stderr.splitlines()[-1].startswith("error: ")
-    assert message in result.stderr.splitlines()[-1]
-    assert {file: file.read_bytes() for file in source.parent.iterdir()} == before
+    assert_refused(command, message)

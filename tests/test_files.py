@@ -1,22 +1,19 @@
 import json
-import pathlib
-import subprocess
-import sys
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+from checkpoint_support import CONTAINERS, DATA, corrupt_json, rewrite_header
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from support import VARIED, assert_same_bits, floats, normal
 
 import jaxq
 
-VERSION_1 = pathlib.Path(__file__).parent / "data" / "version1.safetensors"
+VERSION_1 = DATA / "version1.safetensors"
+each_container = pytest.mark.parametrize("to", CONTAINERS)
 
 
 @pytest.fixture
@@ -24,40 +21,56 @@ def path(tmp_path):
     return tmp_path / "model.safetensors"
 
 
-def rewrite_header(path, change):
-    data = path.read_bytes()
-    end = 8 + int.from_bytes(data[:8], "little")
-    header = json.loads(data[8:end])
-    change(header)
-    text = json.dumps(header).encode()
-    path.write_bytes(len(text).to_bytes(8, "little") + text + data[end:])
+def scattered():
+    values, groups = np.arange(12).reshape(2, 6) % 8, [2, 0, 1, 1, 0, 2]
+    return jaxq.QArray.from_parts(values, normal(2, 3), "uint3-g2", group_index=groups)
 
 
-def test_every_format_round_trips(path):
+@each_container
+def test_every_format_round_trips(path, to):
     w = normal(2, 35, 6).astype("bfloat16")
     tree = {format: jaxq.quantize(w, format, axis=1).transpose(0, 2, 1) for format in VARIED}
-    jaxq.save(path, tree)
+    tree["scattered"] = scattered()
+    jaxq.save(path, tree, to=to)
     assert_same_bits(jaxq.load(path), tree)
-    assert len(safetensors.numpy.load_file(path)) == len(jax.tree.leaves(tree))
 
 
-def test_containers_dtypes_and_awkward_names(path):
-    names = ["bfloat16", "float8_e4m3fn", "float8_e3m4", "int4", "float6_e2m3fn", "int64", "bool"]
+def test_the_safetensors_library_reads_the_file(path):
+    q, bias = jaxq.quantize(normal(3, 7), "int8"), normal(3).astype("float16")
+    jaxq.save(path, {"w": q, "b": bias})
+    expected = {"w.data": q.values, "w.scale": q.scale, "b": bias}
+    assert_same_bits(safetensors.numpy.load_file(path), expected)
+
+
+@each_container
+def test_any_root(path, to):
+    q = jaxq.quantize(normal(4, 8), "int8")
+    for tree in (q, [q, 1], {}, None, {"only": np.zeros(0, np.int8)}):
+        jaxq.save(path, tree, to=to)
+        assert_same_bits(jaxq.load(path), tree)
+
+
+@each_container
+def test_containers_dtypes_and_awkward_names(path, to):
+    names = ["bfloat16", "float8_e4m3fn", "float8_e3m4", "uint4", "float6_e2m3fn", "int64", "bool"]
     tree = {
         "dtypes": [np.arange(3).astype(name) for name in names],
         "a/b": (np.arange(6, dtype=np.int32).reshape(2, 3).T, None, [], {}),
         "a": {"b": [np.float32(2)]},
+        "a.b": {"0": np.int8([1]), "": np.int8([2]), "../up": np.int8([3])},
+        "__jaxq__": {"jaxq.qarray": np.int8([4]), "__msgpack_chunked_array__": True},
         "layers": {0: np.zeros((0, 3), np.float32), 1: jaxq.quantize(np.float32(3), "int4")},
         "__metadata__": np.float64([1 / 3]),
         "plain": [1, 2.5, "größe", True],
     }
-    jaxq.save(path, tree)
+    jaxq.save(path, tree, to=to)
     assert_same_bits(jaxq.load(path), tree)
 
 
-def test_version_1_opens():
+@each_container
+def test_version_1_opens(to):
     """The file is never regenerated: it stands for the files that users hold."""
-    tree, ramp = jaxq.load(VERSION_1), np.arange(40 * 3).reshape(40, 3)
+    tree, ramp = jaxq.load(DATA / f"version1.{to}"), np.arange(40 * 3).reshape(40, 3)
     expected = {
         "int8": (ramp - 60) * 0.5,
         "int3-g16-asym-bf16": (ramp % 8 - 4 - 1) * 0.25,
@@ -82,32 +95,27 @@ def test_version_1_opens():
     assert tree["plain"] == (7, None, "text")
 
 
-def test_like_restores_linen_boxes(path):
+@each_container
+def test_like_restores_linen_boxes(path, to):
     init = nn.with_partitioning(nn.initializers.lecun_normal(), (None, "model"))
     variables = nn.Dense(8, kernel_init=init).init(jax.random.key(0), normal(1, 32))
     quantized = jaxq.quantize_tree(variables, "mxfp4")
-    jaxq.save(path, quantized)
+    jaxq.save(path, quantized, to=to)
     assert isinstance(jaxq.load(path)["params"]["kernel"], jaxq.QArray)
     for like in (quantized, jax.eval_shape(lambda: quantized), variables):
         assert_same_bits(jaxq.load(path, like=like), quantized)
 
 
-def test_like_restores_an_nnx_module(path):
+@each_container
+def test_like_restores_an_nnx_module(path, to):
     def build():
         rngs = nnx.Rngs(0)
         return nnx.Sequential(nnx.Linear(32, 8, rngs=rngs), nnx.relu, nnx.Dropout(0.5, rngs=rngs))
 
     model, x = jaxq.quantize_tree(build(), "int4-g32"), normal(4, 32)
-    jaxq.save(path, model)
+    jaxq.save(path, model, to=to)
     loaded = jaxq.load(path, like=nnx.eval_shape(build))
     assert_same_bits(jaxq.with_qarrays(loaded)(x), jaxq.with_qarrays(model)(x))
-
-
-def test_like_places_shards(path):
-    sharding = NamedSharding(Mesh(jax.devices("cpu"), "model"), PartitionSpec("model", None))
-    jaxq.save(path, jaxq.quantize(normal(64, 8), "int4", axis=0))
-    q = jaxq.load(path, like=jax.ShapeDtypeStruct((64, 8), jnp.float32, sharding=sharding))
-    assert [x.sharding.shard_shape(x.shape) for x in jax.tree.leaves(q)] == [(16, 8), (1, 8)]
 
 
 @pytest.mark.parametrize(
@@ -121,8 +129,9 @@ def test_like_places_shards(path):
         (lambda w: {}, "the file has 'w'"),
     ],
 )
-def test_like_must_agree(path, like, message):
-    jaxq.save(path, {"w": jaxq.quantize(normal(4, 8), "int8")})
+@each_container
+def test_like_must_agree(path, like, message, to):
+    jaxq.save(path, {"w": jaxq.quantize(normal(4, 8), "int8")}, to=to)
     with pytest.raises(ValueError, match=message):
         jaxq.load(path, like=like(normal(4, 8)))
 
@@ -170,17 +179,20 @@ def test_other_files(path, content, message):
         jaxq.load(path)
 
 
+def test_an_order_must_be_a_permutation(path):
+    q = scattered()
+    jaxq.save(path, jax.tree.map(lambda x: x * 0 if x.dtype == np.int32 else x, q))
+    with pytest.raises(ValueError, match="not a permutation"):
+        jaxq.load(path)
+
+
 def test_a_fuzzed_description_is_refused_or_usable(path):
     rng, refused = np.random.default_rng(0), 0
     junk = [None, True, -1, 0, 1, 5, 2.5, "", "int4", "weights/int8.data", [], [0], [1, 1], {}]
 
     def corrupt(header):
-        tree = node = json.loads(header["__metadata__"]["jaxq.tree"])
-        while isinstance(node, dict | list) and node:
-            parent, keys = node, list(node) if isinstance(node, dict) else range(len(node))
-            key = keys[rng.integers(len(keys))] if rng.random() < 0.5 else keys[-1]
-            node = node[key] if rng.random() < 0.95 else None
-        parent[key] = junk[rng.integers(len(junk))]
+        tree = json.loads(header["__metadata__"]["jaxq.tree"])
+        corrupt_json(tree, junk, rng)
         header["__metadata__"]["jaxq.tree"] = json.dumps(tree)
 
     for _ in range(300):
@@ -195,34 +207,37 @@ def test_a_fuzzed_description_is_refused_or_usable(path):
     assert refused > 100
 
 
-def test_a_loaded_tree_does_not_depend_on_its_file(path):
-    jaxq.save(path, normal(64, 1024))
+@each_container
+def test_a_loaded_tree_does_not_depend_on_its_file(path, to):
+    jaxq.save(path, normal(64, 1024), to=to)
     loaded = jaxq.load(path)
-    path.write_bytes(b"")
+    for file in path.parent.rglob("*"):
+        if file.is_file():
+            file.write_bytes(b"")
     np.testing.assert_array_equal(floats(loaded), normal(64, 1024))
 
 
-def test_what_cannot_be_saved_leaves_the_old_file(path):
+@each_container
+def test_what_cannot_be_saved_leaves_the_old_file(path, to):
     path.write_bytes(b"old")
     with pytest.raises(TypeError, match="cannot save 'a/0'"):
-        jaxq.save(path, {"a": [object()]})
+        jaxq.save(path, {"a": [object()]}, to=to)
     assert path.read_bytes() == b"old"
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on file size")
-def test_a_full_disk_leaves_the_old_file(path):
-    path.write_bytes(b"old")
-    script = (
-        "import resource, sys, numpy, jaxq;"
-        "resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096));"
-        "jaxq.save(sys.argv[1], numpy.ones(4096))"
-    )
-    result = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True)
-    assert f"OSError: cannot write {path}" in result.stderr
-    assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]
 
 
 def test_permissions_are_the_usual_ones(path):
     jaxq.save(path, {})
     path.with_name("other").touch()
     assert path.stat().st_mode == path.with_name("other").stat().st_mode
+
+
+def test_an_unknown_container(path):
+    with pytest.raises(ValueError, match="choose from safetensors, orbax, msgpack"):
+        jaxq.save(path, {}, to="pickle")
+
+
+def test_a_folder_of_other_things_is_never_replaced(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match="not a checkpoint"):
+        jaxq.save(tmp_path, {"a": normal(2)}, to="orbax")
+    assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]

@@ -1,54 +1,126 @@
-"""Quantizing one file into another."""
+"""Converting one checkpoint into another: the checks, the plan, then the writing."""
 
+import concurrent.futures
+import dataclasses
 import pathlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jaxq._checkpoints.hub import local_file
-from jaxq._checkpoints.safetensors_file import check_destination
-from jaxq._checkpoints.store import read_tree, write_tree
-from jaxq._qarray.qarray import is_qarray
-from jaxq._transforms.paths import flatten
-from jaxq._transforms.quantize_tree import Step, plan_steps
+from jaxq._checkpoints import manifest, writers
+from jaxq._checkpoints.containers import compressed_tensors_folder as export
+from jaxq._checkpoints.destination import check_destination
+from jaxq._checkpoints.hub import local_path
+from jaxq._checkpoints.layouts.select import refuse_loose_parts
+from jaxq._checkpoints.plan import Plan, has_format, make_plan
+from jaxq._checkpoints.source import open_checkpoint, refuse_bare_leaves
+from jaxq._checkpoints.stream import Observer, converted_tree
+from jaxq._checkpoints.tensor import Checkpoint
 from jaxq._transforms.rules import Rules
 
+COMPRESSED_TENSORS = "compressed-tensors"
 
-def convert(
-    source: str,
-    destination: pathlib.Path,
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """Where the result goes. `to` is a key of `WRITERS`, or `COMPRESSED_TENSORS`."""
+
+    path: pathlib.Path
+    to: str
+    force: bool
+
+    def check(self) -> None:
+        is_export = self.to == COMPRESSED_TENSORS
+        marker = export.MARKER if is_export else writers.WRITERS[self.to].marker
+        check_destination(self.path, marker, replace=self.force)
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """
+    Attributes:
+        tree: The result, unread.
+        nbytes: Gives its size on disk.
+        write: Reads, converts and writes it.
+    """
+
+    tree: Any
+    nbytes: Callable[[], int]
+    write: Callable[[], None]
+
+
+def open_source(source: str, target: Target) -> Checkpoint:
+    target.check()
+    is_export = target.to == COMPRESSED_TENSORS
+    path = local_path(source, also=lambda name: is_export and export.is_carried(name))
+    checkpoint = open_checkpoint(path)
+    _check_apart(path, checkpoint, target.path)
+    refuse_bare_leaves(checkpoint, source)
+    if checkpoint.published:
+        refuse_loose_parts(checkpoint.tree, source)
+    return export.exportable(checkpoint, source) if is_export else checkpoint
+
+
+def plan_conversion(
+    source: Checkpoint,
+    target: Target,
     rules: Rules,
     *,
-    force: bool,
-    progress: Callable[[list[Step]], Iterable[Step]],
-) -> tuple[Any, Any]:
-    """Returns the quantized tree and the source's. Other tensors and metadata pass through."""
-    check_destination(destination)
-    if destination.exists() and not force:
-        raise FileExistsError(f"{destination} exists; pass --force to replace it")
-    path = local_file(source)
-    if destination.exists() and destination.samefile(path):
-        raise ValueError(f"{destination} is the source, which is never changed; name another file")
-    tree, metadata = read_tree(path)
-    leaves, structure = flatten(tree)
-    steps = plan_steps(leaves, structure, rules, None)
-    quantized = structure.unflatten([_quantized(step) for step in progress(steps)])
-    if not any(is_qarray(leaf.value) for leaf in flatten(quantized)[0]):
+    float_dtype: np.dtype | None = None,
+    drop_optimizer: bool = False,
+) -> Plan:
+    """With no rules and no `float_dtype`, only the container changes."""
+    plan = make_plan(source, rules, float_dtype=float_dtype, drop_optimizer=drop_optimizer)
+    if target.to == COMPRESSED_TENSORS:
+        plan = export.adapted(plan)
+    if float_dtype is not None and not any(map(plan.dequantizes, plan.steps)):
         raise ValueError(
-            f"{source} has no weight that these rules quantize; `jaxq inspect` shows why each "
+            f"the source has no quantized weight to turn into {float_dtype}; other tensors are "
+            "never cast, and leaving out --format copies them"
+        )
+    if float_dtype is None and rules and not any(map(has_format, plan.steps)):
+        raise ValueError(
+            "the source has no weight that these rules quantize; `jaxq inspect` shows why each "
             "tensor is left alone, and --rule can name one"
         )
-    write_tree(destination, quantized, metadata)
-    return quantized, tree
+    return plan
 
 
-def _quantized(step: Step) -> Any:
-    result = step.apply()
-    # Such a value makes the scale of its block NaN, and the scales are far fewer to read.
-    if result is not step.leaf.value and np.isnan(np.asarray(result.scale)).any():
+def prepare(plan: Plan, target: Target, observer: Observer) -> Output:
+    """Nothing is read or written until `write` is called."""
+    pool = concurrent.futures.ThreadPoolExecutor(1)
+    tree = converted_tree(plan, observer, pool)
+    if target.to == COMPRESSED_TENSORS:
+        folder = export.model_folder(tree, plan.source)
+
+        def write_folder() -> None:
+            with pool:
+                folder.write(target.path, replace=target.force)
+
+        return Output(tree, folder.nbytes, write_folder)
+    contents = manifest.to_contents(tree, plan.source.metadata)
+
+    def write() -> None:
+        with pool:
+            writers.write(target.path, contents, target.to, replace=target.force)
+
+    return Output(tree, lambda: writers.WRITERS[target.to].size(contents), write)
+
+
+def _check_apart(path: pathlib.Path, source: Checkpoint, destination: pathlib.Path) -> None:
+    places = {destination.resolve(), destination.parent.resolve() / destination.name}
+    for file in (path, *source.files):
+        if file.exists() and destination.exists() and destination.samefile(file):
+            raise ValueError(
+                f"{destination} is the source, which is never changed; name another file"
+            )
+        homes = {file.resolve(), file.parent.resolve() / file.name}
+        if any(home.is_relative_to(place) for home in homes for place in places):
+            raise ValueError(
+                f"{destination} would replace a part of the source; name another place"
+            )
+    if path.is_dir() and any(place.is_relative_to(path.resolve()) for place in places):
         raise ValueError(
-            f"tensor {step.leaf.path!r} holds NaN or Inf; repair it, or keep it as it is with "
-            f"--rule {step.leaf.path + '=none'!r}"
+            f"{destination} is inside the source, which is never changed; name a place outside it"
         )
-    return result

@@ -6,15 +6,22 @@ from typing import Any
 
 import jax
 
-from jaxq._checkpoints import manifest
-from jaxq._checkpoints.safetensors_file import read_tensors, write_tensors
+from jaxq._checkpoints import manifest, writers
+from jaxq._checkpoints.hub import local_path
+from jaxq._checkpoints.source import open_checkpoint, refuse_bare_leaves
 from jaxq._checkpoints.template import restore_like, to_device
 
 
-def save(path: str | os.PathLike[str], tree: Any) -> None:
-    """Writes a pytree of QArrays, arrays and numbers as one self-describing safetensors file.
+def save(path: str | os.PathLike[str], tree: Any, *, to: writers.Container = "safetensors") -> None:
+    """Writes a pytree of QArrays, arrays and numbers as a checkpoint that describes itself.
 
-    The file appears whole or not at all, and replaces any that was there.
+    The checkpoint appears whole or not at all, and replaces any that was there. Under
+    `jax.distributed`, every process makes the same call.
+
+    Args:
+        path: The file, or the folder for Orbax.
+        tree: What to store.
+        to: "safetensors", "orbax" or "msgpack".
 
     >>> import jax.numpy as jnp, jaxq, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -22,38 +29,36 @@ def save(path: str | os.PathLike[str], tree: Any) -> None:
     ...     jaxq.load(f"{folder}/w.safetensors")
     {'w': QArray(float32[2, 32] as nvfp4, block=(1, 16))}
     """
-    write_tree(pathlib.Path(path), tree, {})
+    if to not in writers.WRITERS:
+        raise ValueError(
+            f"cannot save to {to!r}; choose from {', '.join(writers.WRITERS)}, or run "
+            "`jaxq convert --to compressed-tensors` on a model's folder"
+        )
+    writers.write(pathlib.Path(path), manifest.to_contents(tree, {}), to, replace=True)
 
 
 def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
-    """Reads a file that `save` wrote, or any other safetensors file as a flat dict.
+    """Reads a safetensors, Orbax, Flax msgpack or GGUF checkpoint, whoever wrote it.
+
+    A model that another library quantized is a flat dict, with a QArray under the name of each
+    float weight.
 
     Args:
-        path: The file.
+        path: A file, a folder, or "hf://OWNER/MODEL".
         like: A tree whose containers, boxes and shardings the result takes. It may be abstract,
             and may have float arrays where the file has QArrays. Without it, the result is made
             of dicts, lists and tuples.
 
     Raises:
-        ValueError: The file is damaged or from a newer jaxq, or `like` differs from it in a path,
-            a shape, a dtype or a format.
+        ValueError: The checkpoint is damaged, unsupported or from a newer jaxq, or `like` differs
+            from it in a path, a shape, a dtype or a format.
     """
-    tree, _ = read_tree(pathlib.Path(path))
+    checkpoint = open_checkpoint(local_path(os.fspath(path)))
+    if like is None:
+        refuse_bare_leaves(checkpoint, path)
     try:
-        return jax.tree.map(to_device, tree) if like is None else restore_like(tree, like)
+        if like is None:
+            return jax.tree.map(to_device, checkpoint.tree)
+        return restore_like(checkpoint, like)
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from None
-
-
-def read_tree(path: pathlib.Path) -> tuple[Any, dict[str, str]]:
-    """The tree, whose arrays are views of the mapped file, and the file's metadata."""
-    tensors, metadata = read_tensors(path)
-    try:
-        return manifest.from_tensors(tensors, metadata), metadata
-    except ValueError as error:
-        raise ValueError(f"cannot load {path}: {error}") from None
-
-
-def write_tree(path: pathlib.Path, tree: Any, metadata: dict[str, str]) -> None:
-    tensors, description = manifest.to_tensors(tree)
-    write_tensors(path, tensors, metadata | description)

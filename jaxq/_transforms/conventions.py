@@ -35,7 +35,12 @@ class Use:
     anonymous: bool = False
 
 
-_STATE_COLLECTIONS = {"batch_stats", "cache", "intermediates", "opt_state"}
+_STATE_COLLECTIONS = {"batch_stats", "cache", "intermediates"}
+# Some optimizers hold the model too, under one of these names.
+_OPTIMIZER = re.compile(
+    r"(^|[./])((\w+_)?(opt|optim|optimizer|param)_states?"
+    r"|optim(izer)?(?![./](target|model|params)([./]|$)))([./]|$)"
+)
 _STATE = re.compile(r"mask|cache|freq|zero|(^|_)(mean|var|cos|sin|log)($|_)")
 _NORM = re.compile(r"norm|scale|gamma|beta|(^|_)(ln|bn)f?\d*($|_)")
 _EMBEDDING = re.compile(r"emb(?!.*(_out|proj))|^(wte|wpe|shared|cls)$|_token$|attention_bias")
@@ -56,6 +61,10 @@ def uses_by_convention(leaves: Sequence[Leaf]) -> list[Use]:
 
 def module_of(leaf: Leaf) -> str:
     return _words(leaf)[-2]
+
+
+def is_optimizer_state(keys: Sequence[str]) -> bool:
+    return bool(_OPTIMIZER.search("/".join(keys).lower()))
 
 
 def _words(leaf: Leaf) -> tuple[str, ...]:
@@ -94,6 +103,8 @@ def _role(leaf: Leaf) -> Role:
         return Role.NARROW
     words = _words(leaf)
     module, name = words[-2:]
+    if is_optimizer_state(leaf.keys):
+        return Role.STATE
     is_variable = is_flax_instance(leaf.box, "flax.nnx", "Variable")
     if _STATE_COLLECTIONS.intersection(words[:-1]) or (
         is_variable and not is_flax_instance(leaf.box, "flax.nnx", "Param")

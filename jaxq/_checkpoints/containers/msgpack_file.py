@@ -1,0 +1,249 @@
+"""The files of `flax.serialization`.
+
+Flax and msgpack handle only whole files, or whole arrays, in memory. Here the maps and the arrays'
+frames are walked, and msgpack does the rest, so that an array is read only when it is wanted.
+"""
+
+import json
+import math
+import pathlib
+import struct
+from collections.abc import Iterator
+from typing import Any, BinaryIO
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq._checkpoints import flax_state, manifest, nesting
+from jaxq._checkpoints.limits import MAX_HEADER_BYTES, MAX_HEADER_VALUES, MAX_RANK
+from jaxq._checkpoints.nesting import CHUNKED_KEY, METADATA_KEY
+from jaxq._checkpoints.tensor import (
+    Checkpoint,
+    Tensor,
+    aligned_empty,
+    check_shape,
+    deferred,
+    in_file,
+    raw_bytes,
+)
+
+# Flax's extension types, and how it splits an array that is too long for msgpack.
+_ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
+_CHUNK_BYTES = 1 << 30
+
+# By first byte: the kind of a value that has a length, the bytes that hold it, and else the length.
+_FRAMES = {
+    **{0x80 + n: ("map", 0, n) for n in range(16)},
+    **{0x90 + n: ("list", 0, n) for n in range(16)},
+    **{0xA0 + n: ("str", 0, n) for n in range(32)},
+    **{0xC4 + n: ("bin", 1 << n, 0) for n in range(3)},
+    **{0xC7 + n: ("ext", 1 << n, 0) for n in range(3)},
+    **{0xD4 + n: ("ext", 0, 1 << n) for n in range(5)},
+    **{0xD9 + n: ("str", 1 << n, 0) for n in range(3)},
+    **{0xDC + n: ("list", 2 << n, 0) for n in range(2)},
+    **{0xDE + n: ("map", 2 << n, 0) for n in range(2)},
+}
+_NUMBER_BYTES = {0xCA: 4, 0xCB: 8, **{0xCC + n: 1 << n % 4 for n in range(8)}}
+
+
+def is_msgpack(start: bytes) -> bool:
+    return bool(start) and _FRAMES.get(start[0], ("",))[0] in ("map", "list", "ext")
+
+
+def read(path: pathlib.Path) -> Checkpoint:
+    with path.open("rb") as file:
+        try:
+            reader = _Reader(path, file)
+            stored = reader.value(0)
+            if file.tell() != reader.size:
+                raise ValueError(f"{reader.size - file.tell():,} bytes follow its end")
+        except (LookupError, TypeError, ValueError) as error:
+            raise ValueError(
+                f"{path} is not a valid Flax msgpack file: {error!s:.300}; it may be cut short or "
+                "in another format"
+            ) from None
+    try:
+        if not isinstance(stored, dict) or METADATA_KEY not in stored:
+            return Checkpoint(_with_qarrays(stored), files=(path,))
+        with manifest.distrusting():
+            metadata = dict(json.loads(stored.pop(METADATA_KEY)))
+        description = manifest.read_description(metadata)
+        tensors = nesting.named_tensors(stored, description, state_dict=True)
+        tree = manifest.from_tensors(tensors, description)
+        return Checkpoint(tree, manifest.users_metadata(metadata), (path,))
+    except ValueError as error:
+        raise ValueError(f"cannot load {path}: {error}") from None
+
+
+def _with_qarrays(node: Any) -> Any:
+    if isinstance(node, list):
+        return [_with_qarrays(child) for child in node]
+    if not isinstance(node, dict):
+        return node
+    if flax_state.LABEL_KEY in node:
+        return flax_state.from_state(node)
+    return {key: _with_qarrays(child) for key, child in node.items()}
+
+
+class _Reader:
+    def __init__(self, path: pathlib.Path, file: BinaryIO) -> None:
+        import msgpack
+
+        self.path, self.file, self.size = path, file, path.stat().st_size
+        self.unpack = msgpack.unpackb
+        self.bytes_left, self.values_left = MAX_HEADER_BYTES, MAX_HEADER_VALUES
+
+    def value(self, depth: int) -> Any:
+        manifest.check_depth(depth - 3)  # a QArray's leaves and their chunks are further down
+        kind, length = self.frame()
+        if kind in ("map", "list"):
+            self.values_left -= length
+            if self.values_left < 0:
+                raise ValueError(f"it is past the limit of {MAX_HEADER_VALUES:,} values")
+        match kind:
+            case "map":
+                node = {self.value(depth + 1): self.value(depth + 1) for _ in range(length)}
+                if len(node) < length or not manifest.has_plain_keys(node):
+                    raise ValueError("the keys of a map are not distinct strings or integers")
+                return self.joined(node) if CHUNKED_KEY in node else node
+            case "list":
+                return [self.value(depth + 1) for _ in range(length)]
+            case "str":
+                return self.take(length).decode()
+            case "bin":
+                return self.take(length)
+            case "ext":
+                return self.extension(self.take(1)[0], length, depth)
+        return self.unpack(bytes([length]) + self.take(_NUMBER_BYTES.get(length, 0)))
+
+    def frame(self) -> tuple[str, int]:
+        """The kind of the next value and its length, or "other" and its first byte."""
+        first = self.take(1)[0]
+        kind, width, length = _FRAMES.get(first, ("other", 0, first))
+        return kind, length + int.from_bytes(self.take(width), "big")
+
+    def take(self, count: int) -> bytes:
+        self.bytes_left -= count
+        if self.bytes_left < 0:
+            raise ValueError(f"it is past the limit of {MAX_HEADER_BYTES:,} bytes besides arrays")
+        if len(data := self.file.read(count)) < count:
+            raise ValueError("it ends in the middle of a value")
+        return data
+
+    def extension(self, code: int, length: int, depth: int) -> Any:
+        if code == _COMPLEX:
+            return complex(*self.unpack(self.take(length)))
+        end = self.file.tell() + length
+        if code not in (_ARRAY, _SCALAR) or self.frame() != ("list", 3):
+            raise ValueError(f"it has an unknown extension of type {code}")
+        shape, dtype = _shape(self.value(depth + 1)), _dtype(self.value(depth + 1))
+        frame, start = self.frame(), self.file.tell()
+        nbytes = math.prod(shape) * dtype.itemsize
+        if frame != ("bin", nbytes) or not start + nbytes == end <= self.size:
+            raise ValueError(f"the array {dtype}{list(shape)} at byte {start:,} lacks its bytes")
+        self.file.seek(end)
+        return in_file(self.path, start, shape, dtype)
+
+    def joined(self, node: dict[Any, Any]) -> Tensor:
+        sizes, chunks = (
+            [x[str(i)] for i in range(len(x))] for x in (node["shape"], node["chunks"])
+        )
+        shape = _shape(sizes)
+        check_shape(shape, self.path)
+        if not all(isinstance(x, Tensor) and x.dtype == chunks[0].dtype for x in chunks) or (
+            sum(x.size for x in chunks) != math.prod(shape)
+        ):
+            raise ValueError(f"the chunks of an array do not make up its shape, {shape}")
+
+        def read() -> np.ndarray:
+            whole, start = aligned_empty(shape, chunks[0].dtype), 0
+            for chunk in chunks:
+                whole.reshape(-1)[start : start + chunk.size] = chunk.read().reshape(-1)
+                start += chunk.size
+            return whole
+
+        return Tensor(shape, chunks[0].dtype, read)
+
+
+def _shape(sizes: Any) -> tuple[int, ...]:
+    if not isinstance(sizes, list) or not all(type(n) is int and n >= 0 for n in sizes):
+        raise ValueError(f"an array has the shape {sizes!r:.80}")
+    if len(sizes) > MAX_RANK:
+        raise ValueError(f"an array is past the limit of {MAX_RANK} axes")
+    return tuple(sizes)
+
+
+def _dtype(name: Any) -> np.dtype:
+    if isinstance(name, str) and name.isidentifier() and name in np.sctypeDict:
+        dtype = np.dtype(name)
+        if dtype == np.bool_ or jnp.issubdtype(dtype, jnp.number):
+            return dtype
+    raise ValueError(f"an array has the unsupported dtype {name!r:.80}")
+
+
+def write(path: pathlib.Path, contents: manifest.Contents) -> None:
+    with path.open("wb") as file:
+        for piece in _pieces(contents):
+            file.write(raw_bytes(piece.read()) if isinstance(piece, Tensor) else piece)
+
+
+def file_size(contents: manifest.Contents) -> int:
+    return sum(x.nbytes if isinstance(x, Tensor) else len(x) for x in _pieces(contents))
+
+
+def _pieces(contents: manifest.Contents) -> Iterator[bytes | Tensor]:
+    import msgpack
+
+    packer, tensors = msgpack.Packer(), contents.tensors
+
+    def pieces(node: Any) -> Iterator[bytes | Tensor]:
+        node = tensors[node.name] if isinstance(node, nesting.Slot) else node
+        if isinstance(node, Tensor) and node.nbytes > _CHUNK_BYTES:
+            node = _chunked(node)
+        if isinstance(node, dict):
+            yield packer.pack_map_header(len(node))
+            for key, child in node.items():
+                yield packer.pack(key)
+                yield from pieces(child)
+        elif isinstance(node, Tensor):
+            fields = packer.pack(node.shape) + packer.pack(node.dtype.name)
+            head = packer.pack_array_header(3) + fields + struct.pack(">BI", 0xC6, node.nbytes)
+            yield struct.pack(">BIB", 0xC9, len(head) + node.nbytes, _ARRAY) + head
+            yield node
+        else:
+            yield packer.pack(node)
+
+    state = nesting.skeleton(contents.description, state_dict=True)
+    if (
+        contents.metadata
+        or "dict" not in contents.description
+        or _loses(contents.description, state)
+    ):
+        state = {METADATA_KEY: json.dumps(contents.all_metadata)} | state
+    return pieces(state)
+
+
+def _loses(description: Any, state: Any) -> bool:
+    """Whether a reader needs the description. If not, the file is left as Flax would write it."""
+    match description:
+        case {"dict": items}:
+            keys = [key for key, _ in items]
+            return keys != list(state) or any(_loses(child, state[key]) for key, child in items)
+        case {"value": value}:
+            return value is not state
+    return description.keys() not in ({"array"}, {"qarray"})
+
+
+def _chunked(x: Tensor) -> dict[str, Any]:
+    step = _CHUNK_BYTES // x.dtype.itemsize
+    starts = range(0, x.size, step)
+    chunks = deferred(
+        [jax.ShapeDtypeStruct((min(step, x.size - start),), x.dtype) for start in starts],
+        lambda: np.split(x.read().reshape(-1), starts[1:]),
+    )
+    return {
+        CHUNKED_KEY: True,
+        "shape": {str(i): n for i, n in enumerate(x.shape)},
+        "chunks": {str(i): chunk for i, chunk in enumerate(chunks)},
+    }

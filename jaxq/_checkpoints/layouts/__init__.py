@@ -1,0 +1,1 @@
+"""One module for each way in which another library stores quantized weights."""

@@ -1,0 +1,57 @@
+"""How much of a file is believed before it is checked. docs/files.md states these."""
+
+import json
+import pathlib
+from typing import Any
+
+MAX_HEADER_BYTES = 100_000_000  # the safetensors library's own limit
+MAX_HEADER_VALUES = 2_000_000
+MAX_DEPTH = 100
+MAX_RANK = 32
+
+
+def check_header_size(path: pathlib.Path) -> None:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing; copy or download the checkpoint again")
+    if path.stat().st_size > MAX_HEADER_BYTES:
+        raise ValueError(f"{path} is past the limit of {MAX_HEADER_BYTES:,} bytes for a header")
+
+
+def read_json(path: pathlib.Path) -> dict[str, Any]:
+    """A JSON object, within the limits."""
+    check_header_size(path)
+    data = path.read_bytes()
+    refuse_lookalike(path, data)
+    try:
+        value = json.loads(data)
+    except RecursionError:
+        raise _too_deep(path) from None
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} must hold a JSON object, not {type(value).__name__}")
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH):
+        children = (c for x in level for c in (x.values() if isinstance(x, dict) else x))
+        level = [child for child in children if isinstance(child, dict | list)]
+    if level:
+        raise _too_deep(path)
+    return value
+
+
+def _too_deep(path: pathlib.Path) -> ValueError:
+    return ValueError(f"{path} is past the limit of {MAX_DEPTH} levels of nesting")
+
+
+_NO_PICKLES = "which jaxq never opens because it can run code; export it as safetensors"
+_LOOKALIKES = {
+    b"version https://git-lfs": "a Git LFS pointer; run `git lfs pull` to fetch the weights",
+    b"PK\x03\x04": f"a zip archive, such as a PyTorch pickle, {_NO_PICKLES}",
+    **{bytes([0x80, protocol]): f"a pickle, {_NO_PICKLES}" for protocol in range(2, 6)},
+}
+
+
+def refuse_lookalike(path: pathlib.Path, start: bytes) -> None:
+    for magic, what in _LOOKALIKES.items():
+        if start.startswith(magic):
+            raise ValueError(f"{path} is {what}")

@@ -1,0 +1,103 @@
+"""Recognises a checkpoint by its content, and opens it without reading the weights."""
+
+import os
+import pathlib
+import re
+from collections.abc import Collection, Iterable
+
+from jaxq._checkpoints.containers import gguf_file, model_folder, msgpack_file, orbax_folder
+from jaxq._checkpoints.containers.model_folder import INDEX_SUFFIX
+from jaxq._checkpoints.containers.orbax_folder import BareLeaves
+from jaxq._checkpoints.containers.safetensors_file import is_safetensors
+from jaxq._checkpoints.layouts.select import refuse_loose_parts
+from jaxq._checkpoints.limits import refuse_lookalike
+from jaxq._checkpoints.tensor import Checkpoint
+from jaxq._transforms.paths import flatten
+
+PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt")
+_STEP = re.compile(r"(?:.*_)?(\d+)")
+_SHARD = re.compile(r"-\d+-of-0*([2-9]|[1-9]\d+)\.safetensors$")
+
+
+def open_checkpoint(path: pathlib.Path) -> Checkpoint:
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist; name a file, a folder or hf://OWNER/MODEL")
+    if path.is_dir():
+        return _open_folder(path)
+    if not path.is_file():
+        raise ValueError(f"{path} is a device or a pipe; name a file or a folder")
+    if path.name.endswith(INDEX_SUFFIX):
+        return model_folder.read_index(path)
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(gguf_file.MAGIC):
+        return gguf_file.read(path)
+    if not is_safetensors(start):
+        refuse_lookalike(path, start)
+        # A safetensors file starts with the length of its header, whose high bytes are zero.
+        if msgpack_file.is_msgpack(start) and (start[4:8] != bytes(4) or len(start) < 8):
+            return msgpack_file.read(path)
+    return model_folder.read_file(path)
+
+
+def _open_folder(folder: pathlib.Path) -> Checkpoint:
+    if orbax_folder.is_orbax(folder):
+        return orbax_folder.read(folder)
+    names = os.listdir(folder)
+    if name := choose_weights(names, folder):
+        checkpoint = open_checkpoint(folder / name)
+        if checkpoint.published:
+            refuse_loose_parts(checkpoint.tree, folder)
+        return checkpoint
+    if name := latest_step(n for n in names if _could_be_step(folder / n)):
+        step = folder / name
+        return orbax_folder.read(step) if step.is_dir() else open_checkpoint(step)
+    raise no_weights(names, folder)
+
+
+def _could_be_step(path: pathlib.Path) -> bool:
+    return path.is_dir() or path.name.startswith("checkpoint_")  # as flax.training.checkpoints
+
+
+def choose_weights(names: Collection[str], folder: object) -> str | None:
+    """The file in a folder that holds the model, or lists its shards."""
+    for name in ("model.safetensors", f"model{INDEX_SUFFIX}"):
+        if name in names:
+            return name
+    for suffix in (INDEX_SUFFIX, ".safetensors", ".msgpack", ".gguf"):
+        found = {n for n in names if n.endswith(suffix) and not n.startswith(".")}
+        if any(map(_SHARD.search, found)):
+            raise FileNotFoundError(f"{folder} has shards, but lacks their model{INDEX_SUFFIX}")
+        models = sorted({gguf_file.part_names(name)[0] for name in found})
+        if len(models) > 1:
+            listed = ", ".join(models[:30])
+            raise ValueError(f"{folder} holds several checkpoints; name one of them: {listed}")
+        if models:
+            return models[0]
+    return None
+
+
+def latest_step(names: Iterable[str]) -> str | None:
+    steps = [(int(match[1]), name) for name in names if (match := _STEP.fullmatch(name))]
+    return max(steps)[1] if steps else None
+
+
+def no_weights(names: Collection[str], folder: object) -> Exception:
+    if pickles := sorted(name for name in names if name.endswith(PICKLE_SUFFIXES)):
+        return ValueError(
+            f"{folder} has its weights only in {pickles[0]}, a pickle, which jaxq never opens "
+            "because it can run code; export them as safetensors"
+        )
+    return FileNotFoundError(
+        f"{folder} is a folder with no safetensors, msgpack, GGUF or Orbax checkpoint in it"
+    )
+
+
+def refuse_bare_leaves(checkpoint: Checkpoint, path: object) -> None:
+    for leaf in flatten(checkpoint.tree)[0]:
+        if isinstance(leaf.value, BareLeaves):
+            raise ValueError(
+                f"{path} has the leaves of a QArray at {leaf.path!r}, but Orbax did not store "
+                "its format; pass the quantized tree to jaxq.load as `like`, and use "
+                "jaxq.save(..., to='orbax') for a checkpoint that needs none"
+            )

@@ -1,0 +1,106 @@
+"""The result of a plan, as a tree whose tensors are computed when a writer comes to them."""
+
+import concurrent.futures
+import dataclasses
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq._checkpoints.manifest import leaves_of
+from jaxq._checkpoints.plan import Plan, apply_to, has_format, planned_qarray, quantizes
+from jaxq._checkpoints.tensor import Tensor, abstract, deferred, nbytes_of, read_all
+from jaxq._formats.format import element_of
+from jaxq._ops.quantize import dequantize
+from jaxq._qarray.qarray import QArray
+from jaxq._transforms.paths import Leaf
+
+_READ_AHEAD_BYTES = 1 << 27  # a larger tensor waits its turn, to bound the memory
+
+
+class Observer(typing.Protocol):
+    def quantized(self, leaf: Leaf, q: QArray, original: jax.Array) -> None: ...
+
+    def advanced(self, source_bytes: int) -> None: ...
+
+
+def converted_tree(plan: Plan, observer: Observer, pool: concurrent.futures.Executor) -> Any:
+    reader = _ReadAhead([step.leaf.value for step in plan.steps], pool)
+
+    def result(index: int) -> Any:
+        step = plan.steps[index]
+        leaf, x = step.leaf, step.leaf.value
+
+        def copy() -> Any:
+            value = reader.read(index)
+            if isinstance(value, QArray):
+                _check_finite(leaf, value, "")
+            observer.advanced(nbytes_of(x))
+            return value
+
+        def quantize() -> QArray:
+            original = jax.device_put(reader.read(index))
+            q = apply_to(step, original)
+            # Such a value makes the scale of its block NaN, and the scales are far fewer to read.
+            hint = f", or keep it as it is with --rule {leaf.path + '=none'!r}"
+            _check_finite(leaf, dataclasses.replace(q, _data=None), hint)
+            observer.quantized(leaf, q, original)
+            observer.advanced(nbytes_of(x))
+            return q
+
+        if has_format(step):
+            planned = planned_qarray(step)
+        if quantizes(step):
+            return deferred(planned, quantize)
+        if plan.float_dtype is not None and plan.dequantizes(step):
+            dtype = plan.float_dtype
+            return Tensor(x.shape, dtype, lambda: _floats(leaf, copy(), dtype))
+        return deferred(abstract(x), copy) if isinstance(x, Tensor | QArray) else x
+
+    return plan.structure.unflatten(map(result, range(len(plan.steps))))
+
+
+def _floats(leaf: Leaf, q: QArray, dtype: np.dtype) -> np.ndarray:
+    x = np.asarray(dequantize(q, dtype=np.float32 if dtype == np.float64 else dtype))
+    if dtype == np.float16 and (x.view(np.uint16) & 0x7FFF).max(initial=0) >= 0x7BFF:
+        # `dequantize` saturates, which here would change a weight with no one the wiser.
+        peak = float(jnp.abs(dequantize(q, dtype=np.float32)).max())
+        if peak >= 65520:
+            raise ValueError(f"tensor {leaf.path!r} reaches {peak:g}, past float16; use bfloat16")
+    return x.astype(dtype, copy=False)
+
+
+def _check_finite(leaf: Leaf, q: QArray, hint: str) -> None:
+    element = element_of(q.format)
+    byte_types = {"scale": q.format.scale_dtype}
+    if element.holds_nan:
+        byte_types["data"] = element.name
+    for name, part in leaves_of(q).items():
+        x = np.asarray(part)
+        if name in byte_types and x.dtype == np.uint8:
+            every_byte = np.arange(256, dtype=np.uint8).view(byte_types[name])
+            bad = np.flatnonzero(~np.isfinite(every_byte.astype(np.float32))).astype(np.uint8)
+            spoiled = any((x == code).any() for code in bad)
+        else:
+            spoiled = jnp.issubdtype(x.dtype, jnp.floating) and not np.isfinite(x).all()
+        if spoiled:
+            raise ValueError(f"tensor {leaf.path!r} holds NaN or Inf; repair it{hint}")
+
+
+class _ReadAhead:
+    """Reads the next leaf while this one is converted and written."""
+
+    def __init__(self, leaves: Sequence[Any], pool: concurrent.futures.Executor) -> None:
+        self._leaves, self._pool = leaves, pool
+        self._ahead: dict[int, concurrent.futures.Future[Any]] = {}
+
+    def read(self, index: int) -> Any:
+        ahead, self._ahead = self._ahead.get(index), {}
+        value = ahead.result() if ahead else read_all(self._leaves[index])
+        for following in self._leaves[index + 1 : index + 2]:
+            if nbytes_of(following) <= _READ_AHEAD_BYTES:
+                self._ahead = {index + 1: self._pool.submit(read_all, following)}
+        return value

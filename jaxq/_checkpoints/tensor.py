@@ -1,0 +1,174 @@
+"""`Tensor`: an array whose shape and dtype are known, and whose bytes are read on demand.
+
+An opened checkpoint is a tree of these, with QArrays whose leaves are these too. That is enough to
+plan, report and write a header, so that only the tensor being copied is ever in memory.
+"""
+
+import dataclasses
+import math
+import os
+import pathlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxq._checkpoints.limits import MAX_RANK
+from jaxq._numerics.blocks import Shape
+
+_XLA_ALIGNMENT = 64
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tensor:
+    """
+    Attributes:
+        read: Gives the whole array, which does not depend on any file.
+        open_slices: Gives something to index, if a part can be read without the rest.
+    """
+
+    shape: Shape
+    dtype: np.dtype
+    read: Callable[[], np.ndarray]
+    open_slices: Callable[[], Any] | None = None
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def map(
+        self, change: Callable[[np.ndarray], np.ndarray], shape: Shape, dtype: DTypeLike
+    ) -> "Tensor":
+        return Tensor(shape, np.dtype(dtype), lambda: change(self.read()))
+
+    def view(self, dtype: DTypeLike) -> "Tensor":
+        """The same bits, as another dtype of the same width."""
+        if dtype == self.dtype:
+            return self
+        return self.map(lambda x: x.view(dtype), self.shape, dtype)
+
+    def reshape(self, shape: Shape) -> "Tensor":
+        if shape == self.shape:
+            return self
+        return self.map(lambda x: x.reshape(shape), shape, self.dtype)
+
+    def transpose(self, axes: Sequence[int]) -> "Tensor":
+        shape = tuple(self.shape[axis] for axis in axes)
+        return self.map(lambda x: x.transpose(axes).copy(), shape, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+Tensors = dict[str, Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoint:
+    """
+    Attributes:
+        tree: Dicts, lists and tuples of Tensors, QArrays of Tensors, PRNG keys and plain values.
+        metadata: What the source says besides, as JSON values.
+        files: The files that it is read from, unless it has a folder to itself.
+        folder: Where a model's config and tokenizer would be.
+        published: Whether another library made its QArrays, which then have no dtype of their own.
+    """
+
+    tree: Any
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+    files: tuple[pathlib.Path, ...] = ()
+    folder: pathlib.Path | None = None
+    published: bool = False
+
+
+def in_memory(x: np.ndarray) -> Tensor:
+    return Tensor(x.shape, x.dtype, lambda: x)
+
+
+def in_file(path: pathlib.Path, offset: int, shape: Shape, dtype: DTypeLike) -> Tensor:
+    """Row-major bytes, which the caller has checked to lie inside the file."""
+    check_shape(shape, path)
+    dtype, version = np.dtype(dtype), _version(path.stat())
+
+    def read() -> np.ndarray:
+        x = aligned_empty(shape, dtype)
+        with path.open("rb") as file:
+            file.seek(offset)
+            check_unchanged(file, file.readinto(raw_bytes(x)) == x.nbytes)
+        return x
+
+    def open_slices() -> np.ndarray:
+        with path.open("rb") as file:
+            check_unchanged(file, True)
+            return np.memmap(file, np.uint8, "r", offset, tensor.nbytes).view(dtype).reshape(shape)
+
+    def check_unchanged(file: Any, complete: bool) -> None:
+        if not complete or _version(os.fstat(file.fileno())) != version:
+            raise ValueError(f"{path} changed while it was being read; try again")
+
+    tensor = Tensor(shape, dtype, read, open_slices if math.prod(shape) else None)
+    return tensor
+
+
+def _version(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def check_shape(shape: Shape, path: pathlib.Path) -> None:
+    # An empty tensor takes no bytes, so the size of the file does not bound its other axes.
+    if len(shape) > MAX_RANK or math.prod(max(n, 1) for n in shape) >= 1 << 48:
+        raise ValueError(
+            f"{path} has a tensor of shape {str(shape)[:80]}, past the limits of {MAX_RANK} axes "
+            "and 2**48 values"
+        )
+
+
+def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """XLA's CPU back end takes such an array without copying it."""
+    nbytes = math.prod(shape) * dtype.itemsize
+    buffer = np.empty(nbytes + _XLA_ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _XLA_ALIGNMENT
+    return buffer[start : start + nbytes].view(dtype).reshape(shape)
+
+
+def raw_bytes(x: np.ndarray) -> memoryview:
+    """In row-major order, whatever the strides of `x`."""
+    return np.ascontiguousarray(x).reshape(-1).view(np.uint8).data
+
+
+def deferred(abstract: Any, compute: Callable[[], Any]) -> Any:
+    """Tensors for the leaves of one result. Each is let go once it has been read."""
+    leaves, structure = jax.tree.flatten(abstract)
+    unread: dict[int, Any] = {}
+
+    def tensor(index: int, leaf: Any) -> Tensor:
+        def read() -> np.ndarray:
+            if index not in unread:
+                unread.update(enumerate(jax.tree.leaves(compute())))
+            return np.asarray(unread.pop(index))
+
+        return Tensor(tuple(leaf.shape), np.dtype(leaf.dtype), read)
+
+    return structure.unflatten(tensor(*item) for item in enumerate(leaves))
+
+
+def abstract(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+def read_all(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.read() if isinstance(x, Tensor) else x, tree)
+
+
+def nbytes_of(tree: Any) -> int:
+    return sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(tree))
