@@ -4,18 +4,20 @@ import pathlib
 import time
 from typing import Annotated
 
+import gpt2_model
 import jax
 import jax.numpy as jnp
 import numpy as np
 import typer
-from gpt2_model import GPT2, empty_cache, load_tokenizer, load_variables
+from gpt2_model import GPT2, empty_cache
 from measure import against, compile_for, print_table, race
-from peers import QWIX_FORMATS, qwix_model
+from published import load_variables, load_windows
+from qwix_peer import QWIX_FORMATS, qwix_model
 from rich.progress import track
 
 import jaxq
 
-WINDOW, CACHE_LENGTH = 512, 128
+CACHE_LENGTH = 128
 
 
 def perplexity(apply, variables, windows):
@@ -51,11 +53,8 @@ def main(
     format: Annotated[list[str] | None, typer.Option(help="Instead of the main formats.")] = None,
     rounds: int = 25,
 ):
-    tokens = load_tokenizer().encode(text.read_text(encoding="utf-8-sig")).ids[: windows * WINDOW]
-    if len(tokens) < windows * WINDOW:
-        raise typer.BadParameter(f"{text} has {len(tokens)} tokens, too few for {windows} windows")
-    scored = np.array(tokens, np.int32).reshape(windows, WINDOW)
-    model, floats = GPT2(), jax.block_until_ready(load_variables())
+    scored = load_windows(gpt2_model, text, windows)
+    model, floats = GPT2(), jax.block_until_ready(load_variables(gpt2_model))
 
     start = time.perf_counter()
     jax.block_until_ready(jaxq.quantize_tree(floats, "int4-g32"))

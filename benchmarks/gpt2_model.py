@@ -94,17 +94,3 @@ def variables_from_tensors(tensors):
             leaf = {"wt": "embedding", "wp": "embedding", "ln": "scale"}.get(modules[-1][:2])
         params[(*modules, leaf or "kernel")] = tensor
     return {"params": unflatten_dict(params)}
-
-
-def load_variables():
-    from huggingface_hub import hf_hub_download
-    from safetensors.flax import load_file
-
-    return variables_from_tensors(load_file(hf_hub_download(REPOSITORY, "model.safetensors")))
-
-
-def load_tokenizer():
-    from huggingface_hub import hf_hub_download
-    from tokenizers import Tokenizer
-
-    return Tokenizer.from_file(hf_hub_download(REPOSITORY, "tokenizer.json")).compile()

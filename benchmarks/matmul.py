@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import typer
 from measure import against, compile_for, print_table, race
-from peers import matmul_nbits, qwix_matmul, qwix_quantize
+from onnxruntime_peer import matmul_nbits
+from qwix_peer import qwix_matmul, qwix_quantize
 
 import jaxq
 
@@ -39,6 +40,19 @@ def main(inputs: int = 4096, outputs: int = 8192, rounds: int = 15):
     times = ("jaxq ms", "dense ms", "Qwix ms", "onnxruntime ms")
     headings = ("format", "rows", *times, "time / dense", "speed / Qwix")
     print_table(f"Rows times {inputs} x {outputs}", headings, table)
+    time_int8_activations(w, rounds)
+
+
+def time_int8_activations(w, rounds):
+    x = jax.random.normal(jax.random.key(1), (256, len(w)))
+    narrow = jaxq.with_qarrays(jnp.matmul, activations="int8")
+    contenders = {
+        "narrow": compile_for(narrow, x, jaxq.quantize(w, "int8", axis=0)),
+        "dense": compile_for(jnp.matmul, x, w),
+    }
+    ms = race(contenders, rounds)
+    cost = against(ms["narrow"] / ms["dense"], at_most=0.75)
+    print(f"256 rows, int8 activations and weights: {ms['narrow']:.1f} ms, {cost} of dense")
 
 
 if __name__ == "__main__":

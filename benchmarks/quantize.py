@@ -5,7 +5,7 @@ import functools
 import jax
 import typer
 from measure import against, compile_for, print_table, race
-from peers import qwix_quantize
+from qwix_peer import qwix_quantize
 
 import jaxq
 

@@ -1,6 +1,8 @@
 """Quantization for JAX: exact narrow weights in unmodified models."""
 
 from jaxq import compat, dtypes
+from jaxq._calibration.calibrate import calibrate
+from jaxq._calibration.plan import plan
 from jaxq._checkpoints.store import load, save
 from jaxq._formats.format import Format
 from jaxq._numerics.swizzle import swizzle_scales, unswizzle_scales
@@ -8,25 +10,34 @@ from jaxq._ops.matmul import matmul
 from jaxq._ops.quantize import dequantize, fake_quantize, quantize
 from jaxq._qarray.qarray import QArray
 from jaxq._report import Report, report
+from jaxq._transforms.fake_quantize_tree import fake_quantize_tree
 from jaxq._transforms.quantize_tree import quantize_tree
 from jaxq._transforms.rules import Rule
+from jaxq._transforms.rules_file import load_rules, save_rules
+from jaxq._transforms.statistics import Calibration
 from jaxq._transforms.with_qarrays import with_qarrays
 
 __all__ = [
+    "Calibration",
     "Format",
     "QArray",
     "Report",
     "Rule",
+    "calibrate",
     "compat",
     "dequantize",
     "dtypes",
     "fake_quantize",
+    "fake_quantize_tree",
     "load",
+    "load_rules",
     "matmul",
+    "plan",
     "quantize",
     "quantize_tree",
     "report",
     "save",
+    "save_rules",
     "swizzle_scales",
     "unswizzle_scales",
     "with_qarrays",

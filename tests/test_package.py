@@ -9,7 +9,7 @@ import pytest
 ROOT = pathlib.Path(__file__).parent.parent
 LAYERS = [
     *("dtypes", "_formats", "_numerics", "_qarray", "_kernels", "_ops", "_transforms"),
-    *("compat", "_checkpoints", "_report", "_cli", "__init__", "__main__"),
+    *("_calibration", "compat", "_checkpoints", "_report", "_cli", "__init__", "__main__"),
 ]
 
 

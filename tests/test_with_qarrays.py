@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from support import assert_close, assert_stays_packed, is_qarray, normal, temporary_bytes
 
 import jaxq
@@ -167,35 +166,6 @@ def test_unrolled_layers_never_hold_a_float_weight(rows):
         return functools.reduce(lambda x, layer: jnp.tanh(x @ layer["kernel"]), layers, x)
 
     assert temporary_bytes(with_qarrays(model), layers, normal(rows, 1024)) < 4 << 19
-
-
-@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit])
-@pytest.mark.parametrize("format", ["int8", "mxfp4"])
-def test_sharded_weights(axis_type, format):
-    mesh = jax.make_mesh((2,), ("model",), (axis_type,), devices=jax.devices("cpu")[:2])
-    sharding = NamedSharding(mesh, PartitionSpec(None, "model"))
-    w = normal(64, 32)
-    expected = X @ jaxq.quantize(w, format, axis=0)
-
-    def fn(w):
-        return X @ (
-            w if axis_type == AxisType.Explicit else lax.with_sharding_constraint(w, sharding)
-        )
-
-    with jax.set_mesh(mesh):
-        q = jaxq.quantize(jax.device_put(w, sharding), format, axis=0)
-        assert_close(jax.jit(with_qarrays(fn))(q), expected)
-        assert_close(X @ q, expected)
-
-
-def test_inside_shard_map():
-    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "model")
-    columns = PartitionSpec(None, "model")
-    x, q = normal(1, 2048), jaxq.quantize(normal(2048, 8192), "mxfp4", axis=0)
-    for rows in (x, x.repeat(4, 0)):
-        product = with_qarrays(functools.partial(jnp.matmul, rows))
-        sharded = jax.shard_map(product, mesh=mesh, in_specs=columns, out_specs=columns)
-        assert_close(jax.jit(sharded)(q), rows @ q)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -154,6 +154,10 @@ def has_e4m3_scale(format: Format) -> bool:
     return format.scale_dtype == "float8_e4m3fn"
 
 
+def is_mx(format: Format) -> bool:
+    return has_e8m0_scale(format) and str(format) in PRESETS
+
+
 def _name_of(dtype: Any) -> str:
     return dtype.strip().lower() if isinstance(dtype, str) else np.dtype(dtype).name
 

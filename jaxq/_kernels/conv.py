@@ -7,6 +7,7 @@ import jax
 from jax import lax
 
 from jaxq._kernels import tiles
+from jaxq._numerics.meshes import is_distributed
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, to_array
 
@@ -26,4 +27,6 @@ def quantized_conv(x: jax.Array, q: QArray, options: tuple[tuple[str, Any], ...]
         size, axis = max(tiles.LARGEST_TILE, x.size), numbers.rhs_spec[0]
         return tiles.map_tiles(lambda tile, _: whole(x, tile), q, axis, size, numbers.out_spec[1])
 
+    if is_distributed((x, q)):
+        return whole(x, q)
     return lax.platform_dependent(x, structure.regular(q), cpu=tiled, default=whole)

@@ -62,15 +62,19 @@ def scale_factors(q: QArray, unit: float | None = None) -> tuple[jax.Array, jax.
     """
     unit = unit or raw_unit(element_of(q.format))
     if has_e8m0_scale(q.format):
-        codes = q._scale.astype(jnp.int32)
-        first = jnp.where(codes == 0, unit / 2, jnp.where(codes == codec.E8M0_NAN, jnp.nan, unit))
-        return first.astype(jnp.float32), f32.power_of_two(jnp.maximum(codes, 1) - f32.BIAS)
+        return e8m0_factors(q._scale.astype(jnp.int32), unit)
     if has_e4m3_scale(q.format):
         e4m3 = ELEMENTS["float8_e4m3fn"]
         first = raw_values(q._scale.astype(jnp.int8), e4m3) * (raw_unit(e4m3) * unit)
         last = jnp.float32(1) if q._tensor_scale is None else q._tensor_scale
         return first, jnp.broadcast_to(last, first.shape)
     return jnp.full(q._scale.shape, unit, jnp.float32), q._scale.astype(jnp.float32)
+
+
+def e8m0_factors(codes: jax.Array, unit: float) -> tuple[jax.Array, jax.Array]:
+    nan_or_unit = jnp.where(codes == codec.E8M0_NAN, jnp.nan, jnp.float32(unit))
+    first = jnp.where(codes == 0, unit / 2, nan_or_unit)
+    return first, f32.power_of_two(jnp.maximum(codes, 1) - f32.BIAS)
 
 
 def written_out(compute: Callable[[], Arrays], q: QArray) -> Arrays:

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxq._numerics.meshes import is_distributed
+
 Shape = tuple[int, ...]
 
 # XLA's CPU back end fuses the producer of a reduction only up to this length.
@@ -92,7 +94,7 @@ def block_max(x: jax.Array, block: Shape) -> jax.Array:
     subnormals and, before JAX 0.12, drops NaN.
     """
     extents = _fitted(x.shape, block)
-    if math.prod(extents) <= _FUSED_REDUCTION:
+    if math.prod(extents) <= _FUSED_REDUCTION or is_distributed(x):
         return _max(x, extents)
     return lax.platform_dependent(
         x, cpu=lambda x: _staged_max(x, extents), default=lambda x: _max(x, extents)

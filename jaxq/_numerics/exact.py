@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.dtypes import _float32 as f32
@@ -30,7 +31,9 @@ def rounded(dtype: DTypeLike, x: ArrayLike) -> jax.Array:
 def saturate(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Clips to the finite range of `dtype`, keeping NaN and subnormals."""
     largest = min(float(jnp.finfo(dtype).max), f32.LARGEST)
-    return jnp.where(jnp.abs(x) > largest, jnp.copysign(jnp.float32(largest), x), x)
+    # Two comparisons would become a float minimum and maximum, which flush subnormals.
+    bound = f32.from_bits(f32.to_bits(x) & f32.SIGN | int(np.float32(largest).view(np.int32)))
+    return jnp.where(jnp.abs(x) > largest, bound, x)
 
 
 def divide_by_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
@@ -39,13 +42,12 @@ def divide_by_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
     A result below 2**-126 is only known to be that small.
     """
     shift = exponent << f32.MANTISSA_BITS
-    moved = jnp.maximum(f32.to_bits(x) & f32.MAGNITUDE, shift) - shift
-    moved = jnp.minimum(moved.astype(jnp.uint32), f32.INF)
+    overflow = f32.INF + jnp.minimum(shift, 0)
+    moved = jnp.minimum(jnp.maximum(f32.to_bits(x) & f32.MAGNITUDE, shift), overflow) - shift
     # Moving a subnormal's exponent gave it a leading one. This takes that off, and is only
-    # smaller than `moved` if x was subnormal.
-    leading_one = f32.from_bits(jnp.maximum((1 << f32.MANTISSA_BITS) - shift, 0))
-    corrected = f32.to_bits(2 * f32.from_bits(moved) - leading_one).astype(jnp.uint32)
-    bits = jnp.minimum(moved, corrected).astype(jnp.int32)
+    # smaller than `moved` if x was subnormal. A TPU has no unsigned minimum.
+    leading_one = f32.from_bits(jnp.where(shift < 0, (1 << f32.MANTISSA_BITS) - shift, 0))
+    bits = jnp.minimum(moved, f32.to_bits(2 * f32.from_bits(moved) - leading_one))
     return f32.from_bits(bits | (f32.to_bits(x) & f32.SIGN))
 
 
@@ -54,5 +56,7 @@ def multiply_by_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
     halved = jnp.where(exponent < -126, x * 0.5, x)
     normal = halved * f32.power_of_two(jnp.maximum(exponent, -126))
     units = jnp.abs(x) * f32.power_of_two(jnp.minimum(exponent, -100) + 149)
-    subnormal = f32.from_bits(jnp.round(units).astype(jnp.int32) | (f32.to_bits(x) & f32.SIGN))
+    # The adder rounds the count of the smallest subnormal, since Triton has no `round`.
+    count = f32.to_bits(units + 2.0**f32.MANTISSA_BITS) - (f32.BIAS + 23 << f32.MANTISSA_BITS)
+    subnormal = f32.from_bits(count | (f32.to_bits(x) & f32.SIGN))
     return jnp.where(jnp.abs(normal) < f32.SMALLEST_NORMAL, subnormal, normal)

@@ -6,6 +6,7 @@ A run is the fewest codes that fill whole bytes: two 4-bit codes, or four 6-bit 
 import functools
 import math
 import operator
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -88,13 +89,17 @@ def top_aligned(data: jax.Array, bits: int, axis: int, place: int) -> jax.Array:
     return (byte.astype(jnp.int32) << 24 + above) >> 24 if above else byte
 
 
-def _field(runs: jax.Array, axis: int, start: int, width: int, to: int = 0) -> jax.Array:
-    """The `width` bits of each run from `start`, moved to bit `to`, among arbitrary others."""
+def run_field(run: Sequence[jax.Array], start: int, width: int, to: int = 0) -> jax.Array:
+    """The `width` bits from `start` in a run's bytes, moved to bit `to`, among arbitrary others."""
     pieces = (
-        _shift_left(_nth(runs, byte, axis).astype(jnp.int32), 8 * byte - start + to)
+        _shift_left(run[byte].astype(jnp.int32), 8 * byte - start + to)
         for byte in range(start // 8, (start + width - 1) // 8 + 1)
     )
     return functools.reduce(operator.or_, pieces)
+
+
+def _field(runs: jax.Array, axis: int, start: int, width: int, to: int = 0) -> jax.Array:
+    return run_field([_nth(runs, i, axis) for i in range(runs.shape[axis + 1])], start, width, to)
 
 
 def _places(count: int, axis: int, ndim: int) -> jax.Array:

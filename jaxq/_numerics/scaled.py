@@ -2,7 +2,9 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
+from jaxq._formats.element import Element
 from jaxq._formats.format import Format, has_e8m0_scale
 from jaxq._numerics import exact
 from jaxq._numerics.scales import scale_value, total_scale
@@ -39,6 +41,14 @@ def apply_scale(
         product = exact.multiply_by_power_of_two(values, scale.astype(jnp.int32) - f32.BIAS)
         return jnp.where(scale == E8M0_NAN, jnp.nan, product)
     return f32.opaque(values) * total_scale(scale, tensor_scale, format)
+
+
+def saturated(x: jax.Array, values: jax.Array, element: Element, dtype: DTypeLike) -> jax.Array:
+    """Scaled `values` within the range of `dtype`. Only a stored infinity stays one."""
+    clipped = exact.saturate(x, dtype)
+    if element.floating and element.floating.has_inf:
+        return jnp.where(jnp.abs(values) == jnp.inf, x, clipped)
+    return clipped
 
 
 def _nonzero(scale: jax.Array) -> jax.Array:

@@ -16,7 +16,7 @@ from jaxq.dtypes import _codec as codec
 from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._table import DType, float_info
 
-Scaling = typing.Literal["range", "floor", "ceil", "rceil", "even"]
+Scaling = typing.Literal["range", "mse", "floor", "ceil", "rceil", "even"]
 
 _E4M3 = float_info(DType.FLOAT8_E4M3FN)
 # A block that is not all zeros needs a scale that is neither zero nor flushed to it.
@@ -37,7 +37,7 @@ class Scales(typing.NamedTuple):
 
 
 def resolve_scaling(scaling: Scaling | None, format: Format) -> Scaling:
-    choices = typing.get_args(Scaling) if has_e8m0_scale(format) else ("range",)
+    choices = typing.get_args(Scaling) if has_e8m0_scale(format) else ("range", "mse")
     if scaling is None:
         return "floor" if has_e8m0_scale(format) else "range"
     if scaling not in choices:
@@ -85,8 +85,7 @@ def choose_scales(x: jax.Array, format: Format, block: Shape, scaling: Scaling) 
         tensor_scale = _tensor_scale(jnp.where(finite, span, 0), steps)
         ideal = exact.divide(ideal, tensor_scale)
 
-    floor = _SMALLEST_SCALE[format.scale_dtype]
-    ideal = jnp.clip(ideal, floor, float(jnp.finfo(format.scale_dtype).max))
+    ideal = representable(ideal, format)
     if not has_e4m3_scale(format) or element.bits == 1:  # NVFP4 keeps its floor
         ideal = jnp.where(span == 0, 0, ideal)
     scale = store_scale(jnp.where(finite, ideal, jnp.nan), format)
@@ -96,6 +95,11 @@ def choose_scales(x: jax.Array, format: Format, block: Shape, scaling: Scaling) 
     steps_below = exact.divide(-low, total_scale(scale, tensor_scale, format))
     zero_point = element.lowest + codec.encode_integer(steps_below, 0, int(steps))
     return Scales(scale, zero_point.astype(zero_point_dtype(element)), tensor_scale)
+
+
+def representable(scale: jax.Array, format: Format) -> jax.Array:
+    largest = float(jnp.finfo(format.scale_dtype).max)
+    return jnp.clip(scale, _SMALLEST_SCALE[format.scale_dtype], largest)
 
 
 def _tensor_scale(spans: jax.Array, steps: float) -> jax.Array:
@@ -132,7 +136,7 @@ def round_up_quotient(amax: jax.Array, largest: float, format: Format) -> jax.Ar
     ceiling = f32.from_bits(f32.to_bits(exact.divide(f32.from_bits(amax), largest)) + short)
 
     dtype = np.dtype(format.scale_dtype)
-    ceiling = jnp.clip(ceiling, _SMALLEST_SCALE[dtype.name], float(jnp.finfo(dtype).max))
+    ceiling = representable(ceiling, format)
     nearest = store_scale(jnp.where(amax == 0, 0, ceiling), format)
     below = (f32.widen(nearest) < ceiling) & (amax > 0)
     bits = lax.bitcast_convert_type(nearest, f"uint{8 * dtype.itemsize}") + below

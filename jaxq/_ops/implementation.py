@@ -2,9 +2,11 @@
 
 from typing import Literal
 
-Implementation = Literal["xla"] | None
+Implementation = Literal["xla", "pallas"] | None
 
 
-def check_implementation(implementation: str | None) -> None:
-    if implementation not in (None, "xla"):
-        raise ValueError(f"implementation={implementation!r} is not available; use 'xla' or None")
+def wants_pallas(implementation: str | None) -> bool:
+    """None takes a kernel only where one has been measured to be faster, which is nowhere yet."""
+    if implementation not in (None, "xla", "pallas"):
+        raise ValueError(f"unknown implementation {implementation!r}; use 'xla', 'pallas' or None")
+    return implementation == "pallas"

@@ -2,23 +2,26 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq._formats.format import Format, element_of, has_e4m3_scale, has_e8m0_scale
-from jaxq._numerics import blocks, elements
+from jaxq._formats.format import Format, element_of, has_e8m0_scale
+from jaxq._numerics import blocks
 from jaxq._numerics.blocks import Shape, per_block
-from jaxq._numerics.scaled import remove_scale
-from jaxq._numerics.scales import Scales, Scaling, choose_scales, nan_scale, resolve_scaling
-from jaxq._ops.implementation import Implementation, check_implementation
+from jaxq._numerics.coding import Coder
+from jaxq._numerics.scales import Scales, Scaling, nan_scale, resolve_scaling
+from jaxq._numerics.search import fit_scales
+from jaxq._ops.implementation import Implementation, wants_pallas
 from jaxq._qarray import parts
 from jaxq._qarray.layout import Layout
 from jaxq._qarray.qarray import QArray, assemble, is_qarray, relayout, to_array
+from jaxq._qarray.sharding import named_sharding, sharded_as
 from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._rounding import Rounding, check_rounding
 
@@ -46,13 +49,14 @@ def quantize(
         axis: The axis or axes that a later matmul contracts; blocks run along them.
         scaling: How each block's scale is chosen. "range" makes the block fit, and is the default
             except with E8M0 scales. Those default to "floor", the OCP rule, and also take "ceil",
-            "rceil" and "even".
+            "rceil" and "even". "mse" searches for the scale with the least error, in any format.
         rounding: "nearest_even", "nearest_away", "toward_zero" or "stochastic".
         key: A PRNG key, for stochastic rounding.
         scale: Scales to use instead of choosing them, shaped like the grid of blocks. As in ONNX
             QuantizeLinear, integers then use their whole range and Inf saturates.
         zero_point: Integer zero points to go with `scale`; zero by default.
-        implementation: "xla", or None to let jaxq choose.
+        implementation: "pallas" for the MX kernel, "xla", or None to let jaxq choose. The bits
+            are the same.
 
     >>> import jax.numpy as jnp, jaxq
     >>> q = jaxq.quantize(jnp.array([-3.5, 0.6, 1.0]), "int4")
@@ -61,15 +65,24 @@ def quantize(
     """
     format, x = Format.parse(format), float_array(x)
     check_rounding(rounding, has_key=key is not None)
-    check_implementation(implementation)
     axes = blocks.normalize_axes(axis, x.shape)
     block = blocks.block_shape(x.shape, axes, format.block)
+    if wants_pallas(implementation) and x.size:
+        has_scales = scale is not None or zero_point is not None
+        if rounding != "nearest_even" or scaling == "mse" or has_scales:
+            raise ValueError(
+                "implementation='pallas' takes each scale from its block's peak and rounds to "
+                "nearest even; drop scale, zero_point, rounding and scaling='mse', "
+                "or use implementation=None"
+            )
+        from jaxq._kernels.pallas import mx
+
+        return mx.quantize(lax.stop_gradient(x), format, block, resolve_scaling(scaling, format))
+    recipe = _Recipe(format, axes, block, rounding, named_sharding(x))
     if scale is None:
         if zero_point is not None:
             raise ValueError("zero_point needs a scale; pass both, or neither and an -asym format")
-        return _quantize(
-            x, None, key, format, axes, block, resolve_scaling(scaling, format), rounding
-        )
+        return _quantize(x, None, key, recipe, resolve_scaling(scaling, format))
     if scaling is not None:
         raise ValueError(f"scaling={scaling!r} chooses a scale, but one was given; pass only one")
     grid = blocks.grid_shape(x.shape, block)
@@ -79,23 +92,35 @@ def quantize(
         parts.checked_zero_point(zero_point, format, grid, wide=False),
         parts.checked_tensor_scale(1.0 if format.two_level else None, format, grid),
     )
-    return _quantize(x, given, key, format, axes, block, "range", rounding)
+    return _quantize(x, given, key, recipe, "range")
 
 
-def dequantize(tree: Any, *, dtype: DTypeLike | None = None) -> Any:
+def dequantize(
+    tree: Any, *, dtype: DTypeLike | None = None, implementation: Implementation = None
+) -> Any:
     """Turns a QArray, or each one in a pytree, into floats. Other leaves are left as they are.
 
     Args:
         tree: A QArray or any pytree.
         dtype: The float dtype of the results; by default, the one that each was quantized from.
+        implementation: As in `quantize`.
 
     >>> import jax.numpy as jnp, jaxq
     >>> jaxq.dequantize(jaxq.quantize(jnp.array([-3.5, 0.6, 1.0]), "int4"))
     Array([-3.5,  0.5,  1. ], dtype=float32)
     """
     changes = {} if dtype is None else {"dtype": parts.checked_dtype(dtype)}
+    pallas = wants_pallas(implementation)
+
+    def to_floats(q: QArray) -> jax.Array:
+        if not pallas or not q.size:
+            return to_array(q)
+        from jaxq._kernels.pallas import mx
+
+        return mx.dequantize(q)
+
     return jax.tree.map(
-        lambda x: to_array(relayout(x, **changes)) if is_qarray(x) else x, tree, is_leaf=is_qarray
+        lambda x: to_floats(relayout(x, **changes)) if is_qarray(x) else x, tree, is_leaf=is_qarray
     )
 
 
@@ -107,7 +132,8 @@ def fake_quantize(x: ArrayLike, format: Format | str, **options: Any) -> jax.Arr
     Array([1., 1., 1.], dtype=float32)
     """
     x = float_array(x)
-    return _straight_through(x, to_array(quantize(x, format, **options)))
+    q = quantize(x, format, **options)
+    return _straight_through(x, dequantize(q, implementation=options.get("implementation")))
 
 
 @jax.custom_jvp
@@ -134,39 +160,41 @@ def float_array(x: Any) -> jax.Array:
     return jnp.asarray(x if x.dtype.name in parts.WIDE_FLOATS else x.astype(jnp.float32))
 
 
-@functools.partial(jax.jit, static_argnums=range(3, 8))
+class _Recipe(NamedTuple):
+    format: Format
+    axes: Shape
+    block: Shape
+    rounding: Rounding
+    sharding: NamedSharding | None
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4))
 def _quantize(
-    x: jax.Array,
-    given: Scales | None,
-    key: jax.Array | None,
-    format: Format,
-    axes: Shape,
-    block: Shape,
-    scaling: Scaling,
-    rounding: Rounding,
+    x: jax.Array, given: Scales | None, key: jax.Array | None, recipe: _Recipe, scaling: Scaling
 ) -> QArray:
+    encode = functools.partial(_encode, recipe=recipe, scaling=scaling)
+    return sharded_as(recipe.sharding, encode, x, given, key)
+
+
+def _encode(
+    x: jax.Array, given: Scales | None, key: jax.Array | None, recipe: _Recipe, scaling: Scaling
+) -> QArray:
+    format, axes, block, rounding, _ = recipe
     element, dtype = element_of(format), x.dtype
     x = f32.widen(lax.stop_gradient(x))
-    scales = given or choose_scales(x, format, block, scaling)
+    coder = Coder(format, None if given else scaling)
+    scales = given or fit_scales(x, format, block, scaling, dtype)
     # Without the barrier, XLA works each scale out again for every value in its block.
     scales = lax.optimization_barrier(lax.stop_gradient(scales))
-    scale, zero_point, tensor_scale = jax.tree.map(per_block, scales)
-    balanced = given is None and not format.asymmetric
-    by_reciprocal = given is None and (element.table or has_e4m3_scale(format))
-    scaled = remove_scale(
-        blocks.to_blocks(x, block), scale, tensor_scale, format, by_reciprocal=bool(by_reciprocal)
-    )
     noise = None if key is None else jax.random.uniform(key, x.shape, jnp.float32)
-    codes = elements.encode(
-        scaled,
-        element,
-        zero_point=zero_point,
-        balanced=balanced,
-        rounding=rounding,
-        noise=None if noise is None else blocks.to_blocks(noise, block),
+    codes = coder.encode(
+        blocks.to_blocks(x, block),
+        jax.tree.map(per_block, scales),
+        rounding,
+        None if noise is None else blocks.to_blocks(noise, block),
     )
     if given and (has_e8m0_scale(format) or not element.holds_nan):
         has_nan = blocks.block_max(jnp.isnan(x).astype(jnp.int32), block) > 0
         scales = scales._replace(scale=jnp.where(has_nan, nan_scale(format), scales.scale))
-    layout = Layout(format, dtype, block, centered=balanced and element.center != 0)
+    layout = Layout(format, dtype, block, centered=coder.centered)
     return assemble(codes, x.shape, scales, layout, axes)

@@ -48,6 +48,13 @@ class Layout:
         fields = json.loads(data)
         return cls(Format.parse(fields.pop("format")), np.dtype(fields.pop("dtype")), **fields)
 
+    def packed_along(self, axis: int, shape: Shape) -> "Layout":
+        bits = element_of(self.format).bits
+        if bits == 8:
+            return self
+        spare_bits = -shape[axis] * bits % 8
+        return dataclasses.replace(self, packed_axis=axis - len(shape), spare_bits=spare_bits)
+
     def block_shape(self, ndim: int) -> Shape:
         return ((1,) * ndim + self.block)[len(self.block) :]
 

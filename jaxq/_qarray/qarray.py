@@ -1,6 +1,7 @@
 """The quantized array type."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,9 +13,10 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq._formats.format import Format, element_of
-from jaxq._numerics import blocks, elements, exact, packing
+from jaxq._numerics import blocks, elements, packing
 from jaxq._numerics.blocks import Shape
-from jaxq._numerics.scaled import apply_scale
+from jaxq._numerics.meshes import fitted, with_auto_axes
+from jaxq._numerics.scaled import apply_scale, saturated
 from jaxq._numerics.scales import Scales, scale_storage_dtype, zero_point_dtype
 from jaxq._qarray import parts
 from jaxq._qarray.layout import Layout
@@ -291,8 +293,7 @@ def assemble(
     if element.bits < 8 and axes:
         axis = blocks.main_axis(shape, axes, layout.format.block[0])
         data = packing.pack_blocks(codes, element.bits, axis, shape)
-        spare_bits = -shape[axis] * element.bits % 8
-        layout = dataclasses.replace(layout, packed_axis=axis - len(shape), spare_bits=spare_bits)
+        layout = layout.packed_along(axis, shape)
     else:
         data = blocks.from_blocks(codes.astype(element.storage_dtype), shape)
     tensor_scale = scales.tensor_scale
@@ -349,7 +350,16 @@ def _computed(part: Callable[[QArray], jax.Array], q: QArray) -> Any:
     return jax.eval_shape(part, q) if isinstance(q._data, jax.ShapeDtypeStruct) else part(q)
 
 
-@jax.jit
+def _sharded_like_data(expand: Callable[[QArray], jax.Array]) -> Callable[[QArray], jax.Array]:
+    @jax.jit
+    @functools.wraps(expand)
+    def on_any_mesh(q: QArray) -> jax.Array:
+        return with_auto_axes(expand, (q,), lambda y: fitted(jax.typeof(q._data).sharding, y.shape))
+
+    return on_any_mesh
+
+
+@_sharded_like_data
 def _values(q: QArray) -> jax.Array:
     element = element_of(q.format)
     if element.bits == 8 and element.unit == 1:
@@ -361,7 +371,7 @@ def _values(q: QArray) -> jax.Array:
     return values.astype(element.values_dtype)
 
 
-@jax.jit
+@_sharded_like_data
 def to_array(q: QArray) -> jax.Array:
     """The equation in float32, rounded once to `q.dtype`. Overflow saturates."""
     check_leaves(q)
@@ -373,7 +383,5 @@ def to_array(q: QArray) -> jax.Array:
     x = apply_scale(values, blocks.per_block(q._scale), tensor_scale, q.format)
     if q._offset is not None:
         x = f32.opaque(x) + blocks.per_block(q._offset).astype(jnp.float32)
-    saturated = exact.saturate(x, q.dtype)
-    if element.floating and element.floating.has_inf:
-        saturated = jnp.where(jnp.isinf(values), x, saturated)
-    return unsorted(blocks.from_blocks(saturated.astype(q.dtype), q.shape), q)
+    x = saturated(x, values, element, q.dtype).astype(q.dtype)
+    return unsorted(blocks.from_blocks(x, q.shape), q)

@@ -7,14 +7,15 @@ from typing import Any
 import jax
 from jax import lax
 from jax.extend import core
-from jax.sharding import Sharding
+from jax.sharding import NamedSharding, Sharding
 
-from jaxq._ops.quantize import dequantize
+from jaxq._numerics.meshes import fitted
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import is_qarray
-from jaxq._qarray.sharding import is_explicitly_sharded, leaf_shardings
-from jaxq._transforms import jaxprs, primitives
+from jaxq._qarray.sharding import leaf_shardings, whole_blocks_per_shard
+from jaxq._transforms import jaxprs, primitives, taps
 from jaxq._transforms.jaxprs import AnyJaxpr, Equation
+from jaxq._transforms.taps import Tapped, is_weight, on_weight, to_floats
 
 
 def replay(closed: AnyJaxpr, *args: Any) -> list[Any]:
@@ -34,14 +35,15 @@ def replay(closed: AnyJaxpr, *args: Any) -> list[Any]:
 
 
 def _evaluate(eqn: Equation, operands: list[Any]) -> Any:
-    if not any(map(is_qarray, operands)):
+    if not any(map(is_weight, operands)):
         return jaxprs.bind(eqn, operands)
-    rule = _CONTROL_FLOW.get(eqn.primitive.name)
-    # The array rules cut and regroup leaves in ways that an Explicit mesh refuses.
-    if rule is None and not is_explicitly_sharded(operands):
-        rule = primitives.RULES.get(eqn.primitive.name)
-    result = rule(eqn, *operands) if rule else None
-    return jaxprs.bind(eqn, dequantize(operands)) if result is None else result
+    if control_flow := _CONTROL_FLOW.get(eqn.primitive.name):
+        return control_flow(eqn, *operands)
+    if any(isinstance(x, Tapped) for x in operands):
+        return taps.evaluate(eqn, operands, _evaluate)
+    rule = primitives.RULES.get(eqn.primitive.name)
+    result = primitives.apply_rule(rule, eqn, operands) if rule else None
+    return jaxprs.bind(eqn, to_floats(operands)) if result is None else result
 
 
 def _withhold(outputs: list[Any], inputs: Sequence[Any], passed: dict[int, int]) -> list[Any]:
@@ -50,7 +52,7 @@ def _withhold(outputs: list[Any], inputs: Sequence[Any], passed: dict[int, int])
     NNX's transforms return all of a module's state. Its weights must come back as they went in,
     neither copied nor dequantized.
     """
-    places = {id(x): i for i, x in enumerate(inputs) if is_qarray(x)}
+    places = {id(x): i for i, x in enumerate(inputs) if is_weight(x)}
     passed.update({i: places[id(y)] for i, y in enumerate(outputs) if id(y) in places})
     return [None if i in passed else y for i, y in enumerate(outputs)]
 
@@ -60,13 +62,16 @@ def _put_back(outputs: list[Any], inputs: Sequence[Any], passed: dict[int, int])
 
 
 def _call(eqn: Equation, *args: Any) -> list[Any]:
+    def constrain(sharding: Sharding, x: Any) -> Any:
+        shardings = leaf_shardings(x, sharding) if is_qarray(x) else sharding
+        if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
+            return jax.reshard(x, shardings)
+        return lax.with_sharding_constraint(x, shardings)
+
     def constrained(values: Sequence[Any], name: str) -> list[Any]:
-        shardings = eqn.params.get(name, [None] * len(values))
         return [
-            lax.with_sharding_constraint(x, leaf_shardings(x, s) if is_qarray(x) else s)
-            if isinstance(s, Sharding)
-            else x
-            for x, s in zip(values, shardings, strict=True)
+            on_weight(functools.partial(constrain, s), x) if isinstance(s, Sharding) else x
+            for x, s in zip(values, eqn.params.get(name, [None] * len(values)), strict=True)
         ]
 
     outputs = replay(jaxprs.body_of(eqn), *constrained(args, "in_shardings"))
@@ -74,6 +79,8 @@ def _call(eqn: Equation, *args: Any) -> list[Any]:
 
 
 def _remat(eqn: Equation, *args: Any) -> list[Any]:
+    if taps.any_recording(args):
+        return replay(jaxprs.body_of(eqn), *args)
     passed: dict[int, int] = {}
 
     def body(*args: Any) -> list[Any]:
@@ -90,16 +97,39 @@ def _remat(eqn: Equation, *args: Any) -> list[Any]:
 def _scan(eqn: Equation, *args: Any) -> list[Any]:
     const_count, carry_count = jaxprs.scan_counts(eqn)
     consts, first_x = args[:const_count], const_count + carry_count
-    xs = [structure.split_blocks(x, [0]) if is_qarray(x) else x for x in args[first_x:]]
+    xs = list(map(_scannable, args[first_x:]))
     passed: dict[int, int] = {}
 
     def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
         outputs = replay(jaxprs.body_of(eqn), *consts, *carry, *x)
-        return dequantize(outputs[:carry_count]), _withhold(outputs[carry_count:], x, passed)
+        return to_floats(outputs[:carry_count]), _withhold(outputs[carry_count:], x, passed)
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    carry, ys = lax.scan(step, dequantize(list(args[const_count:first_x])), xs, **options)
+    carry, ys = lax.scan(step, to_floats(list(args[const_count:first_x])), xs, **options)
     return carry + _put_back(ys, args[first_x:], passed)
+
+
+def _scannable(x: Any) -> Any:
+    x = on_weight(lambda w: structure.split_blocks(w, [0]) if is_qarray(w) else w, x)
+    return x.scannable() if isinstance(x, Tapped) else x
+
+
+def _shard_map(eqn: Equation, *args: Any) -> list[Any]:
+    if taps.any_recording(args):
+        return jaxprs.bind(eqn, to_floats(args))
+    options = jaxprs.shard_map_options(eqn)
+    operands, specs = [], []
+    for x, spec in zip(args, options.pop("in_specs"), strict=True):
+        sharding = NamedSharding(options["mesh"], spec)
+        x = on_weight(functools.partial(whole_blocks_per_shard, sharding=sharding), x)
+        fit = functools.partial(fitted, sharding)
+        operands.append(x)
+        specs.append(jax.tree.map(lambda leaf, fit=fit: fit(leaf.shape).spec, x))
+
+    def body(*args: Any) -> tuple[Any, ...]:
+        return tuple(_replay_as_floats(jaxprs.body_of(eqn), *args))
+
+    return list(jax.shard_map(body, in_specs=tuple(specs), **options)(*operands))
 
 
 def _while(eqn: Equation, *args: Any) -> list[Any]:
@@ -107,15 +137,13 @@ def _while(eqn: Equation, *args: Any) -> list[Any]:
     body_end = test_end + eqn.params["body_nconsts"]
     return lax.while_loop(
         lambda carry: replay(eqn.params["cond_jaxpr"], *args[:test_end], *carry)[0],
-        lambda carry: dequantize(
-            replay(eqn.params["body_jaxpr"], *args[test_end:body_end], *carry)
-        ),
-        dequantize(list(args[body_end:])),
+        lambda carry: to_floats(replay(eqn.params["body_jaxpr"], *args[test_end:body_end], *carry)),
+        to_floats(list(args[body_end:])),
     )
 
 
 def _cond(eqn: Equation, index: jax.Array, *args: Any) -> list[Any]:
-    branches = [functools.partial(_replay_to_floats, branch) for branch in eqn.params["branches"]]
+    branches = [functools.partial(_replay_as_floats, branch) for branch in eqn.params["branches"]]
     platforms = eqn.params.get("branches_platforms")
     if platforms is None:
         return lax.switch(index, branches, *args)
@@ -129,17 +157,19 @@ def _cond(eqn: Equation, index: jax.Array, *args: Any) -> list[Any]:
 
 def _custom_derivative(eqn: Equation, *args: Any) -> list[Any]:
     """The value takes the quantized path. A derivative takes the user's rule, on floats."""
-    function = jax.custom_jvp(lambda *args: _replay_to_floats(jaxprs.body_of(eqn), *args))
+    if taps.any_recording(args):
+        return replay(jaxprs.body_of(eqn), *args)
+    function = jax.custom_jvp(lambda *args: _replay_as_floats(jaxprs.body_of(eqn), *args))
 
     def on_floats(*args: Any) -> list[Any]:
-        return list(jaxprs.bind(eqn, dequantize(args)))
+        return list(jaxprs.bind(eqn, to_floats(args)))
 
     function.defjvp(lambda primals, tangents: jax.jvp(on_floats, primals, tangents))
     return function(*args)
 
 
-def _replay_to_floats(jaxpr: AnyJaxpr, *args: Any) -> list[Any]:
-    return dequantize(replay(jaxpr, *args))
+def _replay_as_floats(jaxpr: AnyJaxpr, *args: Any) -> list[Any]:
+    return to_floats(replay(jaxpr, *args))
 
 
 _CONTROL_FLOW: dict[str, Callable[..., list[Any]]] = {
@@ -149,4 +179,5 @@ _CONTROL_FLOW: dict[str, Callable[..., list[Any]]] = {
     "scan": _scan,
     "while": _while,
     "cond": _cond,
+    "shard_map": _shard_map,
 }

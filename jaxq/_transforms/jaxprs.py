@@ -28,12 +28,26 @@ def result_of(eqn: Equation) -> Any:
     return eqn.outvars[0].aval
 
 
+def operand_of(eqn: Equation) -> Any:
+    return eqn.invars[0].aval
+
+
+def results_of(eqn: Equation) -> list[Any]:
+    return [var.aval for var in eqn.outvars]
+
+
 def scan_counts(eqn: Equation) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "num_consts" in eqn.params:
         return eqn.params["num_consts"], eqn.params["num_carry"]
     consts, carry, _ = eqn.params["ft_in"].unpack()
     return len(consts), len(carry)
+
+
+def shard_map_options(eqn: Equation) -> dict[str, Any]:
+    """The arguments of `jax.shard_map` that made this equation."""
+    options = {name: eqn.params[name] for name in ("mesh", "in_specs", "out_specs", "check_vma")}
+    return options | {"axis_names": eqn.params["newly_manual_axes"]}
 
 
 def bind(eqn: Equation, operands: Sequence[Any]) -> Any:

@@ -3,9 +3,10 @@
 A rule takes the equation and its operands. It returns None to have them dequantized instead.
 """
 
+import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,28 +14,40 @@ from jax import lax
 
 from jaxq._kernels.conv import quantized_conv
 from jaxq._kernels.dimensions import Dimensions
+from jaxq._numerics.meshes import is_distributed, with_auto_axes
 from jaxq._ops.matmul import Operand, dot_general
 from jaxq._qarray import structure
 from jaxq._qarray.parts import WIDE_FLOATS
 from jaxq._qarray.qarray import QArray, relayout
 from jaxq._qarray.sharding import leaf_shardings
-from jaxq._transforms.jaxprs import Equation, bind, result_of
+from jaxq._transforms.jaxprs import Equation, bind, result_of, results_of
+
+
+class Product(NamedTuple):
+    dims: Dimensions
+    precision: Any
+    dtype: jnp.dtype
+
+
+def product_of(eqn: Equation) -> Product | None:
+    """What a `dot_general` of floats asks for."""
+    dtype = result_of(eqn).dtype
+    if eqn.primitive.name != "dot_general" or not jnp.issubdtype(dtype, jnp.floating):
+        return None
+    contracted, batch = eqn.params["dimension_numbers"]
+    return Product(Dimensions(*map(tuple, (*contracted, *batch))), eqn.params["precision"], dtype)
 
 
 def _dot_general(eqn: Equation, left: Operand, right: Operand) -> jax.Array | None:
-    dtype = result_of(eqn).dtype
-    if not jnp.issubdtype(dtype, jnp.floating):
-        return None
-    contracted, batch = eqn.params["dimension_numbers"]
-    dims = Dimensions(*map(tuple, (*contracted, *batch)))
-    return dot_general(left, right, dims, eqn.params["precision"], dtype)
+    product = product_of(eqn)
+    return product and dot_general(left, right, *product, pallas=False)
 
 
 def _convolve(eqn: Equation, x: Operand, kernel: Operand) -> jax.Array | None:
     groups = eqn.params["feature_group_count"] * eqn.params["batch_group_count"]
     if isinstance(x, QArray) or not isinstance(kernel, QArray) or groups > 1:
         return None
-    return quantized_conv(x, kernel, tuple(eqn.params.items()))
+    return quantized_conv(x, kernel, tuple((eqn.params | {"out_sharding": None}).items()))
 
 
 def _gather(eqn: Equation, q: QArray, indices: jax.Array) -> QArray | None:
@@ -100,6 +113,12 @@ def _on_each_leaf(eqn: Equation, q: QArray) -> QArray:
     return jax.tree.map(lambda leaf: bind(eqn, [leaf]), q)
 
 
+def _reshard(eqn: Equation, q: QArray) -> QArray:
+    if is_distributed(q) and not any(jax.typeof(q._data).sharding.mesh.explicit_axes):
+        return q  # `apply_rule` moves it on the way back to the Explicit mesh
+    return jax.reshard(q, leaf_shardings(q, eqn.params["dst_sharding"]))
+
+
 def _constrain(eqn: Equation, q: QArray) -> QArray:
     return lax.with_sharding_constraint(q, leaf_shardings(q, eqn.params["sharding"]))
 
@@ -121,4 +140,19 @@ RULES: dict[str, Callable[..., Any]] = {
     "name": _on_each_leaf,
     "stop_gradient": lambda eqn, q: lax.stop_gradient(q),
     "sharding_constraint": _constrain,
+    "reshard": _reshard,
 }
+
+
+def apply_rule(rule: Callable[..., Any], eqn: Equation, operands: Sequence[Any]) -> Any:
+    """`rule(eqn, *operands)`. On an Explicit mesh, results get the shardings that were traced."""
+
+    def shardings(result: Any) -> Any:
+        results = result if eqn.primitive.multiple_results else [result]
+        each = [
+            leaf_shardings(y, aval.sharding) if isinstance(y, QArray) else aval.sharding
+            for y, aval in zip(results, results_of(eqn), strict=True)
+        ]
+        return each if eqn.primitive.multiple_results else each[0]
+
+    return with_auto_axes(functools.partial(rule, eqn), tuple(operands), shardings)

@@ -1,17 +1,23 @@
 """`quantize_tree`."""
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import jax
+import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxq._ops.quantize import quantize
+from jaxq._formats.format import Format
+from jaxq._numerics.blocks import normalize_axes
+from jaxq._ops.gptq import gptq
+from jaxq._ops.quantize import float_array, quantize
 from jaxq._qarray.qarray import QArray, relayout
 from jaxq._transforms.conventions import Role, Use, uses_by_convention
 from jaxq._transforms.paths import Leaf, flatten
 from jaxq._transforms.rules import Rule, Rules, assign_rules
+from jaxq._transforms.statistics import Calibration, Statistics, check_calibration, statistics_for
 from jaxq._transforms.tracing import uses_by_trace
 
 
@@ -21,6 +27,8 @@ def quantize_tree(
     *,
     trace: Callable[[Any], Any] | None = None,
     key: jax.Array | None = None,
+    method: Literal["round", "gptq"] = "round",
+    calibration: Calibration | None = None,
 ) -> Any:
     """Quantizes the weights in Linen variables, NNX state, a module or any other pytree.
 
@@ -34,6 +42,10 @@ def quantize_tree(
         trace: A function of the tree that runs the model. It is traced, never run, to see which
             axes each weight contracts. Without it they follow from names, ranks and biases.
         key: A PRNG key, for rules with stochastic rounding.
+        method: "round" rounds each weight on its own. "gptq" makes the errors cancel on the data
+            that `calibration` saw, and searches for scales unless a rule names its `scaling`. It
+            warns about any weight that saw no data, and rounds that.
+        calibration: From `calibrate`, for GPTQ. It settles the contracted axes too.
 
     Raises:
         ValueError: A rule matches nothing, or cannot be applied to a leaf.
@@ -43,12 +55,19 @@ def quantize_tree(
     >>> jaxq.quantize_tree(params, "int4-g32")["dense"]["kernel"]
     QArray(float32[64, 8] as int4-g32, block=(32, 1))
     """
+    check_calibration(calibration)
+    if method not in ("round", "gptq"):
+        raise ValueError(f"unknown method {method!r}; choose from round, gptq")
+    if (method == "gptq") != (calibration is not None):
+        raise ValueError(
+            "method='gptq' and a calibration go together; pass both, with "
+            "calibration=jaxq.calibrate(fn, tree, batches), or neither"
+        )
     leaves, structure = flatten(tree)
     steps = plan_steps(leaves, structure, rules, trace)
-    return structure.unflatten(
-        step.apply(None if key is None else jax.random.fold_in(key, i))
-        for i, step in enumerate(steps)
-    )
+    if calibration is not None:
+        steps = _with_statistics(steps, calibration)
+    return structure.unflatten(step.apply(step_key) for step, step_key in keyed(steps, key))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +77,7 @@ class Step:
     leaf: Leaf
     use: Use
     rule: Rule | None
+    statistics: Statistics | None = None  # for GPTQ
 
     def apply(self, key: jax.Array | None = None) -> Any:
         rule, x = self.rule, self.leaf.value
@@ -71,18 +91,48 @@ class Step:
                 "would add error; start from the floats, or exclude it with a rule of format None"
             )
         try:
-            q = quantize(
-                x,
-                rule.format,
-                axis=self.use.axes if rule.axis is None else rule.axis,
-                scaling=rule.scaling,
-                rounding=rule.rounding,
-                key=key if rule.rounding == "stochastic" else None,
-            )
+            q = self._quantize(rule, key)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"{self.leaf.path!r}, under rule {rule.pattern!r}: {error}") from None
         return relayout(q, axis_guessed=self.use.guessed and rule.axis is None)
+
+    def _quantize(self, rule: Rule, key: jax.Array | None) -> QArray:
+        x, format, seen = self.leaf.value, Format.parse(rule.format or ""), self.statistics
+        axis = self.use.axes if rule.axis is None else rule.axis
+        if seen is None:
+            key = key if rule.rounding == "stochastic" else None
+            return quantize(
+                x, format, axis=axis, scaling=rule.scaling, rounding=rule.rounding, key=key
+            )
+        if rule.rounding != "nearest_even":
+            raise ValueError(f"GPTQ does its own rounding; drop rounding={rule.rounding!r}")
+        x, axes = float_array(x), normalize_axes(axis, x.shape)
+        scaling = rule.scaling or "mse"
+        return gptq(x, seen.second_moments, seen.stack, seen.axes, format, axes, scaling)
+
+
+def keyed(steps: Sequence[Step], key: jax.Array | None) -> list[tuple[Step, jax.Array | None]]:
+    return [(s, None if key is None else jax.random.fold_in(key, i)) for i, s in enumerate(steps)]
+
+
+def _with_statistics(steps: Sequence[Step], calibration: Calibration) -> list[Step]:
+    calibrated, unseen = [], []
+    for step in steps:
+        if step.rule and step.rule.format and not isinstance(step.leaf.value, QArray):
+            seen = statistics_for(calibration, step.leaf.path, np.shape(step.leaf.value))
+            if seen is None or not np.asarray(seen.count).all():
+                unseen.append(repr(step.leaf.path))
+            if seen is not None:
+                step = Step(step.leaf, Use(step.use.role, seen.axes), step.rule, seen)
+        calibrated.append(step)
+    if unseen:
+        warnings.warn(
+            f"{len(unseen)} weights saw no data in the calibration, in whole or in part, and are "
+            f"rounded without GPTQ there: {', '.join(unseen[:8])}{', ...' * (len(unseen) > 8)}",
+            stacklevel=3,
+        )
+    return calibrated
 
 
 def plan_steps(

@@ -39,6 +39,8 @@ class Rule:
     def __post_init__(self) -> None:
         if not isinstance(self.pattern, str):
             raise TypeError(f"a pattern is a glob string such as '*/kernel', got {self.pattern!r}")
+        if isinstance(self.axis, list):
+            object.__setattr__(self, "axis", tuple(self.axis))
         if self.format is not None:
             try:
                 object.__setattr__(self, "format", Format.parse(self.format))
@@ -51,8 +53,7 @@ class Rule:
 Rules = Format | str | Rule | Sequence[Rule | Format | str]
 
 
-def assign_rules(rules: Rules, leaves: Sequence[Leaf], roles: Sequence[Role]) -> list[Rule | None]:
-    """The first rule that takes each leaf. A bare format takes every weight."""
+def as_entries(rules: Rules) -> Sequence[Rule | Format | str]:
     entries = [rules] if isinstance(rules, Format | str | Rule) else rules
     if not isinstance(entries, Sequence) or not all(
         isinstance(entry, Format | str | Rule) for entry in entries
@@ -61,8 +62,13 @@ def assign_rules(rules: Rules, leaves: Sequence[Leaf], roles: Sequence[Role]) ->
             "rules must be a format, or a sequence such as [Rule('*/embedding', 'int8'), 'int4']; "
             f"got {rules!r}"
         )
+    return entries
+
+
+def assign_rules(rules: Rules, leaves: Sequence[Leaf], roles: Sequence[Role]) -> list[Rule | None]:
+    """The first rule that takes each leaf. A bare format takes every weight."""
     assigned: list[Rule | None] = [None] * len(leaves)
-    for entry in entries:
+    for entry in as_entries(rules):
         if isinstance(entry, Rule):
             rule, taken = entry, _taken(entry, leaves, roles)
         else:

@@ -8,16 +8,28 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxq._ops.implementation import Implementation, wants_pallas
 from jaxq._ops.quantize import dequantize
 from jaxq._qarray.qarray import is_qarray, to_array
+from jaxq._transforms.activations import activation_taps, check_activations
 from jaxq._transforms.interpreter import replay
 from jaxq._transforms.modules import Call, is_node, run_with_modules
+from jaxq._transforms.paths import flatten
+from jaxq._transforms.rules import Rules
+from jaxq._transforms.statistics import Calibration, check_calibration
+from jaxq._transforms.taps import Tap, untapped
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
 
 
-def with_qarrays(fn: Callable[P, Result]) -> Callable[P, Result]:
+def with_qarrays(
+    fn: Callable[P, Result],
+    *,
+    activations: Rules | None = None,
+    calibration: Calibration | None = None,
+    implementation: Implementation = None,
+) -> Callable[P, Result]:
     """Lets a function written for float arrays take QArrays, anywhere in its arguments.
 
     `with_qarrays(fn)(*args)` is `fn(*dequantize(args))` up to rounding, but weights stay packed
@@ -29,6 +41,11 @@ def with_qarrays(fn: Callable[P, Result]) -> Callable[P, Result]:
 
     Args:
         fn: A function, such as `model.apply`, or a callable module. It is traced as by `jax.jit`.
+        activations: A format, or rules over the QArrays' paths, for what each one is multiplied
+            by. Scales are chosen at each call: one per token, or as the format's block says.
+            Gradients pass straight through.
+        calibration: From `calibrate`, to give each weight's activations one fixed scale instead.
+        implementation: As in `matmul`, for every product with a QArray.
 
     >>> import jax, jax.numpy as jnp, jaxq
     >>> params = jaxq.quantize_tree({"kernel": jnp.full((32, 2), 1.5)}, "mxfp4")
@@ -40,9 +57,26 @@ def with_qarrays(fn: Callable[P, Result]) -> Callable[P, Result]:
             f"with_qarrays needs a function, such as model.apply, got {type(fn).__name__}"
         )
 
+    pallas = wants_pallas(implementation)
+    check_calibration(calibration)
+    check_activations(activations, calibration)
+
+    def taps_for(opened: Any) -> dict[int, Tap]:
+        """By the identity of each QArray's data, which stays the same when NNX copies its boxes."""
+        if activations is None and not pallas:
+            return {}
+        function, args, kwargs = opened
+        leaves = (leaf for tree in (function, *args, *kwargs.values()) for leaf in flatten(tree)[0])
+        weights = [leaf for leaf in leaves if is_qarray(leaf.value)]
+        if activations is None:
+            return {id(leaf.value._data): Tap(pallas=True) for leaf in weights}
+        taps = activation_taps(weights, activations, calibration, pallas)
+        return {id(leaf.value._data): tap for leaf, tap in zip(weights, taps, strict=True)}
+
     @functools.wraps(fn, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> Result:
-        return run_with_modules(_run, _call, _open_call(fn, args, kwargs))
+        opened = _open_call(fn, args, kwargs)
+        return run_with_modules(functools.partial(_run, taps=taps_for(opened)), _call, opened)
 
     return wrapped
 
@@ -69,7 +103,7 @@ def _call(opened: Any) -> Any:
     return result
 
 
-def _run(function: Call, inputs: Any) -> tuple[Any, Any]:
+def _run(function: Call, inputs: Any, taps: dict[int, Tap]) -> tuple[Any, Any]:
     """Traces `function` with floats for the QArrays, and replays it with the QArrays."""
     leaves, structure = jax.tree.flatten(inputs, is_leaf=is_qarray)
     weights = {i: leaf for i, leaf in enumerate(leaves) if is_qarray(leaf)}
@@ -94,7 +128,8 @@ def _run(function: Call, inputs: Any) -> tuple[Any, Any]:
         return tracers
 
     jaxpr = jax.make_jaxpr(on_floats)(*(jax.eval_shape(to_array, q) for q in weights.values()))
-    for i, value in zip(computed, replay(jaxpr, *weights.values()), strict=True):
+    operands = [taps[id(q._data)].attach(q) if taps else q for q in weights.values()]
+    for i, value in zip(computed, map(untapped, replay(jaxpr, *operands)), strict=True):
         outputs[i] = value if is_qarray(value) else jnp.asarray(value)
     result, state = jax.tree.unflatten(output_structure, outputs)
     return jax.tree.map(

@@ -14,6 +14,7 @@ from jaxq._formats.format import PRESETS, Format, element_of, has_e4m3_scale, ha
 from jaxq._numerics import blocks, scales
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.scaled import apply_scale
+from jaxq._ops.implementation import Implementation, wants_pallas
 from jaxq._ops.quantize import float_array, quantize
 from jaxq._qarray import parts
 from jaxq.dtypes import _float32 as f32
@@ -68,7 +69,12 @@ class BlockScaleQuantize(_BlockScale):
     """
 
     def __call__(
-        self, x: ArrayLike, dtype: DTypeLike, scale_dtype: DTypeLike | None = None
+        self,
+        x: ArrayLike,
+        dtype: DTypeLike,
+        scale_dtype: DTypeLike | None = None,
+        *,
+        implementation: Implementation = None,
     ) -> tuple[jax.Array, jax.Array]:
         """Returns `(y, scale)`. FP6 values come as float8_e4m3fn, which holds them exactly.
 
@@ -77,9 +83,11 @@ class BlockScaleQuantize(_BlockScale):
             dtype: "mxfp8", "mxbfp8", "mxfp6", "mxfp6_e3m2" or "mxfp4", or an element type of at
                 most 8 bits.
             scale_dtype: float32, float16, bfloat16 or, by default, float8_e8m0fnu.
+            implementation: As in `jaxq.quantize`. "pallas" needs an MX format in blocks of 32.
         """
         x, format = float_array(x), _format(dtype, scale_dtype, self.block_size)
-        y, scale = _quantize(x, format, self._block(x.shape), self._memory_order(x.ndim))
+        block, order = self._block(x.shape), self._memory_order(x.ndim)
+        y, scale = _quantize(x, format, block, order, wants_pallas(implementation))
         if not isinstance(scale, jax.core.Tracer) and np.isnan(np.asarray(scale)).any():
             raise ValueError("x holds NaN or Inf, which hipDNN refuses; replace those values")
         return y, scale
@@ -129,11 +137,14 @@ def _format(dtype: DTypeLike, scale_dtype: DTypeLike | None, block_size: int) ->
     return format
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
 def _quantize(
-    x: jax.Array, format: Format, block: Shape, order: Shape
+    x: jax.Array, format: Format, block: Shape, order: Shape, pallas: bool
 ) -> tuple[jax.Array, jax.Array]:
     element, axis = element_of(format), block.index(max(block))
+    if pallas:
+        q = quantize(x, format, axis=axis, scaling="rceil", implementation="pallas")
+        return q.transpose(order).values, q.transpose(order).scale
     largest = element.peak if element.floating else element.highest
     amax = f32.to_bits(scales.block_amax(f32.widen(lax.stop_gradient(x)), block))
     if has_e8m0_scale(format):

@@ -1,47 +1,10 @@
-"""The same work in Qwix and onnxruntime."""
+"""The same product in onnxruntime."""
 
-import jax
 import numpy as np
 import onnx
 import onnxruntime
-import qwix
 
 import jaxq
-
-# Qwix's type and tile size for each jaxq format.
-QWIX_FORMATS = {
-    "int8": ("int8", None),
-    "fp8": ("float8_e4m3fn", None),
-    "mxfp8": ("mxfp8", 32),
-    "int4-g32": ("int4", 32),
-    "nf4-g64": ("nf4", 64),
-    "mxfp4": ("mxfp4", 32),
-    "nvfp4": ("nvfp4", 16),
-}
-
-
-def _qwix_type(format):
-    name, tile = QWIX_FORMATS[format]
-    return (np.dtype(name) if name.startswith(("int", "float")) else name), tile
-
-
-def qwix_quantize(w, format, axis):
-    qtype, tile = _qwix_type(format)
-    tiles = {axis: tile} if tile else None
-    return qwix.quantize(w, qtype, channelwise_axes=[1 - axis], tiled_axes=tiles)
-
-
-def qwix_matmul(x, w):
-    return qwix.dot_general(x, w, (((1,), (0,)), ((), ())))
-
-
-def qwix_model(model, variables, format, *example):
-    """The model and its variables, with the Dense layers of the blocks quantized."""
-    qtype, tile = _qwix_type(format)
-    rule = qwix.QuantizationRule(module_path=r"h_\d+/.*/c_\w+", weight_qtype=qtype, tile_size=tile)
-    model = qwix.quantize_model(model, qwix.PtqProvider([rule]))
-    abstract = jax.eval_shape(model.init, jax.random.key(0), *example)
-    return model, {"params": qwix.quantize_params(variables["params"], abstract["params"])}
 
 
 def matmul_nbits(w):

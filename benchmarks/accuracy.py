@@ -1,0 +1,144 @@
+"""Perplexity and KL divergence of each method, on GPT-2 and SmolLM2. It takes about an hour."""
+
+import functools
+import json
+import pathlib
+from typing import Annotated
+
+import gpt2_model
+import jax
+import jax.numpy as jnp
+import llama_model
+import numpy as np
+import typer
+from accuracy_plot import plot
+from measure import against, print_table
+from published import WINDOW, load_variables, load_windows
+from qwix_peer import qwix_floats, qwix_gptq, qwix_model
+from rich.progress import track
+
+import jaxq
+
+MODELS = {"GPT-2": (gpt2_model, gpt2_model.GPT2()), "SmolLM2": (llama_model, llama_model.Llama())}
+AT_4_5_BITS = [("int4-g32-bf16", "mse"), ("nf4-g64", "mse"), ("nvfp4", "mse")]
+CASES = [
+    ("float32", ""),
+    *(("int4-g32", method) for method in ("round", "mse", "Qwix")),
+    *(("int4-g128", method) for method in ("round", "gptq", "Qwix gptq")),
+    *((format, method) for format in ("mxfp4", "nvfp4") for method in ("round", "gptq")),
+    *AT_4_5_BITS,
+    *(("plan", method) for method in ("mse", "mse, no data", "gptq")),
+    ("int3-g32-bf16", "gptq"),
+    ("int6-g64-bf16", "round"),
+    ("int8", "round"),
+    ("int8", "int8 activations"),
+    ("fp8", "fp8 activations"),
+]
+
+
+class Bench:
+    """One model, with text to score and, after it, other text to calibrate on."""
+
+    def __init__(self, name, text, windows, calibration_windows):
+        module, self.model = MODELS[name]
+        tokens = load_windows(module, text, windows + calibration_windows)
+        self.scored, self.batches = tokens[:windows], tokens[windows:]
+        self.variables = load_variables(module)
+        self.run = jax.jit(self.logits)
+
+    def logits(self, variables, tokens):
+        return jax.tree.leaves(self.model.apply(variables, tokens))[0]
+
+    @functools.cached_property
+    def reference(self):
+        return [self.run(self.variables, tokens) for tokens in self.scored]
+
+    @functools.cached_property
+    def calibration(self):
+        return jaxq.calibrate(self.logits, self.variables, self.batches, progress=False)
+
+    @functools.cached_property
+    def plan(self):
+        return jaxq.plan(self.variables, 4.5, calibration=self.calibration)
+
+    def quantized(self, format, method):
+        if format == "plan":
+            rules = jaxq.plan(self.variables, 4.5) if "no data" in method else self.plan
+        else:
+            rules = [jaxq.Rule("*/kernel", format, scaling="mse" if method == "mse" else None)]
+        options = {"method": "gptq", "calibration": self.calibration} if method == "gptq" else {}
+        return jaxq.quantize_tree(self.variables, rules, **options)
+
+    def score(self, format, method):
+        """Weights alone are scored dequantized, which saves compiling the model for each."""
+        run = self.run
+        if format == "float32":
+            variables, bits = self.variables, 32.0
+        elif method == "Qwix":
+            _, theirs = qwix_model(self.model, self.variables, format, self.scored[0])
+            variables, bits = qwix_floats(theirs)
+        elif method == "Qwix gptq":
+            variables, bits = qwix_floats(
+                qwix_gptq(self.model, self.variables, format, self.batches)
+            )
+        else:
+            variables = self.quantized(format, method)
+            rows = [row for row in jaxq.report(variables).rows if row.quantized]
+            bits = 8 * sum(row.nbytes for row in rows) / sum(row.size for row in rows)
+            if method.endswith("activations"):
+                run = jax.jit(jaxq.with_qarrays(self.logits, activations=method.split()[0]))
+            else:
+                variables = jaxq.dequantize(variables)
+        scores = [
+            compare(reference if format == "float32" else run(variables, tokens), reference, tokens)
+            for tokens, reference in zip(self.scored, self.reference, strict=True)
+        ]
+        loss, kl = np.mean(scores, axis=0, dtype=float)
+        return {"bits": bits, "perplexity": np.exp(loss), "kl": kl}
+
+
+@jax.jit
+def compare(logits, reference, tokens):
+    """The mean loss on the next token, and the mean KL divergence from the reference."""
+    q, p = jax.nn.log_softmax(logits), jax.nn.log_softmax(reference)
+    loss = -jnp.take_along_axis(q[:-1], tokens[1:, None], axis=1).mean()
+    return loss, (jnp.exp(p) * (p - q)).sum(-1).mean()
+
+
+def ratios(scores):
+    """(what is compared, ratio of KL divergences, its target)."""
+    kl = {case: scores["|".join(case)]["kl"] for case in CASES}
+    yield "int4-g32: mse / round", kl["int4-g32", "mse"] / kl["int4-g32", "round"], 0.85
+    yield "int4-g32: mse / Qwix", kl["int4-g32", "mse"] / kl["int4-g32", "Qwix"], 1
+    for format in ("int4-g128", "mxfp4", "nvfp4"):
+        yield f"{format}: gptq / round", kl[format, "gptq"] / kl[format, "round"], 0.5
+    yield "int4-g128: gptq / Qwix's", kl["int4-g128", "gptq"] / kl["int4-g128", "Qwix gptq"], 1
+    yield "plan / best single format", kl["plan", "mse"] / min(map(kl.get, AT_4_5_BITS)), 1
+
+
+def main(
+    text: Annotated[pathlib.Path, typer.Argument(exists=True, dir_okay=False)],
+    results: Annotated[pathlib.Path, typer.Argument(help="A JSON file to fill, or to resume.")],
+    picture: Annotated[pathlib.Path | None, typer.Option(help="Plot KL against bits.")] = None,
+    windows: Annotated[int, typer.Option(min=1, help="Windows of 512 tokens to score.")] = 32,
+    calibration_windows: Annotated[int, typer.Option(min=1)] = 32,
+):
+    everything = json.loads(results.read_bytes()) if results.exists() else {}
+    scores = everything.setdefault(f"{text.name} {windows} {calibration_windows}", {})
+    for name in MODELS:
+        done, bench = scores.setdefault(name, {}), Bench(name, text, windows, calibration_windows)
+        for case in track([c for c in CASES if "|".join(c) not in done], name, transient=True):
+            done["|".join(case)] = bench.score(*case)
+            results.write_text(json.dumps(everything, indent=1))
+        figures = ((case, done["|".join(case)]) for case in CASES)
+        rows = [(*case, s["bits"], s["perplexity"], f"{s['kl']:.4f}") for case, s in figures]
+        headings = ("weights", "method", "bits", "perplexity", "KL")
+        print_table(f"{name} on {windows * WINDOW} tokens", headings, rows)
+        for what, ratio, target in ratios(done):
+            print(f"{what}: {against(ratio, at_most=target)}")
+    if picture:
+        plot(scores, picture)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,31 @@
+"""KL divergence against bits per weight, with a panel for each model."""
+
+from matplotlib.figure import Figure
+
+MARKS = {
+    "round": ("o", "tab:gray"),
+    "mse": ("s", "tab:blue"),
+    "gptq": ("D", "tab:green"),
+    "Qwix": ("x", "tab:red"),
+    "Qwix gptq": ("+", "tab:red"),
+}
+
+
+def plot(scores, path):
+    figure = Figure(figsize=(11, 5.5), layout="constrained")
+    panels = figure.subplots(1, len(scores), squeeze=False)[0]
+    for axes, (model, cases) in zip(panels, scores.items(), strict=True):
+        for method, (marker, color) in MARKS.items():
+            points = {
+                case.partition("|")[0]: (score["bits"], score["kl"])
+                for case, score in cases.items()
+                if case.partition("|")[2] == method and score["bits"] <= 5
+            }
+            axes.scatter(*zip(*points.values(), strict=True), marker=marker, c=color, label=method)
+            for format, point in points.items():
+                axes.annotate(format, point, (6, -3), textcoords="offset points", fontsize=7)
+        axes.set(title=model, xlabel="bits per weight", yscale="log", xlim=(3.4, 5.3))
+        axes.grid(which="both", alpha=0.25)
+    panels[0].set_ylabel("KL divergence from float32 (nats per token)")
+    panels[0].legend()
+    figure.savefig(path, dpi=90)

@@ -1,0 +1,23 @@
+"""A model's weights and tokenizer from the Hugging Face Hub."""
+
+import numpy as np
+import typer
+from huggingface_hub import hf_hub_download
+from safetensors.flax import load_file
+from tokenizers import Tokenizer
+
+WINDOW = 512
+
+
+def load_variables(module):
+    tensors = load_file(hf_hub_download(module.REPOSITORY, "model.safetensors"))
+    return module.variables_from_tensors(tensors)
+
+
+def load_windows(module, text, count):
+    """The first `count` windows of tokens in a text file."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(module.REPOSITORY, "tokenizer.json")).compile()
+    tokens = tokenizer.encode(text.read_text(encoding="utf-8-sig")).ids[: count * WINDOW]
+    if len(tokens) < count * WINDOW:
+        raise typer.BadParameter(f"{text} has {len(tokens)} tokens, too few for {count} windows")
+    return np.array(tokens, np.int32).reshape(count, WINDOW)

@@ -1,0 +1,1 @@
+"""What can be learned by running a model."""

@@ -1,0 +1,184 @@
+"""`plan`: a format for each weight, within a budget of bits."""
+
+import functools
+import glob
+import math
+import numbers
+from collections.abc import Callable, Mapping, Sequence
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq._calibration.budget import best_choices
+from jaxq._calibration.sensitivity import fisher_diagonal
+from jaxq._formats.format import Format
+from jaxq._numerics.blocks import Shape, normalize_axes
+from jaxq._numerics.scales import Scaling
+from jaxq._ops.quantize import dequantize, quantize
+from jaxq._qarray.qarray import is_qarray
+from jaxq._transforms.conventions import Use
+from jaxq._transforms.paths import flatten
+from jaxq._transforms.quantize_tree import Step, plan_steps
+from jaxq._transforms.rules import Rule, as_entries
+from jaxq._transforms.statistics import Calibration, check_calibration, statistics_for
+
+DEFAULT_FORMATS = (
+    *("int2-g32-bf16", "int3-g32-bf16", "int4-g128-bf16", "int4-g64-bf16", "int4-g32-bf16"),
+    *("int5-g128-bf16", "int5-g32-bf16", "int6-g64-bf16", "int8"),
+)
+_SAMPLED_CHANNELS = 128
+
+
+def plan(
+    tree: Any,
+    bits_per_weight: float = 4.5,
+    formats: Sequence[Format | str] = DEFAULT_FORMATS,
+    calibration: Calibration | None = None,
+    *,
+    rules: Sequence[Rule] = (),
+    scaling: Scaling | None = "mse",
+) -> list[Rule]:
+    """Rules that spend a budget of bits where the model is most sensitive.
+
+    Args:
+        tree: The float parameters.
+        bits_per_weight: The most that the quantized weights may take on average, scales included.
+            Tensors that are left alone, such as embeddings, do not count.
+        formats: The candidates. By default, integers of 2 to 8 bits.
+        calibration: From `calibrate`. The model is then differentiated on a few of its batches,
+            and the first float array that it returns is read as logits, or as a loss if it is a
+            scalar. Without it, each tensor's relative error counts the same.
+        rules: Choices that are already made. They come first in the result, and what they quantize
+            counts against the budget.
+        scaling: For each new rule, as in `quantize`.
+
+    Raises:
+        ValueError: Even the smallest formats exceed the budget.
+
+    >>> import jax, jaxq
+    >>> params = {"kernel": jax.random.normal(jax.random.key(0), (64, 8))}
+    >>> [(r.pattern, str(r.format)) for r in jaxq.plan(params, 5, ["mxfp4", "int8"])]
+    [('kernel', 'mxfp4')]
+    """
+    check_calibration(calibration)
+    leaves, structure = flatten(tree)
+    made, candidates = list(as_entries(rules)), list(map(Format.parse, as_entries(formats)))
+    if not candidates:
+        raise ValueError("formats is empty; name some, such as ['int4-g64-bf16', 'int8']")
+    if not all(isinstance(rule, Rule) for rule in made):
+        raise TypeError("rules must all be Rules; a bare format would leave nothing to plan")
+    steps = plan_steps(leaves, structure, [*made, candidates[0]], None)
+    fisher: dict[int, jax.Array] = {}
+    if calibration is not None:
+        steps = [_with_seen_axes(step, calibration) for step in steps]
+        fisher = fisher_diagonal(calibration, leaves, structure, _open(steps, rules))
+    return plan_for_steps(steps, bits_per_weight, candidates, made, scaling, fisher)
+
+
+def plan_for_steps(
+    steps: Sequence[Step],
+    bits_per_weight: float,
+    formats: Sequence[Format],
+    made: Sequence[Any],
+    scaling: Scaling | None,
+    fisher: Mapping[int, jax.Array],
+    read: Callable[[Any], Any] = lambda x: x,
+) -> list[Rule]:
+    """Chooses anew for each step that quantizes, unless its rule is among those `made`."""
+    if not isinstance(bits_per_weight, numbers.Real) or not 0 < bits_per_weight < math.inf:
+        raise ValueError(f"bits_per_weight must be a positive number, got {bits_per_weight!r}")
+    chosen = {i: steps[i] for i in _open(steps, made)}
+    if not chosen:
+        raise ValueError("the tree has no float weight that is left to plan for")
+    settled = [s for i, s in enumerate(steps) if i not in chosen and _ends_quantized(s)]
+    spent = sum(_nbytes(s, s.rule) for s in settled)
+    weights = sum(s.leaf.value.size for s in (*settled, *chosen.values()))
+    sizes = np.array([[_nbytes(s, Rule("*", f)) for f in formats] for s in chosen.values()])
+    budget = math.floor(Fraction(str(bits_per_weight)) * weights / 8) - spent
+    if (least := sizes.min(1).sum()) > budget:
+        raise ValueError(
+            f"{bits_per_weight} bits per weight is too few: the smallest of these formats take "
+            f"{math.ceil(8e3 * (least + spent) / weights) / 1e3}; raise the budget, or add a "
+            "smaller format"
+        )
+    losses = np.array(
+        [_losses(s, read(s.leaf.value), fisher.get(i), formats, scaling) for i, s in chosen.items()]
+    )
+    choices = best_choices(sizes, losses, budget)
+    return [
+        *made,
+        *(
+            Rule(glob.escape(s.leaf.path), formats[choice], axis=s.use.axes, scaling=scaling)
+            for s, choice in zip(chosen.values(), choices, strict=True)
+        ),
+    ]
+
+
+def _with_seen_axes(step: Step, calibration: Calibration) -> Step:
+    seen = step.leaf.is_array and statistics_for(calibration, step.leaf.path, step.leaf.value.shape)
+    return Step(step.leaf, Use(step.use.role, seen.axes), step.rule) if seen else step
+
+
+def _ends_quantized(step: Step) -> bool:
+    return is_qarray(step.leaf.value) or bool(step.rule and step.rule.format)
+
+
+def _open(steps: Sequence[Step], made: Any) -> list[int]:
+    settled = set(map(id, as_entries(made)))
+    return [
+        i
+        for i, step in enumerate(steps)
+        if _ends_quantized(step) and not is_qarray(step.leaf.value) and id(step.rule) not in settled
+    ]
+
+
+def _nbytes(step: Step, rule: Rule | None) -> int:
+    x = step.leaf.value
+    if rule is None or rule.format is None or is_qarray(x):
+        return x.nbytes
+    axis = step.use.axes if rule.axis is None else rule.axis
+    return _stored_bytes(tuple(x.shape), Format.parse(rule.format), normalize_axes(axis, x.shape))
+
+
+@functools.cache
+def _stored_bytes(shape: Shape, format: Format, axes: Shape) -> int:
+    x = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return jax.eval_shape(lambda x: quantize(x, format, axis=axes), x).nbytes
+
+
+def _losses(
+    step: Step, x: Any, fisher: Any, formats: Sequence[Format], scaling: Scaling | None
+) -> list[float]:
+    """What each format is expected to cost, from its error on a sample of the channels."""
+    x, axes = np.asarray(x), normalize_axes(step.use.axes, x.shape)
+    if not x.size:
+        return [0.0] * len(formats)
+    if not np.isfinite(x).all():
+        raise ValueError(
+            f"{step.leaf.path!r} holds NaN or Inf; repair it, or leave it alone by a rule"
+        )
+    sample, inputs = _sample(x, axes), tuple(range(1, len(axes) + 1))
+    if fisher is None:  # so that the loss is the tensor's relative error
+        importance, total = None, 1 / max(np.mean(np.square(sample, dtype=np.float64)), 1e-300)
+    else:
+        importance, total = (
+            _sample(np.asarray(fisher), axes),
+            np.asarray(fisher).sum(dtype=np.float64),
+        )
+        importance = importance if importance.any() else None
+    decoded = (dequantize(quantize(sample, f, axis=inputs, scaling=scaling)) for f in formats)
+    errors = (np.square(np.asarray(y) - sample, dtype=np.float64) for y in decoded)
+    return [float(total * np.average(error, weights=importance)) for error in errors]
+
+
+def _sample(x: np.ndarray, axes: Shape) -> np.ndarray:
+    """[channels, *inputs] in float32, evenly spread."""
+    rows = np.moveaxis(x, axes, range(-len(axes), 0))
+    channels = rows.shape[: x.ndim - len(axes)] or (1,)
+    count = math.prod(channels)
+    taken = np.linspace(0, count - 1, min(count, _SAMPLED_CHANNELS)).astype(int)
+    rows = rows.reshape(*channels, *rows.shape[-len(axes) :])
+    return rows[np.unravel_index(taken, channels)].astype(np.float32)

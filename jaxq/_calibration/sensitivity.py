@@ -1,0 +1,71 @@
+"""How much a model's output suffers from an error in each weight."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
+
+from jaxq._transforms.paths import Leaf
+from jaxq._transforms.statistics import Calibration
+from jaxq._transforms.with_qarrays import with_qarrays
+
+
+def fisher_diagonal(
+    calibration: Calibration,
+    leaves: Sequence[Leaf],
+    structure: PyTreeDef,
+    wanted: Sequence[int],
+) -> dict[int, jax.Array]:
+    """For each entry of the wanted leaves, the mean square of its effect on the output.
+
+    One backward pass from a random change of the output gives an unbiased estimate of them all.
+    """
+    arrays = {i: leaf.value for i, leaf in enumerate(leaves) if leaf.is_array}
+    weights = {i: jnp.asarray(arrays.pop(i)) for i in wanted}
+
+    @jax.jit(donate_argnums=0)
+    def add(total: Any, weights: Any, others: Any, batch: Any, key: jax.Array) -> Any:
+        def probed(weights: Any) -> jax.Array:
+            values = others | weights
+            tree = structure.unflatten(values.get(i, leaf.value) for i, leaf in enumerate(leaves))
+            return _probe(with_qarrays(calibration._fn)(tree, batch), key)
+
+        gradients = jax.grad(probed)(weights)
+        return jax.tree.map(lambda t, g: t + g.astype(jnp.float32) ** 2, total, gradients)
+
+    total = jax.tree.map(lambda w: jnp.zeros_like(w, jnp.float32), weights)
+    try:
+        for seed, batch in enumerate(calibration._samples):
+            total = add(total, weights, arrays, batch, jax.random.key(seed))
+    except (NotImplementedError, ValueError) as error:
+        raise ValueError(
+            f"plan differentiates the function that was calibrated, and could not: {error}. "
+            "Calibrate one that returns logits or a loss, or plan without a calibration"
+        ) from error
+    for i, squares in total.items():
+        if not jnp.isfinite(squares).all():
+            raise ValueError(
+                f"the model's gradient for {leaves[i].path!r} is NaN or Inf; check the model, or "
+                "plan without a calibration"
+            )
+    return total
+
+
+def _probe(outputs: Any, key: jax.Array) -> jax.Array:
+    floats = (
+        y for y in jax.tree.leaves(outputs) if jnp.issubdtype(jnp.result_type(y), jnp.floating)
+    )
+    if (y := next(floats, None)) is None:
+        raise ValueError("it returns no floats")
+    y = jnp.asarray(y, jnp.float32)
+    noise = jax.random.rademacher(key, y.shape, y.dtype)
+    if y.ndim == 0 or y.shape[-1] == 1:
+        return (y * noise).sum()
+    if os.environ.get("PROBE") == "l2":
+        return ((y - y.mean(-1, keepdims=True)) * noise).sum()
+    # With these weights, the expected square of a change is twice its KL divergence.
+    weights = jnp.sqrt(jax.nn.softmax(jax.lax.stop_gradient(y)))
+    return (jax.nn.log_softmax(y) * weights * noise).sum()

@@ -1,0 +1,171 @@
+"""Float rows times a packed matrix, which is decoded on chip one tile at a time.
+
+Interleaving the codes of a run would shuffle every weight. Instead each place in a run gets a
+product of its own, with the activations that belong to it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxq._formats.format import element_of, has_e8m0_scale
+from jaxq._kernels.pallas.backends import Backend
+from jaxq._kernels.pallas.launch import Tiled, launch, power_of_two_tile
+from jaxq._kernels.weights import e8m0_factors, raw_unit, raw_values
+from jaxq._numerics import blocks, elements, packing
+from jaxq._numerics.scales import scale_value
+from jaxq._qarray import structure
+from jaxq._qarray.qarray import QArray
+
+_SMALLEST_GROUP = 8
+# Enough programs to keep several loads in flight on each multiprocessor of a large GPU.
+_PROGRAMS = 512
+
+
+class Tiling(NamedTuple):
+    rows: int
+    depth: int  # along the contracted axis
+    channels: int
+    group: int  # the entries in a row that the kernel gives one scale
+    warps: int = 4
+    splits: int = 1  # the programs that share one sum
+
+
+def check(q: QArray, axis: int) -> None:
+    bits = element_of(q.format).bits
+    if _group(q, axis) < _SMALLEST_GROUP or (bits < 8 and structure.packed_axis(q) != axis):
+        raise ValueError(
+            f"implementation='pallas' cannot multiply by {q!r} along axis {axis}; quantize it "
+            f"along the contracted axis, in blocks that are a multiple of {_SMALLEST_GROUP}, or "
+            "use implementation=None"
+        )
+
+
+def fused_dot(
+    backend: Backend, x: jax.Array, q: QArray, axis: int, precision: Any, dtype: jnp.dtype
+) -> jax.Array:
+    """x [rows, K] times the matrix `q`, whose `axis` is K, accumulated in float32."""
+    on_tpu, element = backend.name == "tpu", element_of(q.format)
+    x = x.astype(jnp.float32) if on_tpu and x.dtype == jnp.float16 else x
+    (rows, length), channels = x.shape, q.shape[1 - axis]
+    run, tiling = packing.codes_per_run(element.bits), _tiling(backend, x, q, axis)
+    steps = -(-length // tiling.depth) // tiling.splits
+
+    def of_weight(row: Any, channel: Any, split: Any, step: Any) -> tuple[Any, Any, Any]:
+        return 0, split * steps + step, channel
+
+    def per_group(grid: jax.Array) -> Tiled:
+        shape = [-(-n // tiling.group) if a == axis else n for a, n in enumerate(q.shape)]
+        block = [-(-n // tiling.group) if a == axis else n for a, n in enumerate(q.block_shape)]
+        grid = blocks.spread(grid, tuple(block), tuple(shape))
+        tile = tiling.depth // tiling.group, tiling.channels
+        if on_tpu:  # it needs the channels last, no float16, and 32 bytes down each column
+            if grid.dtype == jnp.float16 or tile[0] * grid.dtype.itemsize < 32:
+                grid = grid.astype(jnp.float32 if grid.dtype.itemsize > 1 else jnp.int32)
+            grid = grid.T if axis else grid
+        return Tiled(grid[None], tile, of_weight, flipped=bool(axis) and not on_tpu)
+
+    def of_place(place: int) -> Tiled:
+        tile = tiling.rows, tiling.depth // run
+        return Tiled(by_place, tile, lambda row, _, split, step: (place, row, split * steps + step))
+
+    def body(data: Sequence[jax.Array], *tiles: jax.Array) -> list[jax.Array]:
+        parts = dict(zip(grids, tiles[run:], strict=True))
+        total = None
+        for place, xs in enumerate(tiles[:run]):
+            w = _weights(data, place, q, parts, on_tpu).astype(xs.dtype)
+            # Tensor cores take only their left operand from registers, where the weights are.
+            left, right, axes = (xs, w, ((1,), (0,))) if on_tpu else (w, xs, ((0,), (1,)))
+            y = lax.dot_general(left, right, (axes, ((), ())), precision, jnp.float32)
+            total = y if total is None else total + y
+        assert total is not None
+        return [total]
+
+    by_place = jnp.pad(x, ((0, 0), (0, -length % run))).reshape(rows, -1, run).transpose(2, 0, 1)
+    leaves = {"scale": q._scale, "zero_point": q._zero_point, "offset": q._offset}
+    grids = {name: per_group(leaf) for name, leaf in leaves.items() if leaf is not None}
+    if q._tensor_scale is not None and q._tensor_scale.size == 1:
+        grids["tensor_scale"] = Tiled(q._tensor_scale[None], (1, 1), lambda *_: (0, 0, 0))
+    elif q._tensor_scale is not None:
+        grids["tensor_scale"] = per_group(jnp.broadcast_to(q._tensor_scale, q._scale.shape))
+    data_tile, run_bytes = (
+        (tiling.depth // run, tiling.channels),
+        packing.bytes_per_run(element.bits),
+    )
+    final = tiling.splits == 1 and dtype in (x.dtype, jnp.float32)
+    sums = jax.ShapeDtypeStruct((tiling.splits, rows, channels), dtype if final else jnp.float32)
+    if on_tpu:
+        output = Tiled(sums, (tiling.rows, tiling.channels), lambda r, c, s, _: (s, r, c))
+    else:
+        output = Tiled(sums, (tiling.channels, tiling.rows), lambda r, c, s, _: (s, c, r), True)
+    (y,) = launch(
+        backend,
+        body,
+        (-(-rows // tiling.rows), -(-channels // tiling.channels), tiling.splits, steps),
+        [
+            Tiled(q._data[None], data_tile, of_weight, bool(axis), run_bytes),
+            *map(of_place, range(run)),
+            *grids.values(),
+        ],
+        [output],
+        name="fused_matmul",
+        summed=True,
+        warps=tiling.warps,
+    )
+    return y[0] if final else y.sum(0).astype(dtype)
+
+
+def _weights(
+    data: Sequence[jax.Array], place: int, q: QArray, parts: dict[str, jax.Array], on_tpu: bool
+) -> jax.Array:
+    """The float32 weights at one place in each run of a tile."""
+    element = element_of(q.format)
+    if element.floating and not on_tpu:  # a GPU widens float16 in one instruction
+        top = packing.run_field(data, place * element.bits, element.bits, to=8 - element.bits)
+        values, unit = raw_values(top.astype(jnp.int8), element), raw_unit(element)
+    else:
+        codes = packing.run_field(data, place * element.bits, element.bits)
+        values, unit = elements.decode(codes & (1 << element.bits) - 1, element), 1.0
+    grids = {name: part[:, None] for name, part in parts.items()}
+    w = values.reshape(len(parts["scale"]), -1, values.shape[1])
+    if q._layout.centered:
+        w -= element.center
+    elif "zero_point" in grids:
+        w -= grids["zero_point"].astype(jnp.float32)
+    if has_e8m0_scale(q.format):
+        first, second = e8m0_factors(grids["scale"], unit)
+        w = w * first * second
+    else:
+        w = w * unit * (scale_value(grids["scale"], q.format) * grids.get("tensor_scale", 1))
+    if "offset" in grids:
+        w += grids["offset"].astype(jnp.float32)
+    return w.reshape(values.shape)
+
+
+def _group(q: QArray, axis: int) -> int:
+    """The longest power of two of entries that always share a scale."""
+    return math.gcd(q.block_shape[axis] if q._scale.shape[axis] > 1 else 0, 1 << 10)
+
+
+def _tiling(backend: Backend, x: jax.Array, q: QArray, axis: int) -> Tiling:
+    (rows, length), channels = x.shape, q.shape[1 - axis]
+    run, group = packing.codes_per_run(element_of(q.format).bits), _group(q, axis)
+    if backend.name == "tpu":  # each stored tile must be a multiple of (8, 128)
+        depth = power_of_two_tile(length, max(128 * run, 256), 1024)
+        width = power_of_two_tile(channels, 128, 512)
+        return Tiling(power_of_two_tile(rows, 16, 256), depth, width, min(group, depth // 8))
+    if rows > 64:
+        # Tall tiles decode each weight fewer times, as far as shared memory allows.
+        tallest = (512 if backend.name == "mosaic_gpu" else 256) // x.dtype.itemsize
+        depth = max(64, 16 * run)
+        tallest = tallest * 64 // depth
+        return Tiling(power_of_two_tile(rows, 16, tallest), depth, 128, min(group, depth), warps=8)
+    # Few rows only wait for memory, so the sum is split until the whole GPU is reading.
+    depth = power_of_two_tile(length, 16 * run, max(256 // x.dtype.itemsize, 16 * run))
+    steps, wanted = -(-length // depth), -(-_PROGRAMS // -(-channels // 64))
+    splits = max(n for n in range(1, min(wanted, 8) + 1) if steps % n == 0)
+    return Tiling(power_of_two_tile(rows, 16, 64), depth, 64, min(group, depth), splits=splits)

@@ -1,0 +1,179 @@
+"""MX quantize and dequantize in one pass over an array of any shape."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxq._formats.format import Format, element_of, is_mx
+from jaxq._kernels.pallas import mx_mosaic_gpu
+from jaxq._kernels.pallas.backends import Backend, on_each_platform
+from jaxq._kernels.pallas.launch import Tiled, launch, power_of_two_tile
+from jaxq._kernels.pallas.mx_tiles import BLOCK, dequantize_tile, quantize_tile
+from jaxq._numerics import blocks, packing
+from jaxq._numerics.blocks import Shape
+from jaxq._numerics.scales import Scaling
+from jaxq._qarray import structure
+from jaxq._qarray.layout import Layout
+from jaxq._qarray.qarray import QArray, check_leaves
+from jaxq.dtypes import _float32 as f32
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def quantize(x: jax.Array, format: Format, block: Shape, scaling: Scaling) -> QArray:
+    return on_each_platform(lambda on, x: quantize_on(on, x, format, block, scaling), x)
+
+
+@jax.jit
+def dequantize(q: QArray) -> jax.Array:
+    return on_each_platform(dequantize_on, q)
+
+
+def _blocked_axis(format: Format, shape: Shape, block: Shape) -> int:
+    """Refuses what the kernels cannot do."""
+    if not is_mx(format):
+        raise ValueError(
+            f"implementation='pallas' quantizes and dequantizes MX formats (mxfp8, mxbfp8, mxfp6, "
+            f"mxfp6_e3m2, mxfp4, mxint8), not '{format}'; use implementation=None"
+        )
+    if shape and sorted(block) != [1] * (len(block) - 1) + [BLOCK]:
+        raise ValueError(
+            f"implementation='pallas' needs blocks of {BLOCK} along one axis, but shape {shape} "
+            f"has blocks of {block}; name one axis, or use implementation=None"
+        )
+    return block.index(BLOCK) if shape else 0
+
+
+def quantize_on(
+    backend: Backend, x: jax.Array, format: Format, block: Shape, scaling: Scaling
+) -> QArray:
+    element, axis = element_of(format), _blocked_axis(format, x.shape, block)
+    cut = _Cut(backend, x.shape or (1,), axis, element.bits)
+    stack = cut.stacked(x if x.dtype in _loadable(backend) else f32.widen(x))
+    if backend.name == "mosaic_gpu" and mx_mosaic_gpu.fits(stack.shape, cut.flipped):
+        data, scale = mx_mosaic_gpu.quantize(backend, stack, format, scaling, cut.flipped)
+    else:
+        data, scale = launch(
+            backend,
+            lambda tile: quantize_tile(f32.widen(tile), format, scaling),
+            cut.grid,
+            [cut.floats(stack)],
+            [cut.data(cut.struct(cut.bytes, element.storage_dtype)), cut.scales()],
+            name="mx_quantize",
+        )
+        scale = cut.turned(scale)
+    layout = Layout(format, x.dtype, block)
+    if not x.ndim:
+        return QArray(layout, data.reshape(()), scale.reshape(()))
+    return QArray(
+        layout.packed_along(axis, x.shape),
+        data.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :]),
+        scale.reshape(blocks.grid_shape(x.shape, block)),
+    )
+
+
+def dequantize_on(backend: Backend, q: QArray) -> jax.Array:
+    check_leaves(q)
+    axis, bits = _blocked_axis(q.format, q.shape, q.block_shape), element_of(q.format).bits
+    packed = structure.packed_axis(q) == (axis if bits < 8 and q.ndim else None)
+    if not packed or len(jax.tree.leaves(q)) > 2:
+        raise ValueError(
+            f"implementation='pallas' cannot dequantize {q!r}, which has an offset, scattered "
+            "blocks or codes that are not packed along its blocks; use implementation=None"
+        )
+    cut = _Cut(backend, q.shape or (1,), axis, bits)
+    dtype = q.dtype if q.dtype in _loadable(backend) else jnp.float32
+    (x,) = launch(
+        backend,
+        lambda run, scale: [dequantize_tile(run, scale, q.format, q.dtype)],
+        cut.grid,
+        [cut.data(cut.stacked(q._data)), cut.scales(cut.turned(cut.stacked(q._scale)))],
+        [cut.floats(cut.struct(cut.length, dtype))],
+        name="mx_dequantize",
+    )
+    return x.reshape(q.shape).astype(q.dtype)
+
+
+def _loadable(backend: Backend) -> tuple[Any, ...]:
+    return (jnp.float32, jnp.bfloat16, *([] if backend.name == "tpu" else [jnp.float16]))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cut:
+    """An array as matrices [length, width] that are blocked along their length, in tiles.
+
+    If the blocked axis is the last, there is one matrix and it is stored flipped.
+    """
+
+    backend: Backend
+    shape: Shape
+    axis: int
+    bits: int
+
+    @property
+    def length(self) -> int:
+        return self.shape[self.axis]
+
+    @property
+    def bytes(self) -> int:
+        return packing.packed_length(self.length, self.bits)
+
+    @property
+    def flipped(self) -> bool:
+        return math.prod(self.shape[self.axis + 1 :]) == 1
+
+    @property
+    def count_and_width(self) -> tuple[int, int]:
+        before, after = math.prod(self.shape[: self.axis]), math.prod(self.shape[self.axis + 1 :])
+        return (1, before) if self.flipped else (before, after)
+
+    @property
+    def tile(self) -> tuple[int, int]:
+        width = self.count_and_width[1]
+        if self.backend.name == "tpu":  # a tile of bytes must be a multiple of (32, 128)
+            return 32 * BLOCK, power_of_two_tile(width, 128, 256)
+        if self.flipped:
+            length = power_of_two_tile(self.length, BLOCK, 1024)
+            return length, power_of_two_tile(width, 1, 4096 // length)
+        return BLOCK, power_of_two_tile(width, 1, 256)
+
+    @property
+    def grid(self) -> Shape:
+        count, width = self.count_and_width
+        return count, *blocks.grid_shape((self.length, width), self.tile)
+
+    @property
+    def turns_scales(self) -> bool:
+        """A TPU tile has too few scales in a row to fill its lanes, so XLA transposes them."""
+        return self.flipped and self.backend.name == "tpu"
+
+    def turned(self, scales: jax.Array) -> jax.Array:
+        return scales.mT if self.turns_scales else scales
+
+    def struct(self, length: int, dtype: Any, flipped: bool = True) -> jax.ShapeDtypeStruct:
+        count, width = self.count_and_width
+        matrix = (width, length) if self.flipped and flipped else (length, width)
+        return jax.ShapeDtypeStruct((count, *matrix), dtype)
+
+    def stacked(self, x: jax.Array) -> jax.Array:
+        return x.reshape(self.struct((x.shape or (1,))[self.axis], x.dtype).shape)
+
+    def floats(self, array: Any) -> Tiled:
+        return Tiled(array, self.tile, _same, self.flipped)
+
+    def data(self, array: Any) -> Tiled:
+        tile = self.tile[0] // packing.codes_per_run(self.bits), self.tile[1]
+        return Tiled(array, tile, _same, self.flipped, packing.bytes_per_run(self.bits))
+
+    def scales(self, array: Any = None) -> Tiled:
+        flipped = self.flipped and not self.turns_scales
+        if array is None:
+            array = self.struct(-(-self.length // BLOCK), jnp.uint8, flipped)
+        return Tiled(array, (self.tile[0] // BLOCK, self.tile[1]), _same, flipped)
+
+
+def _same(matrix: Any, row: Any, column: Any) -> tuple[Any, Any, Any]:
+    return matrix, row, column

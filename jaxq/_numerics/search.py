@@ -1,0 +1,131 @@
+"""`scaling="mse"`: tries other scales for each block, and keeps the one with the least error."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import DTypeLike
+
+from jaxq._formats.format import Format, element_of, has_e8m0_scale
+from jaxq._numerics import blocks, exact
+from jaxq._numerics.blocks import Shape, per_block
+from jaxq._numerics.coding import Coder
+from jaxq._numerics.scales import (
+    Scales,
+    Scaling,
+    block_range,
+    choose_scales,
+    representable,
+    resolve_scaling,
+    scale_value,
+    store_scale,
+    total_scale,
+)
+from jaxq.dtypes._codec import E8M0_NAN, encode_integer
+
+# Ratios to the default scale, in sixteenths of an octave. Smaller ones clip the largest values.
+_CLIPPING = [-32, -25, -20, -16, -13, -10, -8, *range(-6, 0)]
+_INTEGER_STEPS = [*_CLIPPING, 0, 1]
+_FLOAT_STEPS = [*_CLIPPING[4:], *range(16)]  # an octave up aligns the values in every way
+_FINE_STEPS = [-1 / 2, 1 / 2, -1 / 4, 1 / 4]
+# A candidate must win by more than the rounding error of the sums that are compared.
+_MARGIN = 1 - 2.0**-13
+# Errors in smaller blocks would be subnormal, and so flushed.
+_SMALLEST_PEAK = 2.0**-90
+
+
+def fit_scales(
+    x: jax.Array,
+    format: Format,
+    block: Shape,
+    scaling: Scaling,
+    dtype: DTypeLike,
+    importance: jax.Array | None = None,
+) -> Scales:
+    """The scales for float32 `x`, which will be decoded to `dtype`.
+
+    `importance` broadcasts against `x`, and weighs each squared error in a search.
+    """
+    if scaling != "mse":
+        return choose_scales(x, format, block, scaling)
+    default = choose_scales(x, format, block, resolve_scaling(None, format))
+    low, high = block_range(x, block)
+    peak, coder = jnp.maximum(-low, high), Coder(format, "mse")
+    unit = per_block(1 / jnp.clip(peak, _SMALLEST_PEAK, 2.0**120))
+
+    def error(scales: Scales) -> jax.Array:
+        wanted, each = blocks.to_blocks(x, block), jax.tree.map(per_block, scales)
+        decoded = exact.saturate(coder.decode(coder.encode(wanted, each), each), dtype)
+        squares = ((wanted - exact.rounded(dtype, decoded)) * unit) ** 2
+        # This also leaves out the padding of a short block, which one bit cannot decode to zero.
+        weights = jnp.broadcast_to(1.0 if importance is None else importance, x.shape)
+        return (squares * blocks.to_blocks(weights, block)).sum(tuple(range(1, squares.ndim, 2)))
+
+    def improve(state: Any, candidate: Callable[[Scales, Any], Scales], choices: Any) -> Any:
+        def attempt(state: Any, choice: Any) -> tuple[Any, None]:
+            best, least = state
+            trial = lax.optimization_barrier(candidate(best, choice))
+            trial_error = error(trial)
+            wins = (trial_error < least * _MARGIN) & (peak > _SMALLEST_PEAK)
+            grids = jax.tree.map(
+                lambda new, old: jnp.where(wins, new, old),
+                (*trial[:2], trial_error),
+                (*best[:2], least),
+            )
+            return (Scales(grids[0], grids[1], best.tensor_scale), grids[2]), None
+
+        return lax.scan(attempt, state, choices)[0]
+
+    state = default, error(default)
+    if has_e8m0_scale(format):
+        moves = np.array([1, -1, -2][: 2 if coder.element.bits > 3 else 3], np.int32)
+        return improve(state, lambda _, move: _neighbour(default, move), moves)[0]
+    steps = _INTEGER_STEPS if coder.element.is_integer else _FLOAT_STEPS
+    if format.asymmetric:
+        choices = np.repeat(_ratios(steps), 2), np.tile(np.array([-0.5, 0.5], "f4"), len(steps))
+        middle = low / 2 + high / 2
+
+        def recentered(_: Scales, choice: Any) -> Scales:
+            return _centered_on(middle, _rescaled(default, choice[0], format), choice[1], format)
+
+        state = improve(state, recentered, choices)
+    else:
+        sign = _sign(low, high, format)
+        state = improve(state, lambda _, r: _rescaled(default, sign * r, format), _ratios(steps))
+    return improve(state, lambda best, r: _rescaled(best, r, format), _ratios(_FINE_STEPS))[0]
+
+
+def _ratios(steps: list[Any]) -> np.ndarray:
+    return np.exp2(np.array(steps) / 16).astype(np.float32)
+
+
+def _sign(low: jax.Array, high: jax.Array, format: Format) -> jax.Array | float:
+    """Turns each block's peak to the side with more codes: negative, or positive in NF4."""
+    element = element_of(format)
+    if element.floating or element.bits == 1:
+        return 1.0
+    return jnp.where((high > -low) == element.is_integer, -1.0, 1.0).astype(jnp.float32)
+
+
+def _rescaled(scales: Scales, ratio: jax.Array, format: Format) -> Scales:
+    scale = exact.multiply(scale_value(scales.scale, format), ratio)
+    scale = jnp.copysign(representable(jnp.abs(scale), format), scale)
+    return scales._replace(scale=store_scale(scale, format))
+
+
+def _centered_on(middle: jax.Array, scales: Scales, nudge: jax.Array, format: Format) -> Scales:
+    """With one of the two zero points that put `middle` nearest to the middle of the codes."""
+    element = element_of(format)
+    steps = exact.divide(middle, total_scale(scales.scale, scales.tensor_scale, format))
+    ideal = (element.lowest + element.highest) / 2 + nudge - steps
+    zero_point = encode_integer(ideal, element.lowest, element.highest)
+    assert scales.zero_point is not None
+    return scales._replace(zero_point=zero_point.astype(scales.zero_point.dtype))
+
+
+def _neighbour(scales: Scales, move: jax.Array) -> Scales:
+    codes = jnp.clip(scales.scale.astype(jnp.int32) + move, 0, E8M0_NAN - 1)
+    return Scales(codes.astype(jnp.uint8))

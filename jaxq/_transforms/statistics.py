@@ -1,0 +1,72 @@
+"""What a calibration holds."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import jax
+
+from jaxq._numerics.blocks import Shape
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Statistics:
+    """What reached one weight. Each array starts with the weight's `stack` axes.
+
+    Attributes:
+        shape: The weight's shape.
+        axes: Its contracted axes, whose K entries are counted in row-major order.
+        stack: Its axes that tell separate matrices apart, as scanned layers or experts do.
+        count: The rows of activations that were seen.
+        minimum: The least value of each input, [K].
+        maximum: The greatest value of each input, [K].
+        second_moments: The mean product of each pair of inputs, [K, K].
+    """
+
+    shape: Shape
+    axes: Shape
+    stack: Shape
+    count: jax.Array
+    minimum: jax.Array
+    maximum: jax.Array
+    second_moments: jax.Array
+
+
+class Calibration(Mapping[str, Statistics]):
+    """The result of `calibrate`: a mapping from each weight's path to what reached it."""
+
+    def __init__(
+        self, statistics: dict[str, Statistics], fn: Callable[[Any, Any], Any], samples: list[Any]
+    ) -> None:
+        self._statistics = statistics
+        # For `plan`, which differentiates the model on the first few batches.
+        self._fn, self._samples = fn, samples
+
+    def __getitem__(self, path: str) -> Statistics:
+        return self._statistics[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._statistics)
+
+    def __len__(self) -> int:
+        return len(self._statistics)
+
+    def __repr__(self) -> str:
+        return f"<Calibration of {len(self)} weights>"
+
+
+def check_calibration(calibration: Any) -> None:
+    if calibration is not None and not isinstance(calibration, Calibration):
+        raise TypeError(
+            f"calibration must come from jaxq.calibrate, got {type(calibration).__name__}"
+        )
+
+
+def statistics_for(calibration: Calibration, path: str, shape: Shape) -> Statistics | None:
+    statistics = calibration.get(path)
+    if statistics is not None and statistics.shape != tuple(shape):
+        raise ValueError(
+            f"{path!r} has shape {tuple(shape)}, but {statistics.shape} in the calibration; "
+            "calibrate the model that you are quantizing"
+        )
+    return statistics

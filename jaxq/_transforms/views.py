@@ -1,0 +1,64 @@
+"""Follows a parameter's axes through the operations that only rearrange it."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jaxq._qarray.structure import axis_groups
+from jaxq._transforms import jaxprs
+from jaxq._transforms.jaxprs import Equation
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """A rearranged parameter: for each axis, the parameter's own axes that it is made of."""
+
+    leaf: int
+    axes: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def whole(cls, leaf: int, ndim: int) -> "View":
+        return cls(leaf, tuple((a,) for a in range(ndim)))
+
+    def select(self, axes: Sequence[int]) -> "View":
+        return View(self.leaf, tuple(self.axes[a] for a in axes))
+
+    def without(self, axes: Sequence[int]) -> "View":
+        return self.select([a for a in range(len(self.axes)) if a not in axes])
+
+    @property
+    def sources(self) -> tuple[int, ...]:
+        return tuple(sorted({a for group in self.axes for a in group}))
+
+
+Views = list[View | None]
+
+_SAME_AXES = {
+    *("convert_element_type", "copy", "name", "stop_gradient", "sharding_constraint", "reshard"),
+    *("slice", "dynamic_slice", "split", "rev"),
+}
+
+
+def rearrange(eqn: Equation, view: View | None) -> Views:
+    """A view for each result of an operation on `view`, or none if it does more than that."""
+    name, params = eqn.primitive.name, eqn.params
+    if view is None:
+        return []
+    if name in _SAME_AXES:
+        return [view] * len(eqn.outvars)
+    if name == "transpose":
+        return [view.select(params["permutation"])]
+    if name == "unstack":
+        return [view.without([params["axis"]])] * len(eqn.outvars)
+    if name == "broadcast_in_dim":
+        placed = dict(zip(params["broadcast_dimensions"], view.axes, strict=True))
+    elif name == "gather" and len(view.axes) > 2:  # choosing among experts
+        numbers = params["dimension_numbers"]
+        kept = view.without((*numbers.collapsed_slice_dims, *numbers.operand_batching_dims))
+        placed = dict(zip(numbers.offset_dims, kept.axes, strict=True))
+    elif name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
+        old, new = jaxprs.operand_of(eqn).shape, jaxprs.result_of(eqn).shape
+        groups = axis_groups(old, new) if 0 not in old else ()
+        placed = {a: view.select(source).sources for source, target in groups for a in target}
+    else:
+        return []
+    return [View(view.leaf, tuple(placed.get(a, ()) for a in range(jaxprs.result_of(eqn).ndim)))]
