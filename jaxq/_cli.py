@@ -17,13 +17,13 @@ from rich import progress
 from rich.console import Console
 
 from jaxq._checkpoints import convert as conversion
-from jaxq._checkpoints.hub import local_path
-from jaxq._checkpoints.plan import Plan, unboxed
-from jaxq._checkpoints.source import open_checkpoint, refuse_bare_leaves
+from jaxq._checkpoints.hub import open_named
+from jaxq._checkpoints.plan import Plan, quantizes, unboxed
+from jaxq._checkpoints.source import refuse_bare_leaves
 from jaxq._checkpoints.tensor import nbytes_of
 from jaxq._formats.format import Format
 from jaxq._qarray.qarray import QArray
-from jaxq._report import Report, measure_powers, report, summarize
+from jaxq._report import estimate_powers, measure_powers, report, summarize
 from jaxq._transforms.paths import Leaf
 from jaxq._transforms.rules import Rule
 
@@ -37,6 +37,7 @@ Source = Annotated[
     ),
 ]
 
+_MOST_VALUES_MEASURED = 1 << 25
 _WIDE_FLOATS = {
     **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
     **{f"{kind}{n}": f"float{n}" for kind in ("float", "fp", "f") for n in (16, 32, 64)},
@@ -86,7 +87,7 @@ def convert(
             rules.append(Format.parse(format))
         target = conversion.Target(destination, to.value, force)
         plan = conversion.plan_conversion(
-            conversion.open_source(source, target),
+            conversion.open_source(source, target, headers_only=dry_run),
             target,
             rules,
             float_dtype=None if float_dtype is None else np.dtype(float_dtype),
@@ -107,7 +108,7 @@ def convert(
 def inspect(source: Source) -> None:
     """List a checkpoint's tensors, formats and sizes, without reading the weights."""
     with _errors_as_one_line():
-        checkpoint = open_checkpoint(local_path(source))
+        checkpoint = open_named(source, headers_only=True)
         refuse_bare_leaves(checkpoint, source)
         typer.echo(report(unboxed(checkpoint.tree)))
 
@@ -125,6 +126,8 @@ class _Watcher:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._total = plan, nbytes_of(plan.source.tree)
         self._powers: dict[tuple[str, ...], np.ndarray] = {}
+        sizes = (step.leaf.value.size for step in plan.steps if quantizes(step))
+        self._samples = sum(sizes) > _MOST_VALUES_MEASURED
         self._bar = progress.Progress(
             *progress.Progress.get_default_columns(),
             progress.DownloadColumn(),
@@ -134,7 +137,8 @@ class _Watcher:
         self._task = self._bar.add_task("Converting", total=self._total)
 
     def quantized(self, leaf: Leaf, q: QArray, original: jax.Array) -> None:
-        self._powers[leaf.keys] = measure_powers(q, original)
+        powers = estimate_powers if self._samples else measure_powers
+        self._powers[leaf.keys] = powers(q, original)
 
     def advanced(self, source_bytes: int) -> None:
         self._bar.advance(self._task, source_bytes)
@@ -147,12 +151,14 @@ class _Watcher:
             self._bar.update(self._task, completed=self._total)
         self._bar.console.print(self._bar)
 
-    def report(self, tree: Any) -> Report:
+    def report(self, tree: Any) -> str:
         plan = self._plan
         notes = {
             s.leaf.keys: f"from {s.leaf.value.format}" for s in plan.steps if plan.dequantizes(s)
         }
-        return summarize(unboxed(tree), self._powers, self._total, notes)
+        table = str(summarize(unboxed(tree), self._powers, self._total, notes))
+        sampled = self._samples and self._powers
+        return table + "\nSQNR is estimated from a sample of each tensor's rows." * bool(sampled)
 
 
 @contextlib.contextmanager
@@ -173,6 +179,7 @@ def _errors_as_one_line() -> Iterator[None]:
     except BrokenPipeError:  # as after `| head`, which Typer ends quietly
         raise
     except (ImportError, MemoryError, OSError, TypeError, ValueError) as error:
+        sys.unraisablehook = lambda _: None  # reads that Orbax abandoned would each complain
         # A name from a file may hold escape codes.
         text = "".join(
             c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(str(error).split())

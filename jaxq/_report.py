@@ -11,13 +11,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxq._formats.format import element_of
 from jaxq._ops.quantize import dequantize
-from jaxq._qarray.qarray import QArray
+from jaxq._qarray import structure
+from jaxq._qarray.qarray import QArray, relayout
 from jaxq._transforms.conventions import uses_by_convention
 from jaxq._transforms.paths import Leaf, flatten
 
 _HEADINGS = ("tensor", "shape", "format", "bytes", "bits/weight", "SQNR dB", "note")
 _NUMERIC = {"bytes", "bits/weight", "SQNR dB"}
+_SAMPLED_SHARE, _FEWEST_SAMPLED, _ENOUGH_RUNS = 1 / 64, 1 << 15, 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -200,6 +203,30 @@ def _original(leaf: Leaf, original: Any) -> Any:
             "pass the tree that was quantized"
         )
     return original
+
+
+def estimate_powers(q: QArray, original: Any) -> np.ndarray:
+    """From a random sample of rows, as measuring them all takes longer than quantizing them."""
+    runs = [length // structure.alignment(q, axis) for axis, length in enumerate(q.shape)]
+    axis = max(range(q.ndim), key=lambda a: min(runs[a], _ENOUGH_RUNS), default=0)
+    share = max(_SAMPLED_SHARE, _FEWEST_SAMPLED / max(q.size, 1))
+    if share >= 1 or runs[axis] < 2 or q._order is not None:
+        return measure_powers(q, original)
+    step, count = structure.alignment(q, axis), math.ceil(runs[axis] * share)
+    chosen = np.sort(np.random.default_rng(0).choice(runs[axis], count, replace=False))
+
+    def sample(x: Any, per_run: int) -> np.ndarray:  # in NumPy, so as to compile nothing more
+        indices = (chosen[:, None] * per_run + np.arange(per_run)).ravel()
+        return np.asarray(x) if x.shape[axis] == 1 else np.asarray(x).take(indices, axis)
+
+    is_packed = axis == structure.packed_axis(q)
+    grids = jax.tree.map(
+        lambda x: sample(x, step // q.block_shape[axis]), dataclasses.replace(q, _data=None)
+    )
+    data = sample(q._data, step * element_of(q.format).bits // 8 if is_packed else step)
+    part = dataclasses.replace(grids, _data=data)
+    part = relayout(part, spare_bits=0) if is_packed else part
+    return measure_powers(part, sample(original, step)) * q.size / part.size
 
 
 def measure_powers(q: QArray, original: Any) -> np.ndarray:

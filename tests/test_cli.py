@@ -9,6 +9,7 @@ from checkpoint_support import CONTAINERS, assert_refused, convert, edit_json, r
 from support import assert_same_bits, normal, sqnr_db
 
 import jaxq
+from jaxq import _cli
 from jaxq._checkpoints import tensor
 
 TENSORS = {
@@ -53,6 +54,17 @@ def test_the_report_and_the_progress():
     (line,) = (line for line in result.stdout.splitlines() if "c_attn.weight" in line)
     assert line.split()[5] == f"{sqnr_db(w, jaxq.quantize(w, 'int4', axis=0)):.1f}"
     assert "100%" in result.stderr
+
+
+def test_a_large_checkpoint_says_that_its_sqnr_is_estimated(monkeypatch):
+    assert "estimated" not in convert("in out --format int4")
+    monkeypatch.setattr(_cli, "_MOST_VALUES_MEASURED", 100)
+    assert "SQNR is estimated" in convert("in out --format int4 --force")
+
+
+def test_a_file_of_floats_ignores_a_strangers_config():
+    pathlib.Path("config.json").write_text("[1, 2] // not a model's")
+    assert_same_bits(jaxq.load("in"), TENSORS)
 
 
 def test_every_container_keeps_tensors_and_metadata():

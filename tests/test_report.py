@@ -4,6 +4,7 @@ import pytest
 from support import normal, sqnr_db
 
 import jaxq
+from jaxq._report import estimate_powers
 
 PARAMS = {
     "a": {"kernel": normal(64, 8), "bias": normal(8)},
@@ -39,6 +40,17 @@ def test_sqnr_at_any_magnitude(size):
     w = normal(8, 64) * np.float32(size)
     q = jaxq.quantize(w, "int8")
     assert jaxq.report(q, w).sqnr_db == pytest.approx(sqnr_db(w, q), abs=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("format", "shape", "axis"), [("int3-g32", (4099, 64), 0), ("int4", (2, 40_001), 1)]
+)
+def test_an_estimate_is_near_the_true_sqnr(format, shape, axis):
+    w = normal(*shape)
+    q = jaxq.quantize(w, format, axis=axis)
+    signal, error = estimate_powers(q, w)
+    assert 0 < abs(10 * np.log10(signal / error) - sqnr_db(w, q)) < 0.2
+    assert signal == pytest.approx(np.sum(w**2), rel=0.05)
 
 
 def test_exact_abstract_and_empty_trees():

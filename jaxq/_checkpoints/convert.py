@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import itertools
 import pathlib
 from collections.abc import Callable
 from typing import Any
@@ -11,10 +12,10 @@ import numpy as np
 from jaxq._checkpoints import manifest, writers
 from jaxq._checkpoints.containers import compressed_tensors_folder as export
 from jaxq._checkpoints.destination import check_destination
-from jaxq._checkpoints.hub import local_path
+from jaxq._checkpoints.hub import open_named
 from jaxq._checkpoints.layouts.select import refuse_loose_parts
 from jaxq._checkpoints.plan import Plan, has_format, make_plan
-from jaxq._checkpoints.source import open_checkpoint, refuse_bare_leaves
+from jaxq._checkpoints.source import refuse_bare_leaves
 from jaxq._checkpoints.stream import Observer, converted_tree
 from jaxq._checkpoints.tensor import Checkpoint
 from jaxq._transforms.rules import Rules
@@ -32,13 +33,14 @@ class Target:
 
     def check(self) -> None:
         is_export = self.to == COMPRESSED_TENSORS
-        marker = export.MARKER if is_export else writers.WRITERS[self.to].marker
+        marker = export.WEIGHTS_FILE if is_export else writers.WRITERS[self.to].marker
         check_destination(self.path, marker, replace=self.force)
 
 
 @dataclasses.dataclass(frozen=True)
 class Output:
-    """
+    """A conversion that is ready to run.
+
     Attributes:
         tree: The result, unread.
         nbytes: Gives its size on disk.
@@ -50,12 +52,13 @@ class Output:
     write: Callable[[], None]
 
 
-def open_source(source: str, target: Target) -> Checkpoint:
+def open_source(source: str, target: Target, *, headers_only: bool) -> Checkpoint:
     target.check()
     is_export = target.to == COMPRESSED_TENSORS
-    path = local_path(source, also=lambda name: is_export and export.is_carried(name))
-    checkpoint = open_checkpoint(path)
-    _check_apart(path, checkpoint, target.path)
+    checkpoint = open_named(
+        source, headers_only=headers_only, also=lambda name: is_export and export.is_carried(name)
+    )
+    _check_apart(checkpoint, target.path)
     refuse_bare_leaves(checkpoint, source)
     if checkpoint.published:
         refuse_loose_parts(checkpoint.tree, source)
@@ -108,19 +111,20 @@ def prepare(plan: Plan, target: Target, observer: Observer) -> Output:
     return Output(tree, lambda: writers.WRITERS[target.to].size(contents), write)
 
 
-def _check_apart(path: pathlib.Path, source: Checkpoint, destination: pathlib.Path) -> None:
-    places = {destination.resolve(), destination.parent.resolve() / destination.name}
-    for file in (path, *source.files):
-        if file.exists() and destination.exists() and destination.samefile(file):
-            raise ValueError(
-                f"{destination} is the source, which is never changed; name another file"
-            )
-        homes = {file.resolve(), file.parent.resolve() / file.name}
-        if any(home.is_relative_to(place) for home in homes for place in places):
-            raise ValueError(
-                f"{destination} would replace a part of the source; name another place"
-            )
-    if path.is_dir() and any(place.is_relative_to(path.resolve()) for place in places):
-        raise ValueError(
-            f"{destination} is inside the source, which is never changed; name a place outside it"
-        )
+def _check_apart(source: Checkpoint, destination: pathlib.Path) -> None:
+    def places(path: pathlib.Path) -> set[pathlib.Path]:
+        """Where a link is, and where it leads."""
+        entry = path.parent.resolve() / path.name if path.is_symlink() else path.resolve()
+        return {entry, path.resolve()}
+
+    for file in filter(pathlib.Path.exists, source.files):
+        pairs = list(itertools.product(places(file), places(destination)))
+        if destination.exists() and destination.samefile(file):
+            problem = "is the source"
+        elif any(old.is_relative_to(new) for old, new in pairs):
+            problem = "holds a part of the source"
+        elif any(new.is_relative_to(old) for old, new in pairs):
+            problem = "is inside the source"
+        else:
+            continue
+        raise ValueError(f"{destination} {problem}, which is never changed; name another place")

@@ -195,7 +195,7 @@ def _build(node: Any, tensors: Tensors, depth: int) -> Any:
         case {"array": name} if len(node) == 1:
             return tensors.pop(name)
         case {"key": name, "impl": str(impl)}:
-            return jax.random.wrap_key_data(tensors.pop(name).read(), impl=impl)
+            return jax.random.wrap_key_data(jnp.array(tensors.pop(name).read()), impl=impl)
         case {"value": None | bool() | int() | float() | str() as value}:
             return value
     raise ValueError(f"unknown node {str(node)[:80]}")

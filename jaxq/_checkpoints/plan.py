@@ -17,7 +17,8 @@ from jaxq._transforms.rules import Rules
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """
+    """What is to become of a checkpoint.
+
     Attributes:
         source: With only the leaves that are kept.
         structure: Of its tree.

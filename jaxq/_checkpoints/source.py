@@ -1,5 +1,6 @@
 """Recognises a checkpoint by its content, and opens it without reading the weights."""
 
+import dataclasses
 import os
 import pathlib
 import re
@@ -15,17 +16,28 @@ from jaxq._checkpoints.tensor import Checkpoint
 from jaxq._transforms.paths import flatten
 
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt")
-_STEP = re.compile(r"(?:.*_)?(\d+)")
+_STEP = re.compile(r"(.*_)?(\d+)")
 _SHARD = re.compile(r"-\d+-of-0*([2-9]|[1-9]\d+)\.safetensors$")
 
 
 def open_checkpoint(path: pathlib.Path) -> Checkpoint:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist; name a file, a folder or hf://OWNER/MODEL")
-    if path.is_dir():
-        return _open_folder(path)
+    checkpoint = _open_folder(path) if path.is_dir() else _open_file(path, alone=True)
+    return dataclasses.replace(checkpoint, files=(path, *checkpoint.files))
+
+
+def open_model(path: pathlib.Path) -> Checkpoint:
+    """From the file that `choose_weights` named."""
+    checkpoint = _open_file(path, alone=False)
+    if checkpoint.published:
+        refuse_loose_parts(checkpoint.tree, path)
+    return checkpoint
+
+
+def _open_file(path: pathlib.Path, *, alone: bool) -> Checkpoint:
     if not path.is_file():
-        raise ValueError(f"{path} is a device or a pipe; name a file or a folder")
+        raise ValueError(f"{path} is not a file, but a broken link, a device or the like")
     if path.name.endswith(INDEX_SUFFIX):
         return model_folder.read_index(path)
     with path.open("rb") as file:
@@ -37,7 +49,7 @@ def open_checkpoint(path: pathlib.Path) -> Checkpoint:
         # A safetensors file starts with the length of its header, whose high bytes are zero.
         if msgpack_file.is_msgpack(start) and (start[4:8] != bytes(4) or len(start) < 8):
             return msgpack_file.read(path)
-    return model_folder.read_file(path)
+    return model_folder.read_file(path, alone=alone)
 
 
 def _open_folder(folder: pathlib.Path) -> Checkpoint:
@@ -45,10 +57,7 @@ def _open_folder(folder: pathlib.Path) -> Checkpoint:
         return orbax_folder.read(folder)
     names = os.listdir(folder)
     if name := choose_weights(names, folder):
-        checkpoint = open_checkpoint(folder / name)
-        if checkpoint.published:
-            refuse_loose_parts(checkpoint.tree, folder)
-        return checkpoint
+        return open_model(folder / name)
     if name := latest_step(n for n in names if _could_be_step(folder / n)):
         step = folder / name
         return orbax_folder.read(step) if step.is_dir() else open_checkpoint(step)
@@ -78,8 +87,11 @@ def choose_weights(names: Collection[str], folder: object) -> str | None:
 
 
 def latest_step(names: Iterable[str]) -> str | None:
-    steps = [(int(match[1]), name) for name in names if (match := _STEP.fullmatch(name))]
-    return max(steps)[1] if steps else None
+    steps = [match for name in names if (match := _STEP.fullmatch(name))]
+    if len({step[1] for step in steps}) > 1:
+        listed = ", ".join(sorted(step[0] for step in steps)[:30])
+        raise ValueError(f"the steps {listed} are not one series; name one of them")
+    return max(steps, key=lambda step: int(step[2]))[0] if steps else None
 
 
 def no_weights(names: Collection[str], folder: object) -> Exception:

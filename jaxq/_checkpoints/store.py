@@ -7,8 +7,8 @@ from typing import Any
 import jax
 
 from jaxq._checkpoints import manifest, writers
-from jaxq._checkpoints.hub import local_path
-from jaxq._checkpoints.source import open_checkpoint, refuse_bare_leaves
+from jaxq._checkpoints.hub import open_named
+from jaxq._checkpoints.source import refuse_bare_leaves
 from jaxq._checkpoints.template import restore_like, to_device
 
 
@@ -53,7 +53,7 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
         ValueError: The checkpoint is damaged, unsupported or from a newer jaxq, or `like` differs
             from it in a path, a shape, a dtype or a format.
     """
-    checkpoint = open_checkpoint(local_path(os.fspath(path)))
+    checkpoint = open_named(os.fspath(path))
     if like is None:
         refuse_bare_leaves(checkpoint, path)
     try:

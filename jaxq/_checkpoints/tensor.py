@@ -23,7 +23,8 @@ _XLA_ALIGNMENT = 64
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tensor:
-    """
+    """An array that has not been read yet.
+
     Attributes:
         read: Gives the whole array, which does not depend on any file.
         open_slices: Gives something to index, if a part can be read without the rest.
@@ -75,11 +76,12 @@ Tensors = dict[str, Tensor]
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """
+    """An opened source.
+
     Attributes:
         tree: Dicts, lists and tuples of Tensors, QArrays of Tensors, PRNG keys and plain values.
         metadata: What the source says besides, as JSON values.
-        files: The files that it is read from, unless it has a folder to itself.
+        files: The files and folders that it is read from.
         folder: Where a model's config and tokenizer would be.
         published: Whether another library made its QArrays, which then have no dtype of their own.
     """
@@ -148,7 +150,7 @@ def raw_bytes(x: np.ndarray) -> memoryview:
 
 def deferred(abstract: Any, compute: Callable[[], Any]) -> Any:
     """Tensors for the leaves of one result. Each is let go once it has been read."""
-    leaves, structure = jax.tree.flatten(abstract)
+    structure: Any = jax.tree.structure(abstract)
     unread: dict[int, Any] = {}
 
     def tensor(index: int, leaf: Any) -> Tensor:
@@ -159,7 +161,7 @@ def deferred(abstract: Any, compute: Callable[[], Any]) -> Any:
 
         return Tensor(tuple(leaf.shape), np.dtype(leaf.dtype), read)
 
-    return structure.unflatten(tensor(*item) for item in enumerate(leaves))
+    return structure.unflatten(tensor(*item) for item in enumerate(jax.tree.leaves(abstract)))
 
 
 def abstract(tree: Any) -> Any:

@@ -1,6 +1,7 @@
 """Writing a Hugging Face folder in the layouts of the compressed-tensors library.
 
-No activation is quantized. Each format gets the layout for which vLLM has a weight-only kernel.
+The config quantizes no activations, so integers are always `pack-quantized`: vLLM takes
+`int-quantized` only together with 8-bit activations.
 """
 
 import collections
@@ -21,10 +22,10 @@ from jaxq._checkpoints.containers import safetensors_file
 from jaxq._checkpoints.destination import drafting
 from jaxq._checkpoints.layouts import bits
 from jaxq._checkpoints.layouts.compressed_tensors import reciprocal
-from jaxq._checkpoints.layouts.select import CONFIG_FILES, CONFIG_KEYS
+from jaxq._checkpoints.layouts.select import CONFIG_FILES, config_places
 from jaxq._checkpoints.layouts.weights import E4M3, FLOATS
 from jaxq._checkpoints.limits import read_json
-from jaxq._checkpoints.plan import Plan, quantizes
+from jaxq._checkpoints.plan import Plan, has_format, quantizes
 from jaxq._checkpoints.tensor import Checkpoint, Tensor, Tensors, in_memory
 from jaxq._formats.format import Format, element_of
 from jaxq._numerics import blocks
@@ -33,7 +34,7 @@ from jaxq._qarray.qarray import QArray
 from jaxq._transforms.conventions import Role
 from jaxq._transforms.quantize_tree import Step
 
-MARKER = "config.json"
+CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
 
 _CARRIED = re.compile(r"(?i).*\.(json|txt|model|tiktoken|jinja|py|md|spm|vocab)|licen[cs]e|notice")
 _ACTIVATION_SCALES = (".input_scale", ".input_global_scale", ".input_zero_point")
@@ -64,7 +65,7 @@ def exportable(source: Checkpoint, name: str) -> Checkpoint:
     is_flat = isinstance(tree, dict) and all(
         isinstance(key, str) and isinstance(x, Tensor | QArray) for key, x in tree.items()
     )
-    if not is_flat or folder is None or not (folder / MARKER).is_file():
+    if not is_flat or folder is None or not (folder / CONFIG_FILE).is_file():
         raise ValueError(
             f"--to compressed-tensors needs a Hugging Face model, and {name} is not safetensors "
             "weights with their config.json beside them"
@@ -94,6 +95,11 @@ def adapted(plan: Plan) -> Plan:
                 "weight of one; leave it in floats"
             )
         steps.append(step)
+    if any(map(quantizes, plan.steps)) and not any(map(has_format, steps)):
+        raise ValueError(
+            "--to compressed-tensors quantizes only Linear layers, with [out, in] weights, and "
+            "this model has none to quantize"
+        )
     return dataclasses.replace(plan, steps=_with_shared_scales(steps))
 
 
@@ -145,12 +151,12 @@ class ModelFolder:
         return safetensors_file.file_size(self.tensors, self.metadata) + others
 
     def write(self, path: pathlib.Path, *, replace: bool) -> None:
-        with drafting(path, MARKER, replace=replace) as draft:
+        with drafting(path, WEIGHTS_FILE, replace=replace) as draft:
             draft.mkdir()
             for file in self.carried:
                 shutil.copyfile(file, draft / file.name)
-            (draft / MARKER).write_bytes(self.config)
-            safetensors_file.write_tensors(draft / "model.safetensors", self.tensors, self.metadata)
+            (draft / CONFIG_FILE).write_bytes(self.config)
+            safetensors_file.write_tensors(draft / WEIGHTS_FILE, self.tensors, self.metadata)
 
 
 def model_folder(tree: dict[str, Any], source: Checkpoint) -> ModelFolder:
@@ -171,12 +177,11 @@ def model_folder(tree: dict[str, Any], source: Checkpoint) -> ModelFolder:
         for name, x in tree.items()
         if isinstance(x, Tensor) and _is_matrix(name, x)
     }
-    if "lm_head.weight" not in tree:  # a Linear layer that shares the embedding's weight
+    if not isinstance(tree.get("lm_head.weight"), QArray):  # if tied, it has no tensor of its own
         in_floats.add("lm_head")
-    config = read_json(source.folder / MARKER)
-    for level in (config, config.get("text_config")):
-        for key in CONFIG_KEYS if isinstance(level, dict) else ():
-            level.pop(key, None)
+    config = read_json(source.folder / CONFIG_FILE)
+    for level, key in config_places(config):
+        del level[key]
     config["quantization_config"] = _config(modules, sorted(in_floats))
     return ModelFolder(
         tensors,

@@ -2,21 +2,29 @@
 
 import pathlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from jaxq._checkpoints import manifest
 from jaxq._checkpoints.containers.safetensors_file import read_tensors
-from jaxq._checkpoints.layouts.select import CONFIG_FILES, join_weights
+from jaxq._checkpoints.layouts.select import CONFIG_FILES, join_weights, might_be_quantized
 from jaxq._checkpoints.limits import read_json
 from jaxq._checkpoints.tensor import Checkpoint, Tensors
 
 INDEX_SUFFIX = ".safetensors.index.json"
 
 
-def read_file(path: pathlib.Path) -> Checkpoint:
-    tensors, metadata = read_tensors(path)
+Reader = Callable[[pathlib.Path], tuple[Tensors, dict[str, str]]]
+
+
+def read_file(
+    path: pathlib.Path, read: Reader = read_tensors, *, alone: bool = False
+) -> Checkpoint:
+    """A file that is named `alone` may have nothing to do with the config beside it."""
+    tensors, metadata = read(path)
     if not manifest.is_described(metadata):
+        if alone and not might_be_quantized(tensors):
+            return Checkpoint(tensors, metadata, (path,), path.parent)
         return _published(tensors, metadata, path, [path])
     try:
         tree = manifest.from_tensors(tensors, manifest.read_description(metadata))
@@ -25,17 +33,14 @@ def read_file(path: pathlib.Path) -> Checkpoint:
     return Checkpoint(tree, manifest.users_metadata(metadata), (path,), path.parent)
 
 
-def read_index(index: pathlib.Path) -> Checkpoint:
+def read_index(index: pathlib.Path, read: Reader = read_tensors) -> Checkpoint:
     places = shards_by_tensor(index)
     shards = {name: index.parent / name for name in sorted({*places.values()})}
-    for shard in shards.values():
-        if not shard.is_file():
-            raise FileNotFoundError(f"{shard} is missing, though {index.name} lists it")
     tensors: Tensors = {}
     metadata: dict[str, Any] = {}
-    found = {}
+    found: dict[str, str] = {}
     for name, shard in shards.items():
-        held, notes = read_tensors(shard)
+        held, notes = read(shard)
         if manifest.is_described(notes):
             raise ValueError(f"{shard} is a whole jaxq file, not a shard; name it directly")
         if twice := held.keys() & tensors.keys():

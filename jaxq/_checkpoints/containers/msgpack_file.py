@@ -88,7 +88,7 @@ def _with_qarrays(node: Any) -> Any:
 
 class _Reader:
     def __init__(self, path: pathlib.Path, file: BinaryIO) -> None:
-        import msgpack
+        import msgpack  # type: ignore[import-untyped]
 
         self.path, self.file, self.size = path, file, path.stat().st_size
         self.unpack = msgpack.unpackb

@@ -7,10 +7,12 @@ of `restore` for each would take time quadratic in their number.
 import contextlib
 import dataclasses
 import pathlib
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxq._checkpoints import manifest, nesting
@@ -21,7 +23,9 @@ from jaxq._qarray.qarray import LEAF_NAMES
 
 TREE_FILE, STEP_FILE = "_METADATA", "_CHECKPOINT_METADATA"
 EMPTY_KEY = "jaxq.empty"
-DRAFT_MARK = ".orbax-checkpoint-tmp"
+
+_UNFINISHED = re.compile(r"\.orbax-checkpoint-tmp|\.partial_save$")
+_EMPTY_TYPES = ("None", "Dict", "List", "Tuple", "NamedTuple")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +44,7 @@ def is_orbax(folder: pathlib.Path) -> bool:
 
 def read(folder: pathlib.Path) -> Checkpoint:
     """One pytree item is the tree. Several make a dict, and JSON items join the metadata."""
-    if DRAFT_MARK in folder.resolve().name:
+    if _UNFINISHED.search(folder.resolve().name):
         raise ValueError(f"{folder} is an Orbax save that never finished; use an earlier step")
     step = read_json(folder / STEP_FILE) if (folder / STEP_FILE).exists() else {}
     metadata, handlers = _custom_metadata(step), step.get("item_handlers")
@@ -57,15 +61,31 @@ def read(folder: pathlib.Path) -> Checkpoint:
         if is_orbax(item) or "PyTree" in handler or "Standard" in handler:
             trees[name], own = _read_item(item)
             metadata |= own
-        elif (file := item / "metadata").is_file():  # as Orbax names a JSON item's file
-            check_header_size(file)
-            metadata[name] = file.read_bytes().decode(errors="backslashreplace")
+        else:
+            metadata |= _texts(item)
     if not trees:
         raise FileNotFoundError(
-            f"{folder} has no {TREE_FILE} file, so it is incomplete, holds no pytree, or is from "
-            "before Orbax 0.4; restore it with Orbax and save it again"
+            f"{folder} has no {TREE_FILE} file, so it is incomplete, holds no pytree, or is "
+            "very old; restore it with the Orbax that wrote it, and save it with a newer one"
         )
     return Checkpoint(trees if len(trees) > 1 else next(iter(trees.values())), metadata)
+
+
+def _texts(item: pathlib.Path) -> dict[str, str]:
+    texts = {}
+    for file in sorted(item.rglob("*")):
+        if file.is_file() and file.name != "commit_success.txt":
+            check_header_size(file)
+            # Orbax calls a JSON item's one file "metadata".
+            key = file.relative_to(item.parent).as_posix().removesuffix("/metadata")
+            try:
+                texts[key] = file.read_bytes().decode()
+            except UnicodeDecodeError:
+                raise ValueError(
+                    f"the item {item} is neither a pytree nor text; name the folder of the item "
+                    "that holds the weights"
+                ) from None
+    return texts
 
 
 def _custom_metadata(settings: dict[str, Any]) -> dict[str, Any]:
@@ -94,8 +114,8 @@ def _read_item(folder: pathlib.Path) -> tuple[Any, dict[str, Any]]:
 
 def _read_tree(folder: pathlib.Path, settings: dict[str, Any], *, native: bool) -> Any:
     """With `native`, PRNG keys and plain values are read, as no description has them."""
-    import orbax.checkpoint as ocp
-    from etils import epath
+    import orbax.checkpoint as ocp  # type: ignore[import-untyped]
+    from etils import epath  # type: ignore[import-untyped]
 
     with _as_damage("its list of arrays"):
         for entry in settings["tree_metadata"].values():
@@ -104,6 +124,9 @@ def _read_tree(folder: pathlib.Path, settings: dict[str, Any], *, native: bool) 
                 raise ValueError(f"trees may nest at most {MAX_DEPTH} deep")
             if ".." in (name := ".".join(keys)).split("/") or name.startswith("/"):
                 raise ValueError(f"the name {name!r} points outside the folder")
+            kind = entry["value_metadata"]
+            if kind["skip_deserialize"] and kind["value_type"] not in _EMPTY_TYPES:
+                raise ValueError(f"{name!r} is in the aggregated form of old releases")
         sides = [*folder.glob("array_metadatas/process_*"), *folder.glob("_s[ht]*")]
         side = {file.name: read_json(file) for file in sides}
         key_impls = {
@@ -135,7 +158,7 @@ def _read_tree(folder: pathlib.Path, settings: dict[str, Any], *, native: bool) 
             is_python = x.dtype in (bool, np.int64, np.float64)
             return None if not native else x.read().item() if is_python else x
         if native and about.name in key_impls:
-            return jax.random.wrap_key_data(x.read(), impl=key_impls[about.name])
+            return jax.random.wrap_key_data(jnp.array(x.read()), impl=key_impls[about.name])
         return x
 
     with _as_damage("its list of arrays"):

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
+import orbax.checkpoint as ocp  # type: ignore[import-untyped]
 
 from jaxq._checkpoints import manifest, nesting
 from jaxq._checkpoints.containers.orbax_folder import EMPTY_KEY, brief

@@ -5,11 +5,11 @@ tensors that are all in memory at once, so the bytes are read and written here.
 """
 
 import json
-import math
 import pathlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import safetensors
 
 from jaxq._checkpoints.dtype_tags import DTYPES, TAGS
@@ -23,6 +23,8 @@ def is_safetensors(start: bytes) -> bool:
 
 def read_tensors(path: pathlib.Path) -> tuple[Tensors, dict[str, str]]:
     """The library guarantees that the tensors follow each other up to the end of the file."""
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is missing; copy or download the checkpoint again")
     with path.open("rb") as file:
         start = file.read(32)
     length = int.from_bytes(start[:8], "little")
@@ -46,11 +48,15 @@ def read_tensors(path: pathlib.Path) -> tuple[Tensors, dict[str, str]]:
 
     offset, tensors = 8 + length, {}
     for name, (tag, shape) in headers.items():
-        if tag not in DTYPES:
-            raise ValueError(f"{path}: tensor {name!r} has the unsupported dtype {tag}")
-        tensors[name] = in_file(path, offset, tuple(shape), DTYPES[tag])
-        offset += math.prod(shape) * DTYPES[tag].itemsize
+        tensors[name] = in_file(path, offset, tuple(shape), dtype_of(tag, name, path))
+        offset += tensors[name].nbytes
     return tensors, dict(sorted(metadata.items()))
+
+
+def dtype_of(tag: str, name: str, path: pathlib.Path) -> np.dtype:
+    if tag not in DTYPES:
+        raise ValueError(f"{path}: tensor {name!r} has the unsupported dtype {tag}")
+    return DTYPES[tag]
 
 
 def write_tensors(path: pathlib.Path, tensors: Tensors, metadata: Mapping[str, Any]) -> None:

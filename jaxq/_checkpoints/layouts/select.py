@@ -5,10 +5,13 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from jaxq._checkpoints.layouts import awq, compressed_tensors, fp8, gpt_oss, gptq, modelopt
 from jaxq._checkpoints.layouts.weights import Config, setting
 from jaxq._checkpoints.limits import read_json
 from jaxq._checkpoints.tensor import Tensor, Tensors
+from jaxq._qarray.parts import WIDE_FLOATS
 from jaxq._qarray.qarray import QArray
 
 _LAYOUTS: dict[str, Callable[[Tensors, Config], dict[str, QArray]]] = {
@@ -26,9 +29,12 @@ OWN_FILES = {
     "quant_config.json": "awq",
 }
 CONFIG_FILES = ("config.json", *OWN_FILES)
-CONFIG_KEYS = ("quantization_config", "compression_config")
+_CONFIG_KEYS = ("quantization_config", "compression_config")
 
-_PART = re.compile(r"(\.qweight|\.qzeros|weight_packed|weight_(global_)?scale(_2)?|_scale_inv)$")
+_PART = re.compile(
+    r"(\.qweight|\.qzeros|weight_packed|(?P<scale>_scale_inv|(?<=weight)_(global_)?scale(_2)?))$"
+)
+_PLAIN = (*WIDE_FLOATS, "int64", "bool")  # no layout keeps codes in these
 
 
 def join_weights(tensors: Tensors, path: pathlib.Path) -> dict[str, Any]:
@@ -60,20 +66,32 @@ def refuse_loose_parts(tree: Mapping[str, Any], path: object) -> None:
             )
 
 
+def might_be_quantized(tensors: Tensors) -> bool:
+    return any(x.ndim > 1 and x.dtype.name not in _PLAIN for x in tensors.values())
+
+
 def _is_part(name: str, tensors: Mapping[str, Any]) -> bool:
-    is_blocks = name.endswith("blocks") and name.removesuffix("blocks") + "scales" in tensors
-    return is_blocks or bool(_PART.search(name))
+    if name.endswith("blocks"):
+        return tensors[name].dtype == np.uint8 and name.removesuffix("blocks") + "scales" in tensors
+    if not (match := _PART.search(name)):
+        return False
+    codes = tensors.get(name[: match.start()] if match["scale"] else name)
+    return codes is None or codes.dtype.name not in _PLAIN
+
+
+def config_places(model: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+    """Each object in a config.json that has quantization settings, and their key."""
+    levels = [x for x in (model, model.get("text_config")) if isinstance(x, dict)]
+    return [(level, key) for level in levels for key in _CONFIG_KEYS if key in level]
 
 
 def _find_config(folder: pathlib.Path) -> tuple[pathlib.Path, Config] | None:
     if (file := folder / "config.json").exists() or file.is_symlink():
-        model = read_json(file)
-        for level in (model, model.get("text_config")):
-            for key in CONFIG_KEYS if isinstance(level, dict) else ():
-                if config := level.get(key):
-                    if not isinstance(config, dict):
-                        raise ValueError(f"{file}: {key} must be an object, not {config!r:.80}")
-                    return file, _completed(config, folder)
+        for level, key in config_places(read_json(file)):
+            if config := level[key]:
+                if not isinstance(config, dict):
+                    raise ValueError(f"{file}: {key} must be an object, not {config!r:.80}")
+                return file, _completed(config, folder)
     for name in OWN_FILES:
         if (folder / name).exists():
             return folder / name, _completed({}, folder)
