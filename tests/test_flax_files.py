@@ -69,10 +69,13 @@ def test_a_train_state(state, to):
 
 
 @pytest.mark.parametrize("options", [{"use_ocdbt": False}, {"use_zarr3": True}], ids=str)
-def test_orbax_storage_options_values_and_metadata(options):
+def test_orbax_storage_options_values_and_metadata(options, caplog):
     tree = {"w": normal(4, 4).astype("bfloat16"), "more": [3, 0.5, "größe", None, {}, np.arange(2)]}
     orbax_save("in", tree, **options)
-    assert_same_bits(jaxq.load("in/"), tree)
+    caplog.clear()
+    with caplog.at_level("WARNING", "absl"):
+        assert_same_bits(jaxq.load("in/"), tree)
+    assert not caplog.records
     convert("in out --to orbax")
     with ocp.StandardCheckpointer() as checkpointer:
         metadata = checkpointer.metadata(pathlib.Path("out").absolute())
@@ -85,6 +88,7 @@ def test_a_managers_latest_step():
             items = {
                 "params": ocp.args.StandardSave(jax.tree.map(lambda x, n=step: x * n, PARAMS)),
                 "optimizer": ocp.args.StandardSave({"mu": PARAMS}),
+                "rng": ocp.args.JaxRandomKeySave(jax.random.key(step)),
                 "notes": ocp.args.JsonSave({"lr": 0.5}),
             }
             manager.save(step, args=ocp.args.Composite(**items))

@@ -61,6 +61,10 @@ def read(folder: pathlib.Path) -> Checkpoint:
         if is_orbax(item) or "PyTree" in handler or "Standard" in handler:
             trees[name], own = _read_item(item)
             metadata |= own
+        elif any(item.glob(f"*/{TREE_FILE}")):  # an item made of items, as a PRNG key is
+            inner = read(item)
+            trees[name] = inner.tree
+            metadata |= {f"{name}/{key}": value for key, value in inner.metadata.items()}
         else:
             metadata |= _texts(item)
     if not trees:
@@ -143,7 +147,10 @@ def _read_tree(folder: pathlib.Path, settings: dict[str, Any], *, native: bool) 
         if isinstance(about, ocp.metadata.StringMetadata):
             return side["_strings.json"][about.name]
         info = ocp.type_handlers.ParamInfo(
-            name=about.name, parent_dir=directory, use_zarr3=settings.get("use_zarr3")
+            name=about.name,
+            parent_dir=directory,
+            use_zarr3=settings.get("use_zarr3"),
+            ts_context=context,
         )
         spec = ocp.type_handlers.get_json_tspec_read(
             info,

@@ -154,7 +154,7 @@ def _refuse_padded_words(words: Tensor | None, shape: Shape, width: int, version
     if 32 % width == 0 or padded == 1 or words is None or words.shape != (shape[0], padded):
         return
     release = [int(n) for n in re.findall(r"\d{1,9}", str(version))[:2]]
-    if padded != bits.word_count(shape[1], width) or release < [0, 21]:
+    if padded != bits.word_count(shape[1], width) or [0] <= release < [0, 21]:
         raise ValueError(
             f"{width}-bit codes padded to whole words, as older releases wrote them, are not "
             "supported; compress the model again with a current compressed-tensors"
