@@ -35,6 +35,15 @@ for name in saver.metadata(sys.argv[1]).item_metadata.tree:
     jax.device_put(saver.restore(sys.argv[1], args=args)[name]).block_until_ready()
 """,
 }
+# This only passes the bytes through one buffer, and imports nothing.
+RAW_READER = """
+import pathlib, sys
+path, buffer = pathlib.Path(sys.argv[1]), bytearray(1 << 25)
+for name in [path] if path.is_file() else filter(pathlib.Path.is_file, path.rglob("*")):
+    with name.open("rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
+"""
 
 
 def write_source(path, container, count, shape, dtype):
@@ -88,6 +97,7 @@ def main(
                 write_source(source, container, count, (rows, columns), dtype)
                 options = ["--format", format, "--to", to, "--force"]
                 commands = {
+                    "raw": ["-c", RAW_READER, source],
                     "read": ["-c", READERS[container], source],
                     "convert": ["-m", "jaxq", "convert", source, out, *options],
                 }
@@ -97,13 +107,16 @@ def main(
                         if not cached:
                             evict(source)
                         results[name].append(run(*command))
-            read, convert = (statistics.median(s for s, _ in results[name]) for name in commands)
+            raw, read, convert = (
+                statistics.median(s for s, _ in results[name]) for name in commands
+            )
             peak, pace = max(gb for _, gb in results["convert"]), convert / count
             first_pace = first_pace or pace
             table.append(
                 (
                     container,
                     count * tensor_gb,
+                    raw,
                     read,
                     convert,
                     against(read / convert, at_least=0.5),
@@ -111,7 +124,16 @@ def main(
                     against(peak, at_most=round(1 + 3 * tensor_gb, 2), unit=" GB"),
                 )
             )
-    headings = ("source", "GB", "read s", "convert s", "speed / read", "s per GB / small", "peak")
+    headings = (
+        "source",
+        "GB",
+        "raw s",
+        "read s",
+        "convert s",
+        "speed / read",
+        "s/GB / small",
+        "peak",
+    )
     where = "cached" if cached else "from disk"
     print_table(
         f"{rows} x {columns} {dtype} tensors, {where}, to {format} in {to}", headings, table

@@ -178,7 +178,7 @@ def _errors_as_one_line() -> Iterator[None]:
         yield
     except BrokenPipeError:  # as after `| head`, which Typer ends quietly
         raise
-    except (ImportError, MemoryError, OSError, TypeError, ValueError) as error:
+    except (ImportError, MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
         sys.unraisablehook = lambda _: None  # reads that Orbax abandoned would each complain
         # A name from a file may hold escape codes.
         text = "".join(

@@ -58,6 +58,8 @@ BAD_FILES = {
     "huge header": (struct.pack("<Q", 1 << 40) + b"{}", "past the limit of 100,000,000"),
     "deep header": (struct.pack("<Q", 9005) + b'{"a":' + b"[" * 9000, "not a valid safetensors"),
     "cut gguf": (GGUF[:-40], "in is not a valid GGUF file"),
+    "longer gguf": (GGUF + bytes(64), "64 bytes follow its last tensor"),
+    "one byte": (b"\x80", "cut short"),
     "newer gguf": (GGUF[:4] + b"\4" + GGUF[5:], "has version 4"),
     "long gguf array": (gguf_with(struct.pack("<IIQ", 9, 0, 1 << 60)), "2,000,000 values"),
     "cut gguf array": (gguf_with(struct.pack("<IIQ", 9, 0, 1 << 20)), "runs past its end"),
@@ -84,7 +86,7 @@ def test_a_bad_file(case):
 def test_gguf_tensors_that_overlap():
     record = GGUF.index(b"blk.1.ffn_up.weight") + len("blk.1.ffn_up.weight") + 4 + 16 + 4
     pathlib.Path("in").write_bytes(GGUF[:record] + bytes(8) + GGUF[record + 8 :])
-    assert_refused("inspect in", "overlaps another")
+    assert_refused("inspect in", "does not start where the last one ends")
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,8 @@ def test_a_quantized_tree_survives_a_users_own_saving(to):
     assert_same_bits(jaxq.load("in", like=abstract), tree)
     if to == "orbax":
         assert_refused("inspect in", "Orbax did not store its format")
+        save("state", serialization.to_state_dict(tree))
+        assert_same_bits(jaxq.load("state")["b"], tree["b"])
     else:
         assert_same_bits(jaxq.load("in")["b"], tree["b"])
 

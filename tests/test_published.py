@@ -251,6 +251,7 @@ def weights_of(config):
         ("ct-mxfp4", {"sparsity_config": {"format": "sparse-bitmask"}}, "'sparse-bitmask'"),
         ("ct-mxfp4", lambda c: weights_of(c).update(strategy="attn_head"), "strategy 'attn_head'"),
         ("ct-pack-int4-group", lambda c: weights_of(c).update(symmetric=False), "is missing"),
+        ("ct-pack-int4-group", lambda c: weights_of(c).update(actorder="group"), "g_idx' is miss"),
         ("ct-pack-int4-group-asym", lambda c: weights_of(c).update(symmetric=True), "is not zero"),
     ],
 )

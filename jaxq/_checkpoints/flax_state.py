@@ -57,7 +57,8 @@ class _RegisterOnImport:
     ) -> importlib.machinery.ModuleSpec | None:
         if name != _MODULE:
             return None
-        others = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        others = [finder for finder in later if hasattr(finder, "find_spec")]
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is not None:
             spec.loader = _RegisteringLoader(spec.loader)  # type: ignore[assignment]

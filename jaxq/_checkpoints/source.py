@@ -46,8 +46,7 @@ def _open_file(path: pathlib.Path, *, alone: bool) -> Checkpoint:
         return gguf_file.read(path)
     if not is_safetensors(start):
         refuse_lookalike(path, start)
-        # A safetensors file starts with the length of its header, whose high bytes are zero.
-        if msgpack_file.is_msgpack(start) and (start[4:8] != bytes(4) or len(start) < 8):
+        if msgpack_file.is_msgpack(start):
             return msgpack_file.read(path)
     return model_folder.read_file(path, alone=alone)
 

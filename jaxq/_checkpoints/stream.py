@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import gc
 import typing
 from collections.abc import Sequence
 from typing import Any
@@ -29,6 +30,7 @@ class Observer(typing.Protocol):
 
 def converted_tree(plan: Plan, observer: Observer, pool: concurrent.futures.Executor) -> Any:
     reader = _ReadAhead([step.leaf.value for step in plan.steps], pool)
+    planned: dict[Any, QArray] = {}
 
     def result(index: int) -> Any:
         step = plan.steps[index]
@@ -51,10 +53,13 @@ def converted_tree(plan: Plan, observer: Observer, pool: concurrent.futures.Exec
             observer.advanced(nbytes_of(x))
             return q
 
-        if has_format(step):
-            planned = planned_qarray(step)
         if quantizes(step):
-            return deferred(planned, quantize)
+            alike = (step.use, id(step.rule), x.shape, x.dtype) if leaf.is_array else index
+            if alike not in planned:
+                planned[alike] = planned_qarray(step)
+            return deferred(planned[alike], quantize)
+        if has_format(step):
+            step.apply()  # refuses a QArray in another format
         if plan.float_dtype is not None and plan.dequantizes(step):
             dtype = plan.float_dtype
             return Tensor(x.shape, dtype, lambda: _floats(leaf, copy(), dtype))
@@ -98,6 +103,7 @@ class _ReadAhead:
         self._ahead: dict[int, concurrent.futures.Future[Any]] = {}
 
     def read(self, index: int) -> Any:
+        gc.collect(0)  # JAX lets go of the NumPy arrays that it has finished with only then
         ahead, self._ahead = self._ahead.get(index), {}
         value = ahead.result() if ahead else read_all(self._leaves[index])
         for following in self._leaves[index + 1 : index + 2]:

@@ -62,11 +62,14 @@ def _read_part(path: pathlib.Path) -> tuple[dict[str, Any], dict[str, Any]]:
         with np.errstate(all="raise"):
             reader = gguf.GGUFReader(path)
         fields = {k: f.contents() for k, f in reader.fields.items() if not k.startswith("GGUF.")}
-        end = reader.data_offset
+        # As llama.cpp requires, only padding lies between tensors. That exposes a wrong size.
+        end, alignment = int(reader.data_offset), int(reader.alignment)
         for x in sorted(reader.tensors, key=lambda x: (x.data_offset, x.n_bytes)):
-            if x.data_offset < end or x.data_offset % int(reader.alignment):
-                raise ValueError(f"the tensor {x.name!r} overlaps another, or is not aligned")
-            end = x.data_offset + x.n_bytes
+            if x.data_offset != end:
+                raise ValueError(f"the tensor {x.name!r} does not start where the last one ends")
+            end += x.n_bytes + -x.n_bytes % alignment
+        if len(reader.data) > end:
+            raise ValueError(f"{len(reader.data) - end:,} bytes follow its last tensor")
     except (ArithmeticError, LookupError, TypeError, ValueError) as error:
         raise ValueError(
             f"{path} is not a valid GGUF file: it may be cut short or damaged ({error!s:.300})"

@@ -48,7 +48,11 @@ _NUMBER_BYTES = {0xCA: 4, 0xCB: 8, **{0xCC + n: 1 << n % 4 for n in range(8)}}
 
 
 def is_msgpack(start: bytes) -> bool:
-    return bool(start) and _FRAMES.get(start[0], ("",))[0] in ("map", "list", "ext")
+    """The length that a damaged safetensors file starts with could pass for a tiny tree."""
+    if len(start) <= 8:
+        return len(start) > 1 and _FRAMES.get(start[0], ("",))[0] == "map"
+    is_length = int.from_bytes(start[:8], "little") <= MAX_HEADER_BYTES
+    return not is_length and _FRAMES.get(start[0], ("",))[0] in ("map", "list", "ext")
 
 
 def read(path: pathlib.Path) -> Checkpoint:
@@ -215,11 +219,8 @@ def _pieces(contents: manifest.Contents) -> Iterator[bytes | Tensor]:
             yield packer.pack(node)
 
     state = nesting.skeleton(contents.description, state_dict=True)
-    if (
-        contents.metadata
-        or "dict" not in contents.description
-        or _loses(contents.description, state)
-    ):
+    is_dict = bool(contents.description.get("dict"))
+    if contents.metadata or not is_dict or _loses(contents.description, state):
         state = {METADATA_KEY: json.dumps(contents.all_metadata)} | state
     return pieces(state)
 

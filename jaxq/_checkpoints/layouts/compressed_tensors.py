@@ -93,7 +93,8 @@ def _take(tensors: Tensors, name: str, format: str, scheme: Config, config: Conf
     unused = tensors.pop(f"{name}_zero_point", None)
     if unused and unused.read().astype(np.float32).any():
         raise ValueError(f"the tensor '{name}_zero_point' is not zero, but `symmetric` is true")
-    if f"{name}_g_idx" not in tensors:
+    is_scattered = scheme.get("actorder") in (True, "group", "dynamic")
+    if f"{name}_g_idx" not in tensors and not is_scattered:
         return q
     index = take(tensors, f"{name}_g_idx", ["int32", "int64"], q.shape[1:]).read()
     return q if (index == -1).all() else weights.scattered(q, index, f"{name}_g_idx")
