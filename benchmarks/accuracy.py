@@ -20,7 +20,7 @@ from rich.progress import track
 import jaxq
 
 MODELS = {"GPT-2": (gpt2_model, gpt2_model.GPT2()), "SmolLM2": (llama_model, llama_model.Llama())}
-AT_4_5_BITS = [("int4-g32-bf16", "mse"), ("nf4-g64", "mse"), ("nvfp4", "mse")]
+AT_4_5_BITS = [("nf4-g16-e4m3-2level", "mse"), ("nvfp4", "mse")]
 CASES = [
     ("float32", ""),
     *(("int4-g32", method) for method in ("round", "mse", "Qwix")),
@@ -28,11 +28,8 @@ CASES = [
     *((format, method) for format in ("mxfp4", "nvfp4") for method in ("round", "gptq")),
     *AT_4_5_BITS,
     *(("plan", method) for method in ("mse", "mse, no data", "gptq")),
-    ("int3-g32-bf16", "gptq"),
-    ("int6-g64-bf16", "round"),
-    ("int8", "round"),
+    ("int3-g16-e4m3-2level", "gptq"),
     ("int8", "int8 activations"),
-    ("fp8", "fp8 activations"),
 ]
 
 

@@ -88,6 +88,18 @@ def test_rules_follow_an_nnx_modules_paths():
     assert_close(nnx.jit(run)(model, X), second(jaxq.fake_quantize(first(X), "int3")))
 
 
+def test_looked_up_rows_are_activations_not_weights():
+    params = {"embedding": normal(5, 80), "kernel": W, "head": normal(80, 3, seed=2)}
+    q = jaxq.quantize_tree(params, [Rule("head", None), Rule("*", "int8")])
+
+    def model(p, round=lambda x: x):
+        rows = p["embedding"][jnp.array([4, 1])]
+        return round(rows) @ p["kernel"], rows @ p["head"]
+
+    expected = model(jaxq.dequantize(q), lambda x: jaxq.fake_quantize(x, "int3"))
+    assert_close(jax.jit(with_qarrays(model, activations="int3"))(q), expected)
+
+
 def test_gradients_pass_straight_through():
     q, run = jaxq.quantize_tree({"kernel": W}, "int8"), with_qarrays(dense, activations="int8")
     gradient = jax.jit(jax.grad(lambda x: run(q, x).sum()))(X)

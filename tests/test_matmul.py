@@ -6,7 +6,7 @@ from support import FLOATS, VARIED, assert_close, normal, temporary_bytes
 
 import jaxq
 from jaxq._kernels.dimensions import Dimensions
-from jaxq._kernels.dot import portable_dot
+from jaxq._kernels.portable import portable_dot
 
 
 @pytest.mark.parametrize("format", VARIED)

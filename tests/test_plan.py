@@ -41,6 +41,15 @@ def test_bits_go_where_the_output_is_sensitive():
     assert [str(rule.format) for rule in plan(4.9, calibration=calibration)] == FORMATS[::2]
 
 
+def test_a_weight_that_saw_no_data_is_not_starved():
+    calibration = jaxq.calibrate(
+        lambda p, x: x @ p["faint"]["kernel"], PARAMS, [normal(32, 40)], progress=False
+    )
+    with pytest.warns(UserWarning, match="saw no data.*loud"):
+        rules = plan(4.9, calibration=calibration)
+    assert [str(rule.format) for rule in rules] == [FORMATS[1]] * 2
+
+
 def test_given_rules_come_first_and_count():
     made = Rule("faint/*", "int6-g32-bf16")
     rules = plan(5.4, rules=[made])

@@ -25,9 +25,11 @@ from jaxq._transforms.quantize_tree import Step, plan_steps
 from jaxq._transforms.rules import Rule, as_entries
 from jaxq._transforms.statistics import Calibration, check_calibration, statistics_for
 
+# Searched one-byte scales buy more accuracy for their bits than wider scales on larger blocks.
 DEFAULT_FORMATS = (
-    *("int2-g32-bf16", "int3-g32-bf16", "int4-g128-bf16", "int4-g64-bf16", "int4-g32-bf16"),
-    *("int5-g128-bf16", "int5-g32-bf16", "int6-g64-bf16", "int8"),
+    *(f"{name}-e4m3-2level" for name in ("int2-g32", "int3-g16", "nf4-g64", "nf4-g32", "nf4-g16")),
+    *(f"{name}-e4m3-2level" for name in ("int5-g32", "int5-g16", "int6-g32")),
+    "int8",
 )
 _SAMPLED_CHANNELS = 128
 
@@ -47,7 +49,7 @@ def plan(
         tree: The float parameters.
         bits_per_weight: The most that the quantized weights may take on average, scales included.
             Tensors that are left alone, such as embeddings, do not count.
-        formats: The candidates. By default, integers of 2 to 8 bits.
+        formats: The candidates. By default, NF4 and integers from 2.25 to 8 bits.
         calibration: From `calibrate`. The model is then differentiated on a few of its batches,
             and the first float array that it returns is read as logits, or as a loss if it is a
             scalar. Without it, each tensor's relative error counts the same.
@@ -65,7 +67,8 @@ def plan(
     """
     check_calibration(calibration)
     leaves, structure = flatten(tree)
-    made, candidates = list(as_entries(rules)), list(map(Format.parse, as_entries(formats)))
+    made = list(as_entries(rules))
+    candidates = [Format.parse(f) for f in ([formats] if isinstance(formats, str) else formats)]
     if not candidates:
         raise ValueError("formats is empty; name some, such as ['int4-g64-bf16', 'int8']")
     if not all(isinstance(rule, Rule) for rule in made):
@@ -107,14 +110,13 @@ def plan_for_steps(
     losses = np.array(
         [_losses(s, read(s.leaf.value), fisher.get(i), formats, scaling) for i, s in chosen.items()]
     )
-    choices = best_choices(sizes, losses, budget)
-    return [
-        *made,
-        *(
-            Rule(glob.escape(s.leaf.path), formats[choice], axis=s.use.axes, scaling=scaling)
-            for s, choice in zip(chosen.values(), choices, strict=True)
-        ),
-    ]
+    planned = list(made)
+    for (i, step), choice in zip(chosen.items(), best_choices(sizes, losses, budget), strict=True):
+        axis = step.use.axes if i in fisher else None
+        planned.append(
+            Rule(glob.escape(step.leaf.path), formats[choice], axis=axis, scaling=scaling)
+        )
+    return planned
 
 
 def _with_seen_axes(step: Step, calibration: Calibration) -> Step:
@@ -168,7 +170,7 @@ def _losses(
             _sample(np.asarray(fisher), axes),
             np.asarray(fisher).sum(dtype=np.float64),
         )
-        importance = importance if importance.any() else None
+        importance = importance if importance.any() else None  # the sample may miss every use
     decoded = (dequantize(quantize(sample, f, axis=inputs, scaling=scaling)) for f in formats)
     errors = (np.square(np.asarray(y) - sample, dtype=np.float64) for y in decoded)
     return [float(total * np.average(error, weights=importance)) for error in errors]

@@ -12,7 +12,7 @@ from jaxq._kernels.dimensions import Dimensions
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.meshes import is_explicitly_sharded
 from jaxq._transforms.jaxprs import Equation
-from jaxq._transforms.primitives import Product, product_of
+from jaxq._transforms.primitives import product_of
 from jaxq._transforms.taps import Tap, Tapped
 
 
@@ -42,9 +42,6 @@ class Recorder(Tap):
     axes: Shape
     records: ClassVar[bool] = True
 
-    def dot(self, x: Any, w: Tapped, product: Product) -> None:
-        return None
-
     def observe(self, x: jax.Array, w: Tapped, eqn: Equation, *, swapped: bool) -> None:
         x = (jax.reshard(x, jax.P()) if is_explicitly_sharded(x) else x).astype(jnp.float32)
         if product := product_of(eqn):
@@ -57,7 +54,7 @@ class Recorder(Tap):
     def _record(self, x: jax.Array, w: Tapped, dims: Dimensions) -> None:
         """Skips a product that contracts other axes than the first one did, or only a slice."""
         length, view = math.prod(x.shape[a] for a in dims.x_contracted), w.view
-        if view is None or view.select(dims.w_contracted).sources != self.axes:
+        if view.select(dims.w_contracted).sources != self.axes:
             return
         if length != self.sums.products.shape[-1] or x.size == 0:
             return

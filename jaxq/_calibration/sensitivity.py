@@ -1,6 +1,6 @@
 """How much a model's output suffers from an error in each weight."""
 
-import os
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
 from jaxq._transforms.paths import Leaf
-from jaxq._transforms.statistics import Calibration
+from jaxq._transforms.statistics import Calibration, warn_of_no_data
 from jaxq._transforms.with_qarrays import with_qarrays
 
 
@@ -51,7 +51,18 @@ def fisher_diagonal(
                 f"the model's gradient for {leaves[i].path!r} is NaN or Inf; check the model, or "
                 "plan without a calibration"
             )
-    return total
+    return _with_unseen_as_average(total, leaves)
+
+
+def _with_unseen_as_average(
+    total: dict[int, jax.Array], leaves: Sequence[Leaf]
+) -> dict[int, jax.Array]:
+    """A weight that these batches did not use would otherwise get the fewest bits."""
+    means = {i: float(squares.mean()) for i, squares in total.items() if squares.any()}
+    if unseen := [i for i in total if i not in means]:
+        warn_of_no_data([leaves[i].path for i in unseen], "count as of average sensitivity", 3)
+    average = statistics.fmean(means.values() or [1.0])
+    return total | {i: jnp.full_like(total[i], average) for i in unseen}
 
 
 def _probe(outputs: Any, key: jax.Array) -> jax.Array:
@@ -64,8 +75,6 @@ def _probe(outputs: Any, key: jax.Array) -> jax.Array:
     noise = jax.random.rademacher(key, y.shape, y.dtype)
     if y.ndim == 0 or y.shape[-1] == 1:
         return (y * noise).sum()
-    if os.environ.get("PROBE") == "l2":
-        return ((y - y.mean(-1, keepdims=True)) * noise).sum()
     # With these weights, the expected square of a change is twice its KL divergence.
     weights = jnp.sqrt(jax.nn.softmax(jax.lax.stop_gradient(y)))
     return (jax.nn.log_softmax(y) * weights * noise).sum()

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxq._formats.format import Format, element_of, has_e8m0_scale
 from jaxq._numerics import blocks, exact
-from jaxq._numerics.blocks import Shape, per_block
+from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import Coder
 from jaxq._numerics.scales import (
     Scales,
@@ -54,15 +54,22 @@ def fit_scales(
     default = choose_scales(x, format, block, resolve_scaling(None, format))
     low, high = block_range(x, block)
     peak, coder = jnp.maximum(-low, high), Coder(format, "mse")
-    unit = per_block(1 / jnp.clip(peak, _SMALLEST_PEAK, 2.0**120))
+    units = [x.ndim + a for a, extent in enumerate(block) if extent == 1]
+    inner = tuple(range(x.ndim, 2 * x.ndim - len(units)))
+    unit = jnp.expand_dims(1 / jnp.clip(peak, _SMALLEST_PEAK, 2.0**120), inner)
+
+    def by_block(entries: jax.Array) -> jax.Array:
+        """[*grid, *block]. A CPU sums the last axes five times as fast as any others."""
+        pairs = blocks.to_blocks(jnp.broadcast_to(entries, x.shape), block)
+        return pairs.transpose(*range(0, pairs.ndim, 2), *range(1, pairs.ndim, 2)).squeeze(units)
+
+    # The weights also leave out the padding of a short block, which one bit cannot decode to zero.
+    wanted, weights = by_block(x), by_block(jnp.float32(1) if importance is None else importance)
 
     def error(scales: Scales) -> jax.Array:
-        wanted, each = blocks.to_blocks(x, block), jax.tree.map(per_block, scales)
+        each = jax.tree.map(lambda grid: jnp.expand_dims(grid, inner), scales)
         decoded = exact.saturate(coder.decode(coder.encode(wanted, each), each), dtype)
-        squares = ((wanted - exact.rounded(dtype, decoded)) * unit) ** 2
-        # This also leaves out the padding of a short block, which one bit cannot decode to zero.
-        weights = jnp.broadcast_to(1.0 if importance is None else importance, x.shape)
-        return (squares * blocks.to_blocks(weights, block)).sum(tuple(range(1, squares.ndim, 2)))
+        return (((wanted - exact.rounded(dtype, decoded)) * unit) ** 2 * weights).sum(inner)
 
     def improve(state: Any, candidate: Callable[[Scales, Any], Scales], choices: Any) -> Any:
         def attempt(state: Any, choice: Any) -> tuple[Any, None]:

@@ -11,7 +11,7 @@ import numpy as np
 from jaxq._formats.format import Format
 from jaxq._kernels.derivatives import with_derivative_of
 from jaxq._ops.matmul import dot_general
-from jaxq._ops.quantize import quantize
+from jaxq._ops.quantize import dequantize, quantize
 from jaxq._qarray.qarray import QArray
 from jaxq._transforms.conventions import Role
 from jaxq._transforms.paths import Leaf
@@ -27,7 +27,7 @@ class _ActivationTap(Tap):
     # For static scales, the least and the greatest input of each matrix: [matrices, 2].
     ranges: np.ndarray | None = None
 
-    def dot(self, x: Any, w: Tapped, product: Product) -> jax.Array | None:
+    def dot(self, x: Any, w: Tapped, product: Product) -> jax.Array:
         def unrounded(x: jax.Array, weight: QArray, _: jax.Array) -> jax.Array:
             return dot_general(x, weight, *product, self.pallas)
 
@@ -35,8 +35,8 @@ class _ActivationTap(Tap):
             q = self._quantized(x, product.dims.x_contracted, matrix)
             return dot_general(q, weight, *product, self.pallas)
 
-        floats = not isinstance(x, QArray) and jnp.issubdtype(x.dtype, jnp.floating)
-        if not floats or not product.dims.x_contracted:
+        x = dequantize(x)  # such as rows from a quantized embedding
+        if not jnp.issubdtype(x.dtype, jnp.floating) or not product.dims.x_contracted:
             return super().dot(x, w, product)
         return with_derivative_of(unrounded, rounded)(x, w.weight, w.matrix)
 
@@ -109,7 +109,7 @@ class _UncalibratedTap(Tap):
 
     path: str
 
-    def dot(self, x: Any, w: Tapped, product: Product) -> jax.Array | None:
+    def dot(self, x: Any, w: Tapped, product: Product) -> jax.Array:
         raise ValueError(
             f"{self.path!r}, or part of it, saw no data in the calibration, so its activations "
             "have no static scale; calibrate on batches that reach it, with the same paths, or "

@@ -1,7 +1,6 @@
 """`quantize_tree`."""
 
 import dataclasses
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -17,7 +16,13 @@ from jaxq._qarray.qarray import QArray, relayout
 from jaxq._transforms.conventions import Role, Use, uses_by_convention
 from jaxq._transforms.paths import Leaf, flatten
 from jaxq._transforms.rules import Rule, Rules, assign_rules
-from jaxq._transforms.statistics import Calibration, Statistics, check_calibration, statistics_for
+from jaxq._transforms.statistics import (
+    Calibration,
+    Statistics,
+    check_calibration,
+    statistics_for,
+    warn_of_no_data,
+)
 from jaxq._transforms.tracing import uses_by_trace
 
 
@@ -122,16 +127,12 @@ def _with_statistics(steps: Sequence[Step], calibration: Calibration) -> list[St
         if step.rule and step.rule.format and not isinstance(step.leaf.value, QArray):
             seen = statistics_for(calibration, step.leaf.path, np.shape(step.leaf.value))
             if seen is None or not np.asarray(seen.count).all():
-                unseen.append(repr(step.leaf.path))
+                unseen.append(step.leaf.path)
             if seen is not None:
                 step = Step(step.leaf, Use(step.use.role, seen.axes), step.rule, seen)
         calibrated.append(step)
     if unseen:
-        warnings.warn(
-            f"{len(unseen)} weights saw no data in the calibration, in whole or in part, and are "
-            f"rounded without GPTQ there: {', '.join(unseen[:8])}{', ...' * (len(unseen) > 8)}",
-            stacklevel=3,
-        )
+        warn_of_no_data(unseen, "are rounded without GPTQ there", 2)
     return calibrated
 
 

@@ -1,7 +1,8 @@
 """What a calibration holds."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -70,3 +71,13 @@ def statistics_for(calibration: Calibration, path: str, shape: Shape) -> Statist
             "calibrate the model that you are quantizing"
         )
     return statistics
+
+
+def warn_of_no_data(paths: Sequence[str], consequence: str, depth: int) -> None:
+    """`depth` counts the calls between the user's code and this one."""
+    listed = ", ".join(map(repr, paths[:8])) + ", ..." * (len(paths) > 8)
+    warnings.warn(
+        f"{len(paths)} of the weights saw no data in the calibration, in whole or in part, and "
+        f"{consequence}: {listed}",
+        stacklevel=depth + 2,
+    )

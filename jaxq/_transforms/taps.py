@@ -42,8 +42,8 @@ class Tap:
         matrix = jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
         return Tapped(weight, matrix, View.whole(0, weight.ndim), self)
 
-    def dot(self, x: Any, w: "Tapped", product: Product) -> jax.Array | None:
-        """`x` times `w`, or None for the usual product."""
+    def dot(self, x: Any, w: "Tapped", product: Product) -> jax.Array:
+        """`x` times `w`, which holds a QArray."""
         return dot_general(x, w.weight, *product, self.pallas)
 
     def observe(self, x: jax.Array, w: "Tapped", eqn: Equation, *, swapped: bool) -> None:
@@ -57,21 +57,20 @@ class Tapped:
 
     Attributes:
         weight: A QArray or an array.
-        matrix: Which matrix of the stack each entry came from. With a view, it broadcasts.
-        view: Which of the parameter's axes each axis is made of, if that is still known.
+        matrix: Which matrix of the stack each entry came from, shaped to broadcast.
+        view: Which of the parameter's axes each axis is made of.
         tap: What to do with it.
     """
 
     weight: Any
     matrix: jax.Array
-    view: View | None = dataclasses.field(metadata={"static": True})
+    view: View = dataclasses.field(metadata={"static": True})
     tap: Tap = dataclasses.field(metadata={"static": True})
 
     def scannable(self) -> "Tapped":
         """Ready for `scan` to slice its leaves."""
-        each = self.matrix.shape[1:] if self.view else self.matrix.shape
-        matrix = jnp.broadcast_to(self.matrix, (self.weight.shape[0], *each))
-        return dataclasses.replace(self, matrix=matrix, view=self.view and self.view.without([0]))
+        matrix = jnp.broadcast_to(self.matrix, (self.weight.shape[0], *self.matrix.shape[1:]))
+        return dataclasses.replace(self, matrix=matrix, view=self.view.without([0]))
 
 
 def is_weight(x: object) -> bool:
@@ -106,36 +105,34 @@ def evaluate(
     if product and (y := primitives.apply_rule(_dot, eqn, operands)) is not None:
         return y
     result = plainly(eqn, list(map(untapped, operands)))
-    if not isinstance(source, Tapped):
+    # What is looked up or computed from a weight is an activation, and so loses the tap.
+    moved = isinstance(source, Tapped) and eqn.primitive.name != "rev"
+    if not moved or not (views := rearrange(eqn, source.view)):
         return result
     results = result if eqn.primitive.multiple_results else [result]
-    views = rearrange(eqn, source.view) if eqn.primitive.name != "rev" else []
-    if views:
-        matrices = _follow_matrices(eqn, source, operands[1:], views)
-        results = [
-            Tapped(*parts, source.tap) for parts in zip(results, matrices, views, strict=True)
-        ]
-    else:  # a QArray that comes through must still meet its tap
-        results = [_unplaced(y, source) if is_qarray(y) else y for y in results]
-    return results if eqn.primitive.multiple_results else results[0]
-
-
-def _unplaced(weight: Any, source: Tapped) -> Tapped:
-    """Without a view, any entry may be from any matrix of the stack."""
-    return Tapped(weight, source.matrix.ravel(), None, source.tap)
+    matrices = _follow_matrices(eqn, source, operands[1:], views)
+    tapped = [Tapped(*parts, source.tap) for parts in zip(results, matrices, views, strict=True)]
+    return tapped if eqn.primitive.multiple_results else tapped[0]
 
 
 def _dot(eqn: Equation, left: Any, right: Any) -> jax.Array | None:
     product = primitives.product_of(eqn)
     assert product is not None
-    if isinstance(right, Tapped):
+    if _is_tapped_qarray(right):
         return right.tap.dot(untapped(left), right, product)
-    y = left.tap.dot(right, left, product._replace(dims=product.dims.swapped))
-    return None if y is None else y.transpose(product.dims.unswap(left.weight.ndim, right.ndim))
+    if not _is_tapped_qarray(left):
+        return None
+    x = untapped(right)
+    y = left.tap.dot(x, left, product._replace(dims=product.dims.swapped))
+    return y.transpose(product.dims.unswap(left.weight.ndim, x.ndim))
+
+
+def _is_tapped_qarray(x: Any) -> bool:
+    return isinstance(x, Tapped) and is_qarray(x.weight)
 
 
 def _follow_matrices(
-    eqn: Equation, source: Tapped, others: Sequence[Any], views: Sequence[View | None]
+    eqn: Equation, source: Tapped, others: Sequence[Any], views: Sequence[View]
 ) -> list[jax.Array]:
     """Does to the matrix numbers what was done to the weight. XLA never writes the broadcast."""
     if not source.tap.stack:
@@ -147,7 +144,6 @@ def _follow_matrices(
     moved = jaxprs.bind(eqn, [whole, *others])
     matrices = []
     for y, view in zip(moved if eqn.primitive.multiple_results else [moved], views, strict=True):
-        assert view is not None
         same = [bool(axes) and set(axes).isdisjoint(source.tap.stack) for axes in view.axes]
         corner = [min(n, 1) if constant else n for n, constant in zip(y.shape, same, strict=True)]
         y = jax.reshard(y, jax.P()) if is_explicitly_sharded(y) else y

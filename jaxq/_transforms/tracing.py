@@ -12,7 +12,7 @@ from jaxq._transforms import jaxprs
 from jaxq._transforms.conventions import Role, Use
 from jaxq._transforms.jaxprs import AnyJaxpr, Equation
 from jaxq._transforms.paths import Leaf
-from jaxq._transforms.views import View, Views, rearrange
+from jaxq._transforms.views import View, rearrange
 
 
 class Sighting(NamedTuple):
@@ -23,6 +23,7 @@ class Sighting(NamedTuple):
     channels: tuple[int, ...]
 
 
+Views = Sequence[View | None]
 _Uses = dict[int, list[Sighting]]
 
 
@@ -76,7 +77,9 @@ def _follow(closed: AnyJaxpr, inputs: Views, seen: _Uses) -> Views:
         operands = [read(atom) for atom in eqn.invars]
         if any(operands):
             _record(eqn, operands, seen)
-            outputs = _follow_calls(eqn, operands, seen) or rearrange(eqn, operands[0])
+            outputs = _follow_calls(eqn, operands, seen)
+            if not outputs and operands[0]:
+                outputs = rearrange(eqn, operands[0])
             views.update(zip(eqn.outvars, outputs, strict=False))
     return [read(atom) for atom in jaxpr.outvars]
 
@@ -104,7 +107,7 @@ def _follow_calls(eqn: Equation, operands: Views, seen: _Uses) -> Views:
     if name == "scan":
         first_x = sum(jaxprs.scan_counts(eqn))
         slices = [view and view.without([0]) for view in operands[first_x:]]
-        _follow(jaxprs.body_of(eqn), operands[:first_x] + slices, seen)
+        _follow(jaxprs.body_of(eqn), [*operands[:first_x], *slices], seen)
     elif name == "while":
         _follow(params["body_jaxpr"], operands[params["cond_nconsts"] :], seen)
     elif name == "cond":

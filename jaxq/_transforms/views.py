@@ -30,19 +30,15 @@ class View:
         return tuple(sorted({a for group in self.axes for a in group}))
 
 
-Views = list[View | None]
-
 _SAME_AXES = {
     *("convert_element_type", "copy", "name", "stop_gradient", "sharding_constraint", "reshard"),
     *("slice", "dynamic_slice", "split", "rev"),
 }
 
 
-def rearrange(eqn: Equation, view: View | None) -> Views:
+def rearrange(eqn: Equation, view: View) -> list[View]:
     """A view for each result of an operation on `view`, or none if it does more than that."""
     name, params = eqn.primitive.name, eqn.params
-    if view is None:
-        return []
     if name in _SAME_AXES:
         return [view] * len(eqn.outvars)
     if name == "transpose":
@@ -55,8 +51,10 @@ def rearrange(eqn: Equation, view: View | None) -> Views:
         numbers = params["dimension_numbers"]
         kept = view.without((*numbers.collapsed_slice_dims, *numbers.operand_batching_dims))
         placed = dict(zip(numbers.offset_dims, kept.axes, strict=True))
-    elif name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
+    elif name in ("squeeze", "reshape"):
         old, new = jaxprs.operand_of(eqn).shape, jaxprs.result_of(eqn).shape
+        if name == "reshape" and (order := params["dimensions"]) is not None:
+            view, old = view.select(order), tuple(old[a] for a in order)
         groups = axis_groups(old, new) if 0 not in old else ()
         placed = {a: view.select(source).sources for source, target in groups for a in target}
     else:

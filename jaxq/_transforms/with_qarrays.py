@@ -128,7 +128,7 @@ def _run(function: Call, inputs: Any, taps: dict[int, Tap]) -> tuple[Any, Any]:
         return tracers
 
     jaxpr = jax.make_jaxpr(on_floats)(*(jax.eval_shape(to_array, q) for q in weights.values()))
-    operands = [taps[id(q._data)].attach(q) if taps else q for q in weights.values()]
+    operands = [taps[id(q._data)].attach(q) if id(q._data) in taps else q for q in weights.values()]
     for i, value in zip(computed, map(untapped, replay(jaxpr, *operands)), strict=True):
         outputs[i] = value if is_qarray(value) else jnp.asarray(value)
     result, state = jax.tree.unflatten(output_structure, outputs)
