@@ -90,7 +90,10 @@ class _Repository:
 
     def cached(self, why_offline: OSError) -> pathlib.Path:
         with contextlib.suppress(OSError), self._client() as hub:
-            root = hub.snapshot_download(self.id, revision=self.revision, local_files_only=True)
+            # With no patterns, the client would want every file of the repository.
+            root = hub.snapshot_download(
+                self.id, revision=self.revision, allow_patterns=[], local_files_only=True
+            )
             return pathlib.Path(root)
         raise why_offline
 
