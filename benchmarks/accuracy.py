@@ -24,13 +24,20 @@ AT_4_5_BITS = [("nf4-g16-e4m3-2level", "mse"), ("nvfp4", "mse")]
 CASES = [
     ("float32", ""),
     *(("int4-g32", method) for method in ("round", "mse", "Qwix")),
-    *(("int4-g128", method) for method in ("round", "gptq", "Qwix gptq")),
+    *(("int4-g128", method) for method in ("round", "gptq")),
     *((format, method) for format in ("mxfp4", "nvfp4") for method in ("round", "gptq")),
     *AT_4_5_BITS,
     *(("plan", method) for method in ("mse", "mse, no data", "gptq")),
     ("int3-g16-e4m3-2level", "gptq"),
     ("int8", "int8 activations"),
 ]
+# Qwix needs whole groups, and SmolLM2 is 576 wide.
+PEER_FORMATS = {"GPT-2": "int4-g128", "SmolLM2": "int4-g64"}
+
+
+def cases(model):
+    with_peer = [(PEER_FORMATS[model], method) for method in ("gptq", "Qwix gptq")]
+    return list(dict.fromkeys(CASES + with_peer))
 
 
 class Bench:
@@ -102,14 +109,15 @@ def compare(logits, reference, tokens):
     return loss, (jnp.exp(p) * (p - q)).sum(-1).mean()
 
 
-def ratios(scores):
+def ratios(model, scores):
     """(what is compared, ratio of KL divergences, its target)."""
-    kl = {case: scores["|".join(case)]["kl"] for case in CASES}
+    kl = {case: scores["|".join(case)]["kl"] for case in cases(model)}
+    shared = PEER_FORMATS[model]
     yield "int4-g32: mse / round", kl["int4-g32", "mse"] / kl["int4-g32", "round"], 0.85
     yield "int4-g32: mse / Qwix", kl["int4-g32", "mse"] / kl["int4-g32", "Qwix"], 1
     for format in ("int4-g128", "mxfp4", "nvfp4"):
         yield f"{format}: gptq / round", kl[format, "gptq"] / kl[format, "round"], 0.5
-    yield "int4-g128: gptq / Qwix's", kl["int4-g128", "gptq"] / kl["int4-g128", "Qwix gptq"], 1
+    yield f"{shared}: gptq / Qwix's", kl[shared, "gptq"] / kl[shared, "Qwix gptq"], 1
     yield "plan / best single format", kl["plan", "mse"] / min(map(kl.get, AT_4_5_BITS)), 1
 
 
@@ -124,14 +132,16 @@ def main(
     scores = everything.setdefault(f"{text.name} {windows} {calibration_windows}", {})
     for name in MODELS:
         done, bench = scores.setdefault(name, {}), Bench(name, text, windows, calibration_windows)
-        for case in track([c for c in CASES if "|".join(c) not in done], name, transient=True):
+        for case in track(
+            [c for c in cases(name) if "|".join(c) not in done], name, transient=True
+        ):
             done["|".join(case)] = bench.score(*case)
             results.write_text(json.dumps(everything, indent=1))
-        figures = ((case, done["|".join(case)]) for case in CASES)
+        figures = ((case, done["|".join(case)]) for case in cases(name))
         rows = [(*case, s["bits"], s["perplexity"], f"{s['kl']:.4f}") for case, s in figures]
         headings = ("weights", "method", "bits", "perplexity", "KL")
         print_table(f"{name} on {windows * WINDOW} tokens", headings, rows)
-        for what, ratio, target in ratios(done):
+        for what, ratio, target in ratios(name, done):
             print(f"{what}: {against(ratio, at_most=target)}")
     if picture:
         plot(scores, picture)

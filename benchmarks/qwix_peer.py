@@ -15,11 +15,11 @@ QWIX_FORMATS = {
     "mxfp4": ("mxfp4", 32),
     "nvfp4": ("nvfp4", 16),
 }
-_INT4_G128 = ("int4-g128", "int4-g128-bf16")
+_LONGER_GROUPS = {"int4-g64": ("int4", 64), "int4-g128": ("int4", 128)}
 
 
 def _qwix_type(format):
-    name, tile = (QWIX_FORMATS | dict.fromkeys(_INT4_G128, ("int4", 128)))[format]
+    name, tile = (QWIX_FORMATS | _LONGER_GROUPS)[format.removesuffix("-bf16")]
     return (np.dtype(name) if name.startswith(("int", "float")) else name), tile
 
 

@@ -2,12 +2,13 @@
 
 import contextlib
 import enum
+import functools
 import logging
 import pathlib
 import signal
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any
 
 import jax
@@ -16,16 +17,18 @@ import typer
 from rich import progress
 from rich.console import Console
 
+from jaxq._calibration.plan import DEFAULT_FORMATS, plan_for_steps
 from jaxq._checkpoints import convert as conversion
 from jaxq._checkpoints.hub import open_named
 from jaxq._checkpoints.plan import Plan, quantizes, unboxed
 from jaxq._checkpoints.source import refuse_bare_leaves
-from jaxq._checkpoints.tensor import nbytes_of
+from jaxq._checkpoints.tensor import nbytes_of, read_all
 from jaxq._formats.format import Format
 from jaxq._qarray.qarray import QArray
 from jaxq._report import estimate_powers, measure_powers, report, summarize
 from jaxq._transforms.paths import Leaf
-from jaxq._transforms.rules import Rule
+from jaxq._transforms.rules import Rule, Rules
+from jaxq._transforms.rules_file import load_rules, save_rules
 
 app = typer.Typer(help="Quantize checkpoints for JAX.", no_args_is_help=True, add_completion=False)
 
@@ -42,6 +45,7 @@ _WIDE_FLOATS = {
     **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
     **{f"{kind}{n}": f"float{n}" for kind in ("float", "fp", "f") for n in (16, 32, 64)},
 }
+_EXPORTABLE_FORMATS = ("int4-g64-bf16", "int4-g32-bf16", "int8-bf16")
 
 
 class To(enum.StrEnum):
@@ -70,29 +74,57 @@ def convert(
             "Repeat it for more rules; the first match wins.",
         ),
     ] = None,
+    rules_file: Annotated[
+        pathlib.Path | None,
+        typer.Option("--rules", help="A JSON file of rules, which come after any --rule."),
+    ] = None,
+    bits: Annotated[
+        float | None,
+        typer.Option(
+            help="Instead of --format, choose a format for each weight that no rule takes, so "
+            "that the quantized ones average at most this many bits."
+        ),
+    ] = None,
+    rules_copy: Annotated[
+        pathlib.Path | None,
+        typer.Option("--save-rules", help="Write the rules that were used, for --rules."),
+    ] = None,
     to: Annotated[To, typer.Option(help="The kind of checkpoint to write.")] = To.SAFETENSORS,
     drop_optimizer: Annotated[
         bool, typer.Option("--drop-optimizer", help="Leave out the optimizer's state.")
     ] = False,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the plan and the final size; read no weights.")
+        bool,
+        typer.Option("--dry-run", help="Print the plan and the final size, and convert nothing."),
     ] = False,
     force: Annotated[bool, typer.Option("--force", help="Replace the destination.")] = False,
 ) -> None:
     """Quantize, dequantize or repack a checkpoint, and report what that cost."""
     with _errors_as_one_line(), _exiting_on_sigterm():
         rules: list[Rule | Format] = [*map(_parse_rule, rule or [])]
+        rules += load_rules(rules_file) if rules_file else []
         float_dtype = _WIDE_FLOATS.get((format or "").strip().lower())
         if format is not None and float_dtype is None:
             rules.append(Format.parse(format))
+        if bits is not None and (float_dtype or not all(isinstance(r, Rule) for r in rules)):
+            raise ValueError(
+                "--bits chooses the formats; drop --format, and any bare one in --rules"
+            )
+        if rules_copy and rules_copy.exists():
+            raise FileExistsError(f"{rules_copy} exists; name a new file for --save-rules")
         target = conversion.Target(destination, to.value, force)
-        plan = conversion.plan_conversion(
-            conversion.open_source(source, target, headers_only=dry_run),
+        plan_for = functools.partial(
+            conversion.plan_conversion,
+            conversion.open_source(source, target, headers_only=dry_run and bits is None),
             target,
-            rules,
             float_dtype=None if float_dtype is None else np.dtype(float_dtype),
             drop_optimizer=drop_optimizer,
         )
+        if bits is not None:
+            rules = [*_within_budget(plan_for, rules, bits, to)]
+        plan = plan_for(rules)
+        if rules_copy:
+            save_rules(rules_copy, rules)
         watcher = _Watcher(plan)
         output = conversion.prepare(plan, target, watcher)
         if not dry_run:
@@ -118,6 +150,24 @@ def _parse_rule(text: str) -> Rule:
     if not pattern:
         raise ValueError(f"--rule {text!r} is not PATTERN=FORMAT, such as '*.mlp.*=int8'")
     return Rule(pattern.strip(), None if format.strip().lower() == "none" else format)
+
+
+def _within_budget(
+    plan_for: Callable[[Rules], Plan], made: list[Any], bits: float, to: To
+) -> list[Rule]:
+    """Reads each weight once, to measure its error in every format."""
+    names = _EXPORTABLE_FORMATS if to is To.COMPRESSED_TENSORS else DEFAULT_FORMATS
+    formats = list(map(Format.parse, names))
+    steps = plan_for([*made, formats[0]]).steps
+    columns = progress.TextColumn("Planning"), progress.BarColumn(), progress.DownloadColumn()
+    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task("", total=sum(s.leaf.value.nbytes for s in steps if quantizes(s)))
+
+        def read(x: Any) -> Any:
+            bar.advance(task, x.nbytes)
+            return read_all(x)
+
+        return plan_for_steps(steps, bits, formats, made, "mse", {}, read)
 
 
 class _Watcher:

@@ -3,6 +3,7 @@
 import jax
 import jax.extend
 import numpy as np
+import pytest
 
 import jaxq
 
@@ -26,6 +27,17 @@ VARIED = [
     *("int5-g8x4-asym", "fp8-g16x16", "nf4-g64", "mxfp4", "mxfp6", "mxbfp8", "mxint8", "nvfp4"),
 ]
 EVERY_BFLOAT16 = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
+
+
+def sampled(cases, every=2):
+    """The cases, of which all but every nth run only with `-m thorough`, as they do in CI."""
+    thorough = pytest.mark.thorough
+    return [
+        pytest.param(*(case if type(case) is tuple else [case]), marks=thorough)
+        if i % every
+        else case
+        for i, case in enumerate(cases)
+    ]
 
 
 def normal(*shape, seed=0):

@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from support import assert_close, floats, normal
+from support import assert_close, floats, normal, sampled
 
 import jaxq
 from jaxq import Rule, with_qarrays
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 X, W = normal(2, 3, 80, seed=1) + 0.5, normal(80, 8)
 
@@ -62,7 +64,7 @@ def test_a_long_integer_sum_does_not_overflow():
     assert_close(q @ q, np.float32(140_000))
 
 
-@pytest.mark.parametrize("format", ["int8", "uint8-asym", "fp8"])
+@pytest.mark.parametrize("format", sampled(["int8", "uint8-asym", "fp8"]))
 def test_static_scales_for_each_scanned_layer(format):
     params, xs = {"kernel": np.stack([W, W])}, np.stack([X[0], 50 * X[1]])
 

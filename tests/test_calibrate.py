@@ -9,6 +9,8 @@ from support import assert_close, normal
 
 import jaxq
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 BATCHES = [normal(5, 8, seed=1), normal(3, 8, seed=2)]
 ROWS = np.concatenate(BATCHES)
 

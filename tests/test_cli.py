@@ -212,3 +212,27 @@ def test_force_replaces_a_folder_but_not_the_sources():
 def test_errors_are_one_line_and_lose_nothing(command, message):
     safetensors.numpy.save_file({"fc.weight": np.float32([[1, np.nan]])}, "bad")
     assert_refused(command, message)
+
+
+def test_a_bit_budget_and_its_rules(monkeypatch):
+    monkeypatch.setattr(_cli, "DEFAULT_FORMATS", ["int3-g32", "int5-g32"])
+    assert (
+        run("convert in planned --bits 5.5 --rule *c_fc*=none --save-rules r.json").exit_code == 0
+    )
+    rows = [row for row in jaxq.report(jaxq.load("planned")).rows if row.quantized]
+    assert {row.format for row in rows} == {"int3-g32", "int5-g32"}
+    assert 8 * sum(row.nbytes for row in rows) <= 5.5 * sum(row.size for row in rows)
+
+    rules = pathlib.Path("r.json")
+    rules.write_text(rules.read_text().replace("int3-g32", "mxfp4"))
+    assert run("convert in edited --rules r.json").exit_code == 0
+    formats = {row.format for row in jaxq.report(jaxq.load("edited")).rows if row.quantized}
+    assert formats == {"mxfp4", "int5-g32"}
+
+    for options, message in {
+        "--bits 1": "too few",
+        "--bits 4 --format int8": "drop --format",
+        "--bits 5 --save-rules in": "in exists",
+        "--rules missing.json": "missing.json",
+    }.items():
+        assert_refused(f"convert in out {options}", message)

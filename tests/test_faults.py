@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import FLOATS, PRESETS, VARIED, assert_same_bits, floats, normal, sqnr_db
+from support import FLOATS, PRESETS, VARIED, assert_same_bits, floats, normal, sampled, sqnr_db
 
 import jaxq
 from jaxq import QArray
@@ -14,7 +14,7 @@ def e8m0(*codes):
     return np.uint8(codes).view(jnp.float8_e8m0fnu)
 
 
-@pytest.mark.parametrize("format", sorted({*VARIED, *PRESETS, *FLOATS, "uint1-asym"}))
+@pytest.mark.parametrize("format", sampled(sorted({*VARIED, *PRESETS, *FLOATS, "uint1-asym"})))
 def test_zeros_stay_zeros(format):
     q = jaxq.quantize(np.zeros((2, 32), np.float32), format)
     assert all(np.isfinite(floats(x)).all() for x in (q.values, q.scale, *jax.tree.leaves(q)))

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from support import assert_close, assert_stays_packed, is_qarray, normal, temporary_bytes
+from support import assert_close, assert_stays_packed, is_qarray, normal, sampled, temporary_bytes
 
 import jaxq
 from jaxq import Rule, with_qarrays
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 KEY, X, IMAGE = jax.random.key(0), normal(2, 5, 64), normal(1, 6, 6, 32)
 
@@ -48,7 +50,7 @@ LINEN = {
 }
 
 
-@pytest.mark.parametrize("format", ["int8", "mxfp4"])
+@pytest.mark.parametrize("format", sampled(["mxfp4", "int8"]))
 @pytest.mark.parametrize("name", LINEN)
 def test_linen(name, format):
     model, x = LINEN[name]

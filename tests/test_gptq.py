@@ -3,9 +3,11 @@ import functools
 import jax
 import numpy as np
 import pytest
-from support import assert_same_bits, floats, normal
+from support import assert_same_bits, floats, normal, sampled
 
 import jaxq
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 W = {"kernel": normal(80, 24)}
 # Correlated inputs of unequal power, as a model's are.
@@ -21,7 +23,9 @@ def output_error(q, x=X, w=W["kernel"]):
     return np.sum((x @ (floats(q) - w)) ** 2)
 
 
-@pytest.mark.parametrize("format", ["int4-g32", "uint3-asym-f16", "nf4-g64", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize(
+    "format", sampled(["int4-g32", "uint3-asym-f16", "nf4-g64", "mxfp4", "nvfp4"], 3)
+)
 def test_it_gives_an_ordinary_qarray_with_less_error(format):
     q, plain = gptq(W, format, calibration=calibrated(X)), jaxq.quantize_tree(W, format)
     assert jax.eval_shape(lambda: q)["kernel"].nbytes == plain["kernel"].nbytes

@@ -2,14 +2,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import FLOATS, VARIED, assert_close, normal, temporary_bytes
+from support import FLOATS, VARIED, assert_close, normal, sampled, temporary_bytes
 
 import jaxq
 from jaxq._kernels.dimensions import Dimensions
 from jaxq._kernels.portable import portable_dot
 
 
-@pytest.mark.parametrize("format", VARIED)
+@pytest.mark.parametrize("format", sampled(VARIED))
 @pytest.mark.parametrize("rows", [1, 5])
 def test_both_layouts_with_ragged_edges(format, rows):
     x, w = normal(rows, 328), normal(328, 275, seed=1)
@@ -18,7 +18,9 @@ def test_both_layouts_with_ragged_edges(format, rows):
     assert_close(rows_first @ x.T, np.asarray(rows_first) @ x.T)
 
 
-@pytest.mark.parametrize("format", ["int8", "int4-g32-asym", "mxfp4", "nvfp4", "fp8-g128x128"])
+@pytest.mark.parametrize(
+    "format", sampled(["int8", "int4-g32-asym", "mxfp4", "nvfp4", "fp8-g128x128"])
+)
 def test_few_rows_times_a_weight_of_several_chunks(format):
     x, w = normal(2, 3210), normal(3210, 4000, seed=1)
     q = jaxq.quantize(w, format, axis=0)
@@ -111,7 +113,7 @@ def test_differentiates_and_maps(rows):
     assert_close(jax.jit(lambda: results(jaxq.matmul))(), expected)
 
 
-@pytest.mark.parametrize("format", ["int8", "int4-g32-asym", "mxfp4", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize("format", sampled(["int8", "int4-g32-asym", "mxfp4", "mxfp8", "nvfp4"]))
 def test_no_float_weight_is_written(format):
     shape = jax.ShapeDtypeStruct((2048, 2048), jnp.float32)
     q = jax.eval_shape(lambda w: jaxq.quantize(w, format, axis=0), shape)

@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, floats, normal
+from support import assert_close, floats, normal, sampled
 
 import jaxq
 
@@ -15,18 +15,20 @@ def block_errors(x, q):
 
 @pytest.mark.parametrize(
     ("format", "dtype", "ratio"),
-    [
-        ("int4-g32", "float32", 0.75),
-        ("uint3-g16-bf16", "bfloat16", 0.65),
-        ("uint4-g32-asym-f16", "float32", 0.95),
-        ("int2", "float32", 0.4),
-        ("int1-g32", "float32", 0.3),
-        ("int4-g16-e4m3-2level", "float32", 0.8),
-        ("fp8-g8x4", "float32", 0.8),
-        ("nf4-g64", "float16", 0.85),
-        ("mxfp4", "float32", 0.98),
-        ("nvfp4", "float32", 0.8),
-    ],
+    sampled(
+        [
+            ("int4-g32", "float32", 0.75),
+            ("uint3-g16-bf16", "bfloat16", 0.65),
+            ("uint4-g32-asym-f16", "float32", 0.95),
+            ("int2", "float32", 0.4),
+            ("int1-g32", "float32", 0.3),
+            ("int4-g16-e4m3-2level", "float32", 0.8),
+            ("fp8-g8x4", "float32", 0.8),
+            ("nf4-g64", "float16", 0.85),
+            ("mxfp4", "float32", 0.98),
+            ("nvfp4", "float32", 0.8),
+        ]
+    ),
 )
 def test_no_block_is_worse_and_the_whole_is_better(format, dtype, ratio):
     x = normal(96, 75) * np.exp(normal(96, 75, seed=1) / 3)

@@ -34,7 +34,8 @@ def test_layers_import_downwards_and_use_only_public_jax():
 
 
 def test_importing_loads_no_heavy_package():
-    script = "import sys, jaxq; print(*{'flax', 'typer', 'huggingface_hub'} & sys.modules.keys())"
+    heavy = {"flax", "gguf", "huggingface_hub", "jax.experimental.pallas", "orbax", "rich", "typer"}
+    script = f"import sys, jaxq; print(*{heavy} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 from mx_reference import hostile_rows
-from support import assert_close, assert_same_bits, floats, normal
+from support import assert_close, assert_same_bits, floats, normal, sampled
 
 import jaxq
 from jaxq._kernels.pallas import matmul, mx
@@ -97,16 +97,18 @@ def test_hipdnn_takes_the_kernel():
 @pytest.mark.parametrize("backend", [TPU, TRITON], ids=["tpu", "triton"])
 @pytest.mark.parametrize(
     ("format", "rows", "length", "channels", "axis"),
-    [
-        ("mxfp4", 1, 1100, 70, 0),
-        ("mxfp6", 3, 203, 9, 1),
-        ("mxbfp8", 300, 96, 130, 0),
-        ("nvfp4", 17, 512, 16, 1),
-        ("uint4-g128-asym-f16", 2, 1280, 8, 1),
-        ("uint3-g24", 2, 240, 8, 0),
-        ("int8", 70, 1030, 8, 1),
-        ("fp8-g16x16", 2, 64, 40, 0),
-    ],
+    sampled(
+        [
+            ("mxfp4", 1, 1100, 70, 0),
+            ("mxfp6", 3, 203, 9, 1),
+            ("mxbfp8", 300, 96, 130, 0),
+            ("nvfp4", 17, 512, 16, 1),
+            ("uint4-g128-asym-f16", 2, 1280, 8, 1),
+            ("uint3-g24", 2, 240, 8, 0),
+            ("int8", 70, 1030, 8, 1),
+            ("fp8-g16x16", 2, 64, 40, 0),
+        ]
+    ),
 )
 def test_fused_matmul(backend, format, rows, length, channels, axis):
     w, x = normal(length, channels), normal(rows, length, seed=1)

@@ -9,6 +9,8 @@ import jaxq
 from jaxq import Rule
 from jaxq._calibration.budget import best_choices
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 FORMATS = ["int3-g32-bf16", "int4-g32-bf16", "int5-g32-bf16"]
 PARAMS = {
     name: {"kernel": normal(40, 16, seed=seed), "bias": normal(16)}

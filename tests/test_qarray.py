@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import VARIED, assert_close, assert_same_bits, floats, normal
+from support import VARIED, assert_close, assert_same_bits, floats, normal, sampled
 
 import jaxq
 from jaxq import QArray
 
 
-@pytest.mark.parametrize("format", VARIED)
+@pytest.mark.parametrize("format", sampled(VARIED))
 def test_from_parts_changes_no_number(format):
     def rebuild(q):
         options = {"zero_point": q.zero_point, "tensor_scale": q.tensor_scale}

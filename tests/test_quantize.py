@@ -13,6 +13,7 @@ from support import (
     assert_same_bits,
     floats,
     normal,
+    sampled,
     spread,
     sqnr_db,
 )
@@ -78,7 +79,7 @@ def test_symmetric_integers_are_within_half_a_step(name):
     np.testing.assert_allclose(np.abs(floats(q)).max(1), np.abs(x).max(1), rtol=1e-6)
 
 
-@pytest.mark.parametrize("format", VARIED)
+@pytest.mark.parametrize("format", sampled(VARIED))
 def test_same_bits_under_jit_vmap_and_scan(format):
     x, quantize = normal(3, 40, 70), functools.partial(jaxq.quantize, format=format)
     each = [quantize(matrix) for matrix in x]

@@ -7,9 +7,11 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax.sharding import AxisType, NamedSharding
-from support import assert_close, assert_same_bits, assert_stays_packed, normal
+from support import assert_close, assert_same_bits, assert_stays_packed, normal, sampled
 
 import jaxq
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 P = jax.P
 AXIS_TYPES = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
@@ -40,7 +42,7 @@ def mlp(params, x, out_sharding=None):
 
 
 @AXIS_TYPES
-@pytest.mark.parametrize("format", ["int8", "uint4-g32-asym", "nvfp4"])
+@pytest.mark.parametrize("format", sampled(["int8", "uint4-g32-asym", "nvfp4"]))
 def test_tensor_parallel_model(kind, format):
     mesh, expected = mesh_of(kind), jaxq.quantize_tree(WEIGHTS, format)
     params = placed(WEIGHTS, SPECS, mesh)
@@ -91,7 +93,7 @@ def test_an_explicit_mesh_under_scan_lookup_and_reshard():
 
 
 @AXIS_TYPES
-@pytest.mark.parametrize("format", ["int8", "mxfp4", "int4-g128"])
+@pytest.mark.parametrize("format", sampled(["int8", "mxfp4", "int4-g128"]))
 def test_shard_map_inside_the_model(kind, format):
     mesh = mesh_of(kind)
 

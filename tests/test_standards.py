@@ -3,7 +3,7 @@ import gfloat.formats
 import jax
 import numpy as np
 import pytest
-from support import FLOATS, INTEGERS, VARIED, assert_same_bits, floats, normal
+from support import FLOATS, INTEGERS, VARIED, assert_same_bits, floats, normal, sampled
 
 import jaxq
 from jaxq.compat import coreai, hipdnn, kleidiai, rocke
@@ -21,7 +21,7 @@ def test_mx_equals_gfloat_at_every_magnitude(name):
     np.testing.assert_array_equal(jaxq.quantize(x, name.removesuffix("_e2m1")), expected)
 
 
-@pytest.mark.parametrize("format", [*INTEGERS, *FLOATS, "nf4", "fixed8", "int3-asym"])
+@pytest.mark.parametrize("format", sampled([*INTEGERS, *FLOATS, "nf4", "fixed8", "int3-asym"]))
 def test_stochastic_rounding_is_unbiased(format):
     row = np.float32([1, -1, 0.83, 0.3, -0.55, -0.021, 1e-3, 0])
     x, draws = np.tile(row, (20_000, 1)), 20_000
@@ -63,7 +63,7 @@ COMPAT = {
 }
 
 
-@pytest.mark.parametrize("name", [*VARIED, *COMPAT])
+@pytest.mark.parametrize("name", sampled([*VARIED, *COMPAT]))
 def test_exported_quantizers_serialize_and_give_equal_bits(name):
     quantize, x = COMPAT.get(name, lambda x: jaxq.quantize(x, name)), normal(64, 96)
     exported = jax.export.export(jax.jit(quantize), platforms=["cpu", "cuda", "tpu"])(x)

@@ -8,6 +8,8 @@ from support import assert_same_bits, floats, normal, spread
 import jaxq
 from jaxq import Rule
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 PARAMS = {"kernel": normal(64, 16), "bias": normal(16)}
 
 

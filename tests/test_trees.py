@@ -9,6 +9,8 @@ from support import assert_same_bits, is_qarray, normal
 import jaxq
 from jaxq import Rule
 
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
 
 def formats(tree):
     return {row.path: row.format for row in jaxq.report(tree).rows if row.quantized}

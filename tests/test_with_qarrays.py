@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_close, assert_stays_packed, is_qarray, normal, temporary_bytes
+from support import assert_close, assert_stays_packed, is_qarray, normal, sampled, temporary_bytes
 
 import jaxq
 from jaxq import with_qarrays
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 X, IDS = normal(3, 64, seed=1), np.array([3, 0, 99, -1])
 
@@ -59,7 +61,7 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("format", ["int4-g32-asym", "nvfp4", "fp8-tensor"])
+@pytest.mark.parametrize("format", sampled(["int4-g32-asym", "nvfp4", "fp8-tensor"], 3))
 @pytest.mark.parametrize("name", [*PACKED, *OTHERS])
 def test_values_and_gradients(name, format):
     fn, q = {**PACKED, **OTHERS}[name], jaxq.quantize(normal(4, 64, 64), format, axis=1)
@@ -83,7 +85,9 @@ def test_while_loop_carrying_its_weights():
     assert_stays_packed(with_qarrays(fn), X, q)
 
 
-@pytest.mark.parametrize("format", ["int8", "mxfp4", "nvfp4", "int3-g8x4-asym", "fp8-tensor"])
+@pytest.mark.parametrize(
+    "format", sampled(["int8", "mxfp4", "nvfp4", "int3-g8x4-asym", "fp8-tensor"])
+)
 @pytest.mark.parametrize("axis", [0, 1])
 def test_lookups_are_exact(format, axis):
     def fn(table):
