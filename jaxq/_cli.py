@@ -160,7 +160,9 @@ def _within_budget(
     formats = list(map(Format.parse, names))
     steps = plan_for([*made, formats[0]]).steps
     columns = progress.TextColumn("Planning"), progress.BarColumn(), progress.DownloadColumn()
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+    console = Console(stderr=True)  # in a log, even a transient bar leaves a line
+    hidden = not console.is_terminal
+    with progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
         task = bar.add_task("", total=sum(s.leaf.value.nbytes for s in steps if quantizes(s)))
 
         def read(x: Any) -> Any:

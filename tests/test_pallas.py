@@ -226,7 +226,7 @@ def test_unsupported_cases_say_why():
         "not 'nvfp4'": lambda: jaxq.dequantize(jaxq.quantize(x, "nvfp4"), implementation="pallas"),
         "along the contracted axis": lambda: pallas_matmul(x, jaxq.quantize(x, "mxfp4")),
         "needs a QArray": lambda: pallas_matmul(x, x),
-        "unknown implementation": lambda: jaxq.quantize(x, "mxfp4", implementation="triton"),
+        "is unknown": lambda: jaxq.quantize(x, "mxfp4", implementation="triton"),
     }.items():
         with pytest.raises(ValueError, match=message):
             attempt()

@@ -24,7 +24,7 @@ def portable_dot(
     def dot(w: jax.Array) -> jax.Array:
         return lax.dot_general(x.astype(operand), w.astype(operand), dims.numbers, precision, dtype)
 
-    grouped = any(q._scale.shape[a] > 1 for a in dims.w_contracted)
+    grouped = any(q._scale.shape[a] != 1 for a in dims.w_contracted)
     shifted = q.zero_point is not None or q.offset is not None
     if grouped or shifted or element.table or is_explicitly_sharded(q):
         return dot(to_array(q))

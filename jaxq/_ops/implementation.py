@@ -8,5 +8,7 @@ Implementation = Literal["xla", "pallas"] | None
 def wants_pallas(implementation: str | None) -> bool:
     """None takes a kernel only where one has been measured to be faster, which is nowhere yet."""
     if implementation not in (None, "xla", "pallas"):
-        raise ValueError(f"unknown implementation {implementation!r}; use 'xla', 'pallas' or None")
+        raise ValueError(
+            f"implementation={implementation!r} is unknown; use 'xla', 'pallas' or None"
+        )
     return implementation == "pallas"

@@ -139,10 +139,10 @@ def checked_order(
         )
     if np.array_equal(order, np.arange(len(order))):
         return None
-    order = order.astype(np.int32).reshape([-1 if a == axis else 1 for a in range(len(shape))])
+    shaped = order.astype(np.int32).reshape([-1 if a == axis else 1 for a in range(len(shape))])
     # A copy for each matrix of a stack, so that `scan` can slice every leaf.
     stack = shape[: min(axis, max(len(shape) - 2, 0))]
-    return jnp.asarray(np.broadcast_to(order, stack + order.shape[len(stack) :]))
+    return jnp.asarray(np.broadcast_to(shaped, stack + shaped.shape[len(stack) :]))
 
 
 def _array(x: Any) -> Any:

@@ -94,7 +94,9 @@ def _launch(
     scratch: list[Any],
 ) -> tuple[jax.Array, jax.Array]:
     (x,), result_type = alike([x])
-    interpret: Any = {"interpret": plgpu.InterpretGPUParams()} if backend.interpret else {}
+    interpret: Any = {}
+    if backend.interpret:  # from JAX 0.11 on
+        interpret["interpret"] = plgpu.InterpretGPUParams()  # type: ignore[attr-defined]
     return plgpu.kernel(
         kernel,
         out_type=tuple(map(result_type, outputs)),
