@@ -27,9 +27,7 @@ CASES = [
     *(("int4-g128", method) for method in ("round", "gptq")),
     *((format, method) for format in ("mxfp4", "nvfp4") for method in ("round", "gptq")),
     *AT_4_5_BITS,
-    *(("plan", method) for method in ("mse", "mse, no data", "gptq")),
-    ("int3-g16-e4m3-2level", "gptq"),
-    ("int8", "int8 activations"),
+    ("plan", "mse"),
 ]
 # Qwix needs whole groups, and SmolLM2 is 576 wide.
 PEER_FORMATS = {"GPT-2": "int4-g128", "SmolLM2": "int4-g64"}
@@ -61,21 +59,16 @@ class Bench:
     def calibration(self):
         return jaxq.calibrate(self.logits, self.variables, self.batches, progress=False)
 
-    @functools.cached_property
-    def plan(self):
-        return jaxq.plan(self.variables, 4.5, calibration=self.calibration)
-
     def quantized(self, format, method):
         if format == "plan":
-            rules = jaxq.plan(self.variables, 4.5) if "no data" in method else self.plan
+            rules = jaxq.plan(self.variables, 4.5, calibration=self.calibration)
         else:
             rules = [jaxq.Rule("*/kernel", format, scaling="mse" if method == "mse" else None)]
         options = {"method": "gptq", "calibration": self.calibration} if method == "gptq" else {}
         return jaxq.quantize_tree(self.variables, rules, **options)
 
     def score(self, format, method):
-        """Weights alone are scored dequantized, which saves compiling the model for each."""
-        run = self.run
+        """Weights are scored dequantized, which saves compiling the model for each format."""
         if format == "float32":
             variables, bits = self.variables, 32.0
         elif method == "Qwix":
@@ -89,12 +82,9 @@ class Bench:
             variables = self.quantized(format, method)
             rows = [row for row in jaxq.report(variables).rows if row.quantized]
             bits = 8 * sum(row.nbytes for row in rows) / sum(row.size for row in rows)
-            if method.endswith("activations"):
-                run = jax.jit(jaxq.with_qarrays(self.logits, activations=method.split()[0]))
-            else:
-                variables = jaxq.dequantize(variables)
+            variables = jaxq.dequantize(variables)
         scores = [
-            compare(reference if format == "float32" else run(variables, tokens), reference, tokens)
+            compare(self.run(variables, tokens), reference, tokens)
             for tokens, reference in zip(self.scored, self.reference, strict=True)
         ]
         loss, kl = np.mean(scores, axis=0, dtype=float)

@@ -21,10 +21,13 @@ def plot(scores, path):
                 for case, score in cases.items()
                 if case.partition("|")[2] == method and score["bits"] <= 5
             }
-            axes.scatter(*zip(*points.values(), strict=True), marker=marker, c=color, label=method)
+            if points:
+                axes.scatter(
+                    *zip(*points.values(), strict=True), 30, color, marker=marker, label=method
+                )
             for format, point in points.items():
                 axes.annotate(format, point, (6, -3), textcoords="offset points", fontsize=7)
-        axes.set(title=model, xlabel="bits per weight", yscale="log", xlim=(3.4, 5.3))
+        axes.set(title=model, xlabel="bits per weight", yscale="log", xlim=(4.15, 5.2))
         axes.grid(which="both", alpha=0.25)
     panels[0].set_ylabel("KL divergence from float32 (nats per token)")
     panels[0].legend()
