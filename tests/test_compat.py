@@ -5,7 +5,7 @@ import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from support import assert_close, assert_same_bits, floats, is_qarray, normal, sqnr_db
+from support import assert_close, assert_same_bits, floats, is_qarray, normal, sampled, sqnr_db
 
 import jaxq
 from jaxq.compat import coreai, rocke
@@ -152,7 +152,9 @@ def test_kleidiai_refusals(call, message):
         call()
 
 
-@pytest.mark.parametrize("scale_dtype", ["float32", "float16", "bfloat16", "float8_e8m0fnu"])
+@pytest.mark.parametrize(
+    "scale_dtype", sampled(["float32", "float16", "bfloat16", "float8_e8m0fnu"], 3)
+)
 @pytest.mark.parametrize("dtype", ["int8", "uint8", "float8_e4m3fnuz", "float6_e2m3fn"])
 def test_hipdnn_follows_its_reference_formula(dtype, scale_dtype):
     info = (ml_dtypes.iinfo if "int" in dtype else ml_dtypes.finfo)(dtype)

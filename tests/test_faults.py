@@ -86,7 +86,7 @@ def test_short_last_blocks():
     assert scale.tolist() == [[1, 1, 1, 1, 4], [2, 2, 2, 2, 4]]
 
 
-@pytest.mark.parametrize("format", [*VARIED, "int8-g32-bf16", "mxfp8", "fp4-g16-e4m3"])
+@pytest.mark.parametrize("format", sampled([*VARIED, "int8-g32-bf16", "mxfp8", "fp4-g16-e4m3"]))
 def test_requantizing_does_not_drift(format):
     x = normal(128, 256)
     # MXINT8 can round to -2, for which the OCP rule then picks the next scale up.

@@ -98,6 +98,7 @@ def test_linen_decoding_with_a_mutable_cache():
     assert_stays_packed(with_qarrays(decode), variables)
 
 
+@pytest.mark.thorough
 def test_gpt2_decodes_token_by_token():
     model = gpt2_model.GPT2(
         gpt2_model.Config(vocabulary=50, positions=8, width=64, heads=4, layers=2)

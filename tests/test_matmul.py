@@ -9,7 +9,7 @@ from jaxq._kernels.dimensions import Dimensions
 from jaxq._kernels.portable import portable_dot
 
 
-@pytest.mark.parametrize("format", sampled(VARIED))
+@pytest.mark.parametrize("format", sampled(VARIED, 3))
 @pytest.mark.parametrize("rows", [1, 5])
 def test_both_layouts_with_ragged_edges(format, rows):
     x, w = normal(rows, 328), normal(328, 275, seed=1)
@@ -19,7 +19,7 @@ def test_both_layouts_with_ragged_edges(format, rows):
 
 
 @pytest.mark.parametrize(
-    "format", sampled(["int8", "int4-g32-asym", "mxfp4", "nvfp4", "fp8-g128x128"])
+    "format", sampled(["int8", "int4-g32-asym", "mxfp4", "nvfp4", "fp8-g128x128"], 3)
 )
 def test_few_rows_times_a_weight_of_several_chunks(format):
     x, w = normal(2, 3210), normal(3210, 4000, seed=1)

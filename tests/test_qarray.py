@@ -10,7 +10,7 @@ import jaxq
 from jaxq import QArray
 
 
-@pytest.mark.parametrize("format", sampled(VARIED))
+@pytest.mark.parametrize("format", sampled(VARIED, 3))
 def test_from_parts_changes_no_number(format):
     def rebuild(q):
         options = {"zero_point": q.zero_point, "tensor_scale": q.tensor_scale}

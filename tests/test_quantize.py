@@ -29,7 +29,7 @@ def per_block(reduce, x, block):
     return x
 
 
-@pytest.mark.parametrize("scale", ["f32", "bf16", "f16"])
+@pytest.mark.parametrize("scale", sampled(["f32", "bf16", "f16"]))
 @pytest.mark.parametrize(("element", "peak"), [("int8", 127), ("int3", 3), ("fp8", 448)])
 @pytest.mark.parametrize(("block", "axis"), [("", 0), ("", 1), ("-g48", 1)])
 def test_symmetric_bits_match_numpy(element, peak, scale, block, axis):
@@ -43,7 +43,7 @@ def test_symmetric_bits_match_numpy(element, peak, scale, block, axis):
     np.testing.assert_array_equal(q, values * floats(spread(scales, q)))
 
 
-@pytest.mark.parametrize("name", INTEGERS)
+@pytest.mark.parametrize("name", sampled(INTEGERS, 3))
 def test_asymmetric_bits_match_numpy(name):
     x = normal(70, 100) + normal(70, 1, seed=1) * 3
     q, steps = jaxq.quantize(x, f"{name}-g40-asym"), (1 << int(name[-1])) - 1
@@ -57,7 +57,7 @@ def test_asymmetric_bits_match_numpy(name):
     np.testing.assert_array_equal(floats(q.values), values)
 
 
-@pytest.mark.parametrize("format", ALL)
+@pytest.mark.parametrize("format", sampled(ALL))
 def test_the_equation_and_special_blocks(format):
     x = normal(96, 72)  # large enough for the reductions that drop NaN
     x[16:32], x[40, 3], x[56, 70], x[72, 0] = 0, np.nan, np.inf, -np.inf
@@ -79,7 +79,7 @@ def test_symmetric_integers_are_within_half_a_step(name):
     np.testing.assert_allclose(np.abs(floats(q)).max(1), np.abs(x).max(1), rtol=1e-6)
 
 
-@pytest.mark.parametrize("format", sampled(VARIED))
+@pytest.mark.parametrize("format", sampled(VARIED, 3))
 def test_same_bits_under_jit_vmap_and_scan(format):
     x, quantize = normal(3, 40, 70), functools.partial(jaxq.quantize, format=format)
     each = [quantize(matrix) for matrix in x]
@@ -96,7 +96,7 @@ def test_a_stack_quantized_whole_can_be_scanned(format):
     assert_same_bits(jax.lax.map(jaxq.dequantize, q), jaxq.dequantize(q))
 
 
-@pytest.mark.parametrize("format", ["int8", "fp8", "nvfp4", "nf4"])
+@pytest.mark.parametrize("format", sampled(["int8", "fp8", "nvfp4", "nf4"]))
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_surrounding_arithmetic_is_not_merged_in(format, dtype):
     a, b = normal(300, 256).astype(dtype), (3 + normal(300, 256, seed=1) ** 2).astype(dtype)

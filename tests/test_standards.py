@@ -21,7 +21,7 @@ def test_mx_equals_gfloat_at_every_magnitude(name):
     np.testing.assert_array_equal(jaxq.quantize(x, name.removesuffix("_e2m1")), expected)
 
 
-@pytest.mark.parametrize("format", sampled([*INTEGERS, *FLOATS, "nf4", "fixed8", "int3-asym"]))
+@pytest.mark.parametrize("format", sampled([*INTEGERS, *FLOATS, "nf4", "fixed8", "int3-asym"], 4))
 def test_stochastic_rounding_is_unbiased(format):
     row = np.float32([1, -1, 0.83, 0.3, -0.55, -0.021, 1e-3, 0])
     x, draws = np.tile(row, (20_000, 1)), 20_000

@@ -7,7 +7,7 @@ import pathlib
 import jax
 import numpy as np
 import pytest
-from support import assert_same_bits, floats, spread
+from support import assert_same_bits, floats, sampled, spread
 
 import jaxq
 from jaxq.compat import coreai, kleidiai
@@ -21,7 +21,7 @@ with np.load(DATA / "vectors.npz") as archive:
 def cases(*systems):
     chosen = [case for case in CASES if case["system"] in systems]
     assert chosen
-    return pytest.mark.parametrize("case", chosen, ids=[case["id"] for case in chosen])
+    return pytest.mark.parametrize("case", sampled(chosen), ids=[case["id"] for case in chosen])
 
 
 def check(case, quantize, skip=None):

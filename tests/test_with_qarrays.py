@@ -98,6 +98,7 @@ def test_lookups_are_exact(format, axis):
     assert_close(jax.jit(with_qarrays(fn))(q), fn(jaxq.dequantize(q)), 0)
 
 
+@pytest.mark.thorough
 def test_any_reshape_or_slice_is_exact():
     rng = np.random.default_rng(0)
     for _ in range(25):
@@ -172,7 +173,7 @@ def test_unrolled_layers_never_hold_a_float_weight(rows):
     assert temporary_bytes(with_qarrays(model), layers, normal(rows, 1024)) < 4 << 19
 
 
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("axis", sampled([0, 1]))
 def test_under_jaxs_strict_settings(axis):
     with jax.checking_leaks(), jax.numpy_rank_promotion("raise"):
         q = jaxq.quantize(normal(64, 64), "int3-g16-asym", axis=axis)

@@ -151,6 +151,8 @@ def _signed_bytes(q: QArray) -> tuple[jax.Array, jax.Array | None]:
     """The values as int8, and the zero points that go with those."""
     element = element_of(q.format)
     zero_point = None if q._zero_point is None else q._zero_point.astype(jnp.int32)
+    if element.signed and element.bits == 8:  # decoding would copy the weight
+        return q._data, zero_point
     if element.signed:
         spare = 32 - element.bits
         return (codes_of(q) << spare >> spare).astype(jnp.int8), zero_point
