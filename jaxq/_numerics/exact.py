@@ -43,7 +43,7 @@ def divide_by_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
     """
     shift = exponent << f32.MANTISSA_BITS
     overflow = f32.INF + jnp.minimum(shift, 0)
-    moved = jnp.minimum(jnp.maximum(f32.to_bits(x) & f32.MAGNITUDE, shift), overflow) - shift
+    moved = jnp.minimum(jnp.maximum(f32.magnitude_bits(x), shift), overflow) - shift
     # Moving a subnormal's exponent gave it a leading one. This takes that off, and is only
     # smaller than `moved` if x was subnormal. A TPU has no unsigned minimum.
     leading_one = f32.from_bits(jnp.where(shift < 0, (1 << f32.MANTISSA_BITS) - shift, 0))

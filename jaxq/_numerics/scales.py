@@ -51,7 +51,7 @@ def resolve_scaling(scaling: Scaling | None, format: Format) -> Scaling:
 
 def block_amax(x: jax.Array, block: Shape) -> jax.Array:
     """Each block's largest magnitude, which is NaN if the block holds one."""
-    return f32.from_bits(block_max(f32.to_bits(x) & f32.MAGNITUDE, block))
+    return f32.from_bits(block_max(f32.magnitude_bits(x), block))
 
 
 def block_range(x: jax.Array, block: Shape) -> tuple[jax.Array, jax.Array]:

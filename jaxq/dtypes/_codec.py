@@ -29,7 +29,7 @@ def encode_float(
     if not saturate and info.nan_code is not None:  # the next code up is Inf or NaN
         largest += 2.0 ** (math.floor(math.log2(largest)) - info.mantissa_bits)
     width, shift = info.bits - 1, f32.MANTISSA_BITS - info.mantissa_bits
-    magnitude = f32.to_bits(x) & f32.MAGNITUDE
+    magnitude = f32.magnitude_bits(x)
     bits = jnp.minimum(magnitude, np.float32(largest).view(np.int32))
     if rounding != "nearest_even":
         bits = f32.to_bits(round_to_float(f32.from_bits(bits), info, rounding, noise))

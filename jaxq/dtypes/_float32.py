@@ -23,6 +23,10 @@ def from_bits(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
+def magnitude_bits(x: jax.Array) -> jax.Array:
+    return to_bits(x) & MAGNITUDE
+
+
 def power_of_two(exponent: jax.Array) -> jax.Array:
     """2**exponent for -126 <= exponent <= 127. `jnp.exp2` is inexact before JAX 0.12."""
     return from_bits((exponent + BIAS) << MANTISSA_BITS)

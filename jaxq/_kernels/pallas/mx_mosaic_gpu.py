@@ -17,10 +17,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxq._formats.format import Format, element_of
 from jaxq._kernels.pallas.backends import Backend
 from jaxq._kernels.pallas.launch import alike
-from jaxq._kernels.pallas.mx_tiles import BLOCK, bytes_of, magnitude_bits, mx_codes
+from jaxq._kernels.pallas.mx_tiles import BLOCK, bytes_of, mx_codes
 from jaxq._numerics import packing
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.scales import Scaling, e8m0_codes
+from jaxq.dtypes import _float32 as f32
 
 _THREADS = 128
 _COLUMNS = 4 * _THREADS  # so that a thread stores four bytes at once
@@ -43,7 +44,7 @@ def quantize(
 
     def encode(entries: Sequence[jax.Array]) -> tuple[list[jax.Array], jax.Array]:
         entries = [entry.astype(jnp.float32) for entry in entries]
-        amax = functools.reduce(jnp.maximum, map(magnitude_bits, entries))
+        amax = functools.reduce(jnp.maximum, map(f32.magnitude_bits, entries))
         scale, data = e8m0_codes(amax, element, scaling), []
         codes_of = jax.jit(lambda entry, scale: mx_codes(entry, scale, format))  # traced once
         for first in range(0, BLOCK, run):

@@ -17,10 +17,6 @@ from jaxq.dtypes import _float32 as f32
 BLOCK = 32
 
 
-def magnitude_bits(x: jax.Array) -> jax.Array:
-    return f32.to_bits(x) & f32.MAGNITUDE
-
-
 def mx_codes(x: jax.Array, scale: jax.Array, format: Format) -> jax.Array:
     scaled = remove_scale(x, scale, None, format, by_reciprocal=False)
     return elements.encode(scaled, element_of(format), balanced=True)
@@ -36,7 +32,7 @@ def quantize_tile(
 ) -> tuple[list[jax.Array], jax.Array]:
     element, width = element_of(format), x.shape[1]
     blocks = x.reshape(-1, BLOCK, width)
-    scale = e8m0_codes(magnitude_bits(blocks).max(1), element, scaling)
+    scale = e8m0_codes(f32.magnitude_bits(blocks).max(1), element, scaling)
     codes = mx_codes(blocks, scale[:, None], format)
     if element.bits == 8:
         return [codes.reshape(x.shape)], scale
