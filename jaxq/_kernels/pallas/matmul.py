@@ -14,7 +14,8 @@ from jax import lax
 
 from jaxq._formats.format import element_of, has_e8m0_scale
 from jaxq._kernels.pallas.backends import Backend
-from jaxq._kernels.pallas.launch import Tiled, launch, power_of_two_tile
+from jaxq._kernels.pallas.launch import launch
+from jaxq._kernels.pallas.tiled import Program, Tiled, power_of_two_tile
 from jaxq._kernels.weights import e8m0_factors, raw_unit, raw_values
 from jaxq._numerics import blocks, elements, packing
 from jaxq._numerics.scales import scale_value
@@ -102,8 +103,7 @@ def fused_dot(
         output = Tiled(sums, (tiling.rows, tiling.channels), lambda r, c, s, _: (s, r, c))
     else:
         output = Tiled(sums, (tiling.channels, tiling.rows), lambda r, c, s, _: (s, c, r), True)
-    (y,) = launch(
-        backend,
+    program = Program(
         body,
         (-(-rows // tiling.rows), -(-channels // tiling.channels), tiling.splits, steps),
         [
@@ -112,10 +112,10 @@ def fused_dot(
             *grids.values(),
         ],
         [output],
-        name="fused_matmul",
         summed=True,
         warps=tiling.warps,
     )
+    (y,) = launch(backend, program, "fused_matmul")
     return y[0] if final else y.sum(0).astype(dtype)
 
 

@@ -11,8 +11,9 @@ import jax.numpy as jnp
 from jaxq._formats.format import Format, element_of, is_mx
 from jaxq._kernels.pallas import mx_mosaic_gpu
 from jaxq._kernels.pallas.backends import Backend, on_each_platform
-from jaxq._kernels.pallas.launch import Tiled, launch, power_of_two_tile
+from jaxq._kernels.pallas.launch import launch
 from jaxq._kernels.pallas.mx_tiles import BLOCK, dequantize_tile, quantize_tile
+from jaxq._kernels.pallas.tiled import Program, Tiled, power_of_two_tile
 from jaxq._numerics import blocks, packing
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.scales import Scaling
@@ -56,14 +57,13 @@ def quantize_on(
     if backend.name == "mosaic_gpu" and mx_mosaic_gpu.fits(stack.shape, cut.flipped):
         data, scale = mx_mosaic_gpu.quantize(backend, stack, format, scaling, cut.flipped)
     else:
-        data, scale = launch(
-            backend,
+        program = Program(
             lambda tile: quantize_tile(f32.widen(tile), format, scaling),
             cut.grid,
             [cut.floats(stack)],
             [cut.data(cut.struct(cut.bytes, element.storage_dtype)), cut.scales()],
-            name="mx_quantize",
         )
+        data, scale = launch(backend, program, "mx_quantize")
         scale = cut.turned(scale)
     layout = Layout(format, x.dtype, block)
     if not x.ndim:
@@ -86,14 +86,13 @@ def dequantize_on(backend: Backend, q: QArray) -> jax.Array:
         )
     cut = _Cut(backend, q.shape or (1,), axis, bits)
     dtype = q.dtype if q.dtype in _loadable(backend) else jnp.float32
-    (x,) = launch(
-        backend,
+    program = Program(
         lambda run, scale: [dequantize_tile(run, scale, q.format, q.dtype)],
         cut.grid,
         [cut.data(cut.stacked(q._data)), cut.scales(cut.turned(cut.stacked(q._scale)))],
         [cut.floats(cut.struct(cut.length, dtype))],
-        name="mx_dequantize",
     )
+    (x,) = launch(backend, program, "mx_dequantize")
     return x.reshape(q.shape).astype(q.dtype)
 
 
