@@ -40,6 +40,8 @@ PACKED = {
     "broadcast": lambda x, w: jnp.stack([x, x])[:, None] @ w[None],
     "split": lambda x, w: [x @ half for half in jnp.split(w[0], 2, axis=1)],
     "slice": lambda x, w: x[:, :21] @ w[0, 3:24, 5:],
+    "join outputs": lambda x, w: x @ jnp.concatenate([w[0], w[1], w[2, :, :5]], 1),
+    "join inputs": lambda x, w: jnp.tile(x, 2) @ jnp.concatenate([w[0], w[1]]),
     "stop gradient": lambda x, w: x @ jnp.copy(lax.stop_gradient(w)),
     "jit": lambda x, w: jax.jit(jnp.matmul)(x, w),
     "vmap": lambda x, w: jax.vmap(jax.vmap(jnp.matmul, (0, None)), (None, 0))(x, w),
@@ -56,6 +58,9 @@ OTHERS = {
     "both sides": lambda x, w: x @ (w[0] @ w[1]),
     "changed carry": lambda x, w: x @ lax.scan(lambda w, _: (w * 2, None), w, length=2)[0],
     "custom vjp": lambda x, w: doubled_gradient(x, w[0]) + jax.nn.relu(w[0, :3]),
+    "join floats": lambda x, w: x @ jnp.concatenate([w[0], x.T], 1),
+    "join mid-block": lambda x, w: x[:, :45] @ jnp.concatenate([w[0, :5], w[1, :40]]),
+    "ragged": lambda x, w: lax.ragged_dot(x, w, jnp.array([1, 0, 2, 0])),
     "returned view": lambda x, w: (x, w.T),
     "fill": lambda x, w: x.sum() + w[0].at[IDS].get(mode="fill", fill_value=2),
 }

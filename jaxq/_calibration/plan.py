@@ -97,9 +97,9 @@ def plan_for_steps(
     if not chosen:
         raise ValueError("the tree has no float weight that is left to plan for")
     settled = [s for i, s in enumerate(steps) if i not in chosen and _ends_quantized(s)]
-    spent = sum(_nbytes(s, s.rule) for s in settled)
+    spent = sum(_nbytes(s, s.format) for s in settled)
     weights = sum(s.leaf.value.size for s in (*settled, *chosen.values()))
-    sizes = np.array([[_nbytes(s, Rule("*", f)) for f in formats] for s in chosen.values()])
+    sizes = np.array([[_nbytes(s, f) for f in formats] for s in chosen.values()])
     budget = math.floor(Fraction(str(bits_per_weight)) * weights / 8) - spent
     if (least := sizes.min(1).sum()) > budget:
         raise ValueError(
@@ -125,24 +125,20 @@ def _with_seen_axes(step: Step, calibration: Calibration) -> Step:
 
 
 def _ends_quantized(step: Step) -> bool:
-    return is_qarray(step.leaf.value) or bool(step.rule and step.rule.format)
+    return is_qarray(step.leaf.value) or step.quantizes
 
 
 def _open(steps: Sequence[Step], made: Any) -> list[int]:
     settled = set(map(id, as_entries(made)))
-    return [
-        i
-        for i, step in enumerate(steps)
-        if _ends_quantized(step) and not is_qarray(step.leaf.value) and id(step.rule) not in settled
-    ]
+    return [i for i, step in enumerate(steps) if step.quantizes and id(step.rule) not in settled]
 
 
-def _nbytes(step: Step, rule: Rule | None) -> int:
-    x = step.leaf.value
-    if rule is None or rule.format is None or is_qarray(x):
+def _nbytes(step: Step, format: Format | None) -> int:
+    x, rule = step.leaf.value, step.rule
+    if rule is None or format is None or is_qarray(x):
         return x.nbytes
     axis = step.use.axes if rule.axis is None else rule.axis
-    return _stored_bytes(tuple(x.shape), Format.parse(rule.format), normalize_axes(axis, x.shape))
+    return _stored_bytes(tuple(x.shape), format, normalize_axes(axis, x.shape))
 
 
 @functools.cache

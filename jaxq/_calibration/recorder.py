@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -40,7 +40,7 @@ class Recorder(Tap):
 
     sums: Sums
     axes: Shape
-    records: ClassVar[bool] = True
+    records: bool = True
 
     def observe(self, x: jax.Array, w: Tapped, eqn: Equation, *, swapped: bool) -> None:
         x = (jax.reshard(x, jax.P()) if is_explicitly_sharded(x) else x).astype(jnp.float32)

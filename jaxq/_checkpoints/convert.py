@@ -14,7 +14,7 @@ from jaxq._checkpoints.containers import compressed_tensors_folder as export
 from jaxq._checkpoints.destination import check_destination
 from jaxq._checkpoints.hub import open_named
 from jaxq._checkpoints.layouts.select import refuse_loose_parts
-from jaxq._checkpoints.plan import Plan, has_format, make_plan
+from jaxq._checkpoints.plan import Plan, make_plan
 from jaxq._checkpoints.source import refuse_bare_leaves
 from jaxq._checkpoints.stream import Observer, converted_tree
 from jaxq._checkpoints.tensor import Checkpoint
@@ -82,7 +82,7 @@ def plan_conversion(
             f"the source has no quantized weight to turn into {float_dtype}; other tensors are "
             "never cast, and leaving out --format copies them"
         )
-    if float_dtype is None and rules and not any(map(has_format, plan.steps)):
+    if float_dtype is None and rules and not any(step.format for step in plan.steps):
         raise ValueError(
             "the source has no weight that these rules quantize; `jaxq inspect` shows why each "
             "tensor is left alone, and --rule can name one"

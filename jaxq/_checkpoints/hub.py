@@ -13,6 +13,7 @@ from jaxq._checkpoints import source
 from jaxq._checkpoints.containers import gguf_file, model_folder, orbax_folder, safetensors_file
 from jaxq._checkpoints.layouts.select import CONFIG_FILES
 from jaxq._checkpoints.tensor import Checkpoint, Tensor, Tensors, check_shape
+from jaxq._extras import import_extra
 
 _SCHEME = "hf://"
 
@@ -118,12 +119,7 @@ class _Repository:
 
     @contextlib.contextmanager
     def _client(self) -> Iterator[Any]:
-        try:
-            import huggingface_hub
-        except ImportError:
-            raise ImportError(
-                'hf:// needs the hub extra; run `pip install ".[hub]"` in the jaxq checkout'
-            ) from None
+        huggingface_hub = import_extra("huggingface_hub", _SCHEME)
         try:
             yield huggingface_hub
         except Exception as error:  # the client's errors have no base class in common

@@ -1,4 +1,4 @@
-"""How much of a file is believed before it is checked. docs/files.md states these."""
+"""How much of a file is believed before it is checked. docs/checkpoints.md states these."""
 
 import json
 import pathlib
@@ -10,9 +10,13 @@ MAX_DEPTH = 100
 MAX_RANK = 32
 
 
-def check_header_size(path: pathlib.Path) -> None:
+def check_present(path: pathlib.Path) -> None:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing; copy or download the checkpoint again")
+
+
+def check_header_size(path: pathlib.Path) -> None:
+    check_present(path)
     if path.stat().st_size > MAX_HEADER_BYTES:
         raise ValueError(f"{path} is past the limit of {MAX_HEADER_BYTES:,} bytes for a header")
 

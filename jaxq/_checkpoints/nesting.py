@@ -69,6 +69,17 @@ def fill(nested: Any, arrays: Callable[[Slot], Any]) -> Any:
     return arrays(nested) if isinstance(nested, Slot) else nested
 
 
+def restored(stored: Any, bare: Callable[[dict[str, Any]], Any] = lambda node: None) -> Any:
+    """A tree with no description, and a QArray for each labelled dict. `bare` may take others."""
+    if isinstance(stored, list | tuple):
+        return [restored(child, bare) for child in stored]
+    if not isinstance(stored, dict):
+        return stored
+    if flax_state.LABEL_KEY in stored:
+        return flax_state.from_state(stored)
+    return bare(stored) or {key: restored(child, bare) for key, child in stored.items()}
+
+
 def named_tensors(stored: Any, description: Any, *, state_dict: bool) -> Tensors:
     """The tensors of a nested tree that `skeleton` laid out."""
     with manifest.distrusting():

@@ -53,14 +53,6 @@ def make_plan(
     return Plan(source, structure, steps, float_dtype)
 
 
-def quantizes(step: Step) -> bool:
-    return has_format(step) and not is_qarray(step.leaf.value)
-
-
-def has_format(step: Step) -> bool:
-    return step.rule is not None and step.rule.format is not None
-
-
 def apply_to(step: Step, value: Any) -> Any:
     return dataclasses.replace(step, leaf=dataclasses.replace(step.leaf, value=value)).apply()
 

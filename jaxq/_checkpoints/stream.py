@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq._checkpoints.manifest import leaves_of
-from jaxq._checkpoints.plan import Plan, apply_to, has_format, planned_qarray, quantizes
+from jaxq._checkpoints.plan import Plan, apply_to, planned_qarray
 from jaxq._checkpoints.tensor import Tensor, abstract, deferred, nbytes_of, read_all
 from jaxq._formats.format import element_of
 from jaxq._ops.quantize import dequantize
@@ -53,12 +53,12 @@ def converted_tree(plan: Plan, observer: Observer, pool: concurrent.futures.Exec
             observer.advanced(nbytes_of(x))
             return q
 
-        if quantizes(step):
+        if step.quantizes:
             alike = (step.use, id(step.rule), x.shape, x.dtype) if leaf.is_array else index
             if alike not in planned:
                 planned[alike] = planned_qarray(step)
             return deferred(planned[alike], quantize)
-        if has_format(step):
+        if step.format:
             step.apply()  # refuses a QArray in another format
         if plan.float_dtype is not None and plan.dequantizes(step):
             dtype = plan.float_dtype

@@ -14,6 +14,7 @@ from jaxq._kernels.portable import on_result, scale_result
 from jaxq._numerics.meshes import is_explicitly_sharded
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, check_leaves, codes_of
+from jaxq.dtypes._codec import sign_extended
 
 # A sum of this many products of bytes, less their zero points, cannot overflow an int32.
 _LONGEST_INTEGER_SUM = 1 << 15
@@ -154,8 +155,7 @@ def _signed_bytes(q: QArray) -> tuple[jax.Array, jax.Array | None]:
     if element.signed and element.bits == 8:  # decoding would copy the weight
         return q._data, zero_point
     if element.signed:
-        spare = 32 - element.bits
-        return (codes_of(q) << spare >> spare).astype(jnp.int8), zero_point
+        return sign_extended(codes_of(q), element.bits).astype(jnp.int8), zero_point
     center = int(element.center)
     if not q._layout.centered:
         zero_point = (

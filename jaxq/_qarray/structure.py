@@ -1,4 +1,4 @@
-"""Reshaping, slicing and gathering a `QArray` while its codes stay quantized.
+"""Reshaping, slicing, joining and gathering a `QArray` while its codes stay quantized.
 
 A function here returns None when the result has no regular blocks.
 """
@@ -60,6 +60,21 @@ def slice_axis(q: QArray, axis: int, start: int | jax.Array, size: int) -> QArra
     first_byte = start // packing.codes_per_run(bits) * packing.bytes_per_run(bits)
     data = cut(q._data, first_byte, packing.packed_length(size, bits))
     return _rebuild(q, data, cut_grid, spare_bits=-size * bits % 8)
+
+
+def concatenate(pieces: Sequence[QArray], axis: int) -> QArray | None:
+    """For pieces that are laid out alike, and meet where a block and a byte end."""
+    last = pieces[-1]
+    run = packing.codes_per_run(element_of(last.format).bits) if axis == packed_axis(last) else 1
+    unit = math.lcm(last.block_shape[axis], run)
+    kinds = {(jax.tree.structure(q), *(x.dtype for x in jax.tree.leaves(q))) for q in pieces}
+    if len(kinds) > 1 or last._order is not None or any(q.shape[axis] % unit for q in pieces[:-1]):
+        return None
+
+    def with_whole_grids(q: QArray) -> QArray:  # since each piece has a tensor scale of its own
+        return _rebuild(q, q._data, lambda grid: jnp.broadcast_to(grid, q._scale.shape))
+
+    return jax.tree.map(lambda *x: lax.concatenate(x, axis), *map(with_whole_grids, pieces))
 
 
 def axis_groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:

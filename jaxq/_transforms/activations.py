@@ -16,7 +16,7 @@ from jaxq._qarray.qarray import QArray
 from jaxq._transforms.conventions import Role
 from jaxq._transforms.paths import Leaf
 from jaxq._transforms.primitives import Product
-from jaxq._transforms.rules import Rule, Rules, as_entries, assign_rules
+from jaxq._transforms.rules import Rule, Rules, as_entries, assign_rules, format_of
 from jaxq._transforms.statistics import Calibration, statistics_for
 from jaxq._transforms.taps import Tap, Tapped
 
@@ -24,6 +24,7 @@ from jaxq._transforms.taps import Tap, Tapped
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class _ActivationTap(Tap):
     rule: Rule
+    format: Format
     # For static scales, the least and the greatest input of each matrix: [matrices, 2].
     ranges: np.ndarray | None = None
 
@@ -41,7 +42,7 @@ class _ActivationTap(Tap):
         return with_derivative_of(unrounded, rounded)(x, w.weight, w.matrix)
 
     def _quantized(self, x: jax.Array, axes: tuple[int, ...], matrix: jax.Array) -> QArray:
-        rule, format = self.rule, Format.parse(self.rule.format or "")
+        rule, format = self.rule, self.format
         if self.ranges is None:
             return quantize(x, format, axis=axes, scaling=rule.scaling, rounding=rule.rounding)
         format = dataclasses.replace(format, block=(0, 0))
@@ -59,9 +60,8 @@ def check_activations(activations: Rules | None, calibration: Calibration | None
         return
     for entry in as_entries(activations):
         rule = entry if isinstance(entry, Rule) else Rule("*", entry)
-        if rule.format is None:
+        if (format := format_of(rule)) is None:
             continue
-        format = Format.parse(rule.format)
         if rule.axis is not None or rule.rounding == "stochastic":
             raise ValueError(
                 f"rule {rule.pattern!r}: activations take their axis from each product, and have "
@@ -91,16 +91,17 @@ def activation_taps(
 
 
 def _tap(leaf: Leaf, rule: Rule | None, calibration: Calibration | None, pallas: bool) -> Tap:
-    if rule is None or rule.format is None:
+    if rule is None or (format := format_of(rule)) is None:
         return Tap(pallas=pallas)
+    tap = _ActivationTap(rule=rule, format=format, pallas=pallas)
     if calibration is None:
-        return _ActivationTap(rule=rule, pallas=pallas)
+        return tap
     statistics = statistics_for(calibration, leaf.path, leaf.value.shape)
     if statistics is None or not np.asarray(statistics.count).all():
         return _UncalibratedTap(path=leaf.path)
     low, high = np.asarray(statistics.minimum).min(-1), np.asarray(statistics.maximum).max(-1)
     ranges = np.stack([low, high], -1).reshape(-1, 2)
-    return _ActivationTap(rule=rule, pallas=pallas, stack=statistics.stack, ranges=ranges)
+    return dataclasses.replace(tap, stack=statistics.stack, ranges=ranges)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

@@ -13,7 +13,7 @@ from jaxq._numerics.meshes import fitted
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import is_qarray
 from jaxq._qarray.sharding import leaf_shardings, whole_blocks_per_shard
-from jaxq._transforms import jaxprs, primitives, taps
+from jaxq._transforms import jaxprs, taps
 from jaxq._transforms.jaxprs import AnyJaxpr, Equation
 from jaxq._transforms.taps import Tapped, is_weight, on_weight, to_floats
 
@@ -39,11 +39,7 @@ def _evaluate(eqn: Equation, operands: list[Any]) -> Any:
         return jaxprs.bind(eqn, operands)
     if control_flow := _CONTROL_FLOW.get(eqn.primitive.name):
         return control_flow(eqn, *operands)
-    if any(isinstance(x, Tapped) for x in operands):
-        return taps.evaluate(eqn, operands, _evaluate)
-    rule = primitives.RULES.get(eqn.primitive.name)
-    result = primitives.apply_rule(rule, eqn, operands) if rule else None
-    return jaxprs.bind(eqn, to_floats(operands)) if result is None else result
+    return taps.evaluate(eqn, operands)
 
 
 def _withhold(outputs: list[Any], inputs: Sequence[Any], passed: dict[int, int]) -> list[Any]:
@@ -102,10 +98,10 @@ def _scan(eqn: Equation, *args: Any) -> list[Any]:
 
     def step(carry: list[Any], x: list[Any]) -> tuple[list[Any], list[Any]]:
         outputs = replay(jaxprs.body_of(eqn), *consts, *carry, *x)
-        return to_floats(outputs[:carry_count]), _withhold(outputs[carry_count:], x, passed)
+        return to_floats(outputs[:carry_count], eqn), _withhold(outputs[carry_count:], x, passed)
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
-    carry, ys = lax.scan(step, to_floats(list(args[const_count:first_x])), xs, **options)
+    carry, ys = lax.scan(step, to_floats(args[const_count:first_x], eqn), xs, **options)
     return carry + _put_back(ys, args[first_x:], passed)
 
 
@@ -116,7 +112,7 @@ def _scannable(x: Any) -> Any:
 
 def _shard_map(eqn: Equation, *args: Any) -> list[Any]:
     if taps.any_recording(args):
-        return jaxprs.bind(eqn, to_floats(args))
+        return jaxprs.bind(eqn, to_floats(args, eqn))
     options = jaxprs.shard_map_options(eqn)
     operands, specs = [], []
     for x, spec in zip(args, options.pop("in_specs"), strict=True):
@@ -127,23 +123,23 @@ def _shard_map(eqn: Equation, *args: Any) -> list[Any]:
         specs.append(jax.tree.map(lambda leaf, fit=fit: fit(leaf.shape).spec, x))
 
     def body(*args: Any) -> tuple[Any, ...]:
-        return tuple(_replay_as_floats(jaxprs.body_of(eqn), *args))
+        return tuple(_replay_as_floats(eqn, jaxprs.body_of(eqn), *args))
 
     return list(jax.shard_map(body, in_specs=tuple(specs), **options)(*operands))
 
 
 def _while(eqn: Equation, *args: Any) -> list[Any]:
     test_end = eqn.params["cond_nconsts"]
-    body_end = test_end + eqn.params["body_nconsts"]
+    body, body_end = eqn.params["body_jaxpr"], test_end + eqn.params["body_nconsts"]
     return lax.while_loop(
         lambda carry: replay(eqn.params["cond_jaxpr"], *args[:test_end], *carry)[0],
-        lambda carry: to_floats(replay(eqn.params["body_jaxpr"], *args[test_end:body_end], *carry)),
-        to_floats(list(args[body_end:])),
+        lambda carry: _replay_as_floats(eqn, body, *args[test_end:body_end], *carry),
+        to_floats(args[body_end:], eqn),
     )
 
 
 def _cond(eqn: Equation, index: jax.Array, *args: Any) -> list[Any]:
-    branches = [functools.partial(_replay_as_floats, branch) for branch in eqn.params["branches"]]
+    branches = [functools.partial(_replay_as_floats, eqn, b) for b in eqn.params["branches"]]
     platforms = eqn.params.get("branches_platforms")
     if platforms is None:
         return lax.switch(index, branches, *args)
@@ -159,17 +155,17 @@ def _custom_derivative(eqn: Equation, *args: Any) -> list[Any]:
     """The value takes the quantized path. A derivative takes the user's rule, on floats."""
     if taps.any_recording(args):
         return replay(jaxprs.body_of(eqn), *args)
-    function = jax.custom_jvp(lambda *args: _replay_as_floats(jaxprs.body_of(eqn), *args))
+    function = jax.custom_jvp(lambda *args: _replay_as_floats(eqn, jaxprs.body_of(eqn), *args))
 
     def on_floats(*args: Any) -> list[Any]:
-        return list(jaxprs.bind(eqn, to_floats(args)))
+        return list(jaxprs.bind(eqn, to_floats(args, eqn)))
 
     function.defjvp(lambda primals, tangents: jax.jvp(on_floats, primals, tangents))
     return function(*args)
 
 
-def _replay_as_floats(jaxpr: AnyJaxpr, *args: Any) -> list[Any]:
-    return to_floats(replay(jaxpr, *args))
+def _replay_as_floats(eqn: Equation, body: AnyJaxpr, *args: Any) -> list[Any]:
+    return to_floats(replay(body, *args), eqn)
 
 
 _CONTROL_FLOW: dict[str, Callable[..., list[Any]]] = {

@@ -18,7 +18,7 @@ from jaxq._numerics.meshes import is_distributed, with_auto_axes
 from jaxq._ops.matmul import Operand, dot_general
 from jaxq._qarray import structure
 from jaxq._qarray.parts import WIDE_FLOATS
-from jaxq._qarray.qarray import QArray, relayout
+from jaxq._qarray.qarray import QArray, is_qarray, relayout
 from jaxq._qarray.sharding import leaf_shardings
 from jaxq._transforms.jaxprs import Equation, bind, result_of, results_of
 
@@ -109,6 +109,12 @@ def _unstack(eqn: Equation, q: QArray) -> list[QArray | None] | None:
     return None if any(piece is None for piece in pieces) else pieces
 
 
+def _concatenate(eqn: Equation, *pieces: Any) -> QArray | None:
+    if not all(map(is_qarray, pieces)):
+        return None
+    return structure.concatenate(pieces, eqn.params["dimension"])
+
+
 def _on_each_leaf(eqn: Equation, q: QArray) -> QArray:
     return jax.tree.map(lambda leaf: bind(eqn, [leaf]), q)
 
@@ -123,7 +129,7 @@ def _constrain(eqn: Equation, q: QArray) -> QArray:
     return lax.with_sharding_constraint(q, leaf_shardings(q, eqn.params["sharding"]))
 
 
-RULES: dict[str, Callable[..., Any]] = {
+_RULES: dict[str, Callable[..., Any]] = {
     "dot_general": _dot_general,
     "conv_general_dilated": _convolve,
     "gather": _gather,
@@ -136,12 +142,19 @@ RULES: dict[str, Callable[..., Any]] = {
     "dynamic_slice": _dynamic_slice,
     "split": _split,
     "unstack": _unstack,
+    "concatenate": _concatenate,
     "copy": _on_each_leaf,
     "name": _on_each_leaf,
     "stop_gradient": lambda eqn, q: lax.stop_gradient(q),
     "sharding_constraint": _constrain,
     "reshard": _reshard,
 }
+
+
+def on_qarrays(eqn: Equation, operands: Sequence[Any]) -> Any:
+    """The result of an array operation, or None if its operands must be floats."""
+    rule = _RULES.get(eqn.primitive.name)
+    return apply_rule(rule, eqn, operands) if rule and any(map(is_qarray, operands)) else None
 
 
 def apply_rule(rule: Callable[..., Any], eqn: Equation, operands: Sequence[Any]) -> Any:

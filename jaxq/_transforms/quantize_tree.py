@@ -15,7 +15,7 @@ from jaxq._ops.quantize import float_array, quantize
 from jaxq._qarray.qarray import QArray, relayout
 from jaxq._transforms.conventions import Role, Use, uses_by_convention
 from jaxq._transforms.paths import Leaf, flatten
-from jaxq._transforms.rules import Rule, Rules, assign_rules
+from jaxq._transforms.rules import Rule, Rules, assign_rules, format_of
 from jaxq._transforms.statistics import (
     Calibration,
     Statistics,
@@ -84,26 +84,34 @@ class Step:
     rule: Rule | None
     statistics: Statistics | None = None  # for GPTQ
 
+    @property
+    def format(self) -> Format | None:
+        return format_of(self.rule)
+
+    @property
+    def quantizes(self) -> bool:
+        return self.format is not None and not isinstance(self.leaf.value, QArray)
+
     def apply(self, key: jax.Array | None = None) -> Any:
-        rule, x = self.rule, self.leaf.value
-        if rule is None or rule.format is None:
+        rule, format, x = self.rule, self.format, self.leaf.value
+        if rule is None or format is None:
             return x
         if isinstance(x, QArray):
-            if x.format == rule.format:
+            if x.format == format:
                 return x
             raise ValueError(
-                f"{self.leaf.path!r} is already {x.format}, and a second rounding to {rule.format} "
+                f"{self.leaf.path!r} is already {x.format}, and a second rounding to {format} "
                 "would add error; start from the floats, or exclude it with a rule of format None"
             )
         try:
-            q = self._quantize(rule, key)
+            q = self._quantize(rule, format, key)
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"{self.leaf.path!r}, under rule {rule.pattern!r}: {error}") from None
         return relayout(q, axis_guessed=self.use.guessed and rule.axis is None)
 
-    def _quantize(self, rule: Rule, key: jax.Array | None) -> QArray:
-        x, format, seen = self.leaf.value, Format.parse(rule.format or ""), self.statistics
+    def _quantize(self, rule: Rule, format: Format, key: jax.Array | None) -> QArray:
+        x, seen = self.leaf.value, self.statistics
         axis = self.use.axes if rule.axis is None else rule.axis
         if seen is None:
             key = key if rule.rounding == "stochastic" else None
@@ -124,7 +132,7 @@ def keyed(steps: Sequence[Step], key: jax.Array | None) -> list[tuple[Step, jax.
 def _with_statistics(steps: Sequence[Step], calibration: Calibration) -> list[Step]:
     calibrated, unseen = [], []
     for step in steps:
-        if step.rule and step.rule.format and not isinstance(step.leaf.value, QArray):
+        if step.quantizes:
             seen = statistics_for(calibration, step.leaf.path, np.shape(step.leaf.value))
             if seen is None or not np.asarray(seen.count).all():
                 unseen.append(step.leaf.path)

@@ -50,6 +50,11 @@ class Rule:
                 raise ValueError(f"rule {self.pattern!r}: {error}") from None
 
 
+def format_of(rule: Rule | None) -> Format | None:
+    """What a rule quantizes to, if there is a rule and it quantizes."""
+    return None if rule is None or rule.format is None else Format.parse(rule.format)
+
+
 Rules = Format | str | Rule | Sequence[Rule | Format | str]
 
 

@@ -1,12 +1,12 @@
 """Weights that carry, through the interpreter, what is to happen at their products.
 
-That is how a model runs on kernels, has its activations quantized, or is calibrated.
+That is how a model runs on kernels, has its activations quantized, or is calibrated or traced.
 """
 
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,12 +30,12 @@ class Tap:
     Attributes:
         pallas: Whether products take the fused kernel.
         stack: The weight's axes along which it is a stack of matrices that must be told apart.
+        records: Whether it has effects, which `remat` and custom derivatives refuse.
     """
 
     pallas: bool = False
     stack: Shape = ()
-    # A recording tap has effects, which `remat` and custom derivatives refuse.
-    records: ClassVar[bool] = False
+    records: bool = False
 
     def attach(self, weight: Any) -> "Tapped":
         shape = [n if a in self.stack else 1 for a, n in enumerate(weight.shape)]
@@ -48,6 +48,27 @@ class Tap:
 
     def observe(self, x: jax.Array, w: "Tapped", eqn: Equation, *, swapped: bool) -> None:
         """Called on a recording tap at each product and convolution. `swapped` puts `w` first."""
+
+    def used(self, operation: str, *, quantized: bool) -> None:
+        """Called where a QArray ends: in an operation that takes it as it is, or as floats."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class _Joined(Tap):
+    """For weights that were concatenated. Their one product goes as the first's would."""
+
+    taps: tuple[Tap, ...]
+
+    def dot(self, x: Any, w: "Tapped", product: Product) -> jax.Array:
+        return self.taps[0].dot(x, w, product)
+
+    def observe(self, x: jax.Array, w: "Tapped", eqn: Equation, *, swapped: bool) -> None:
+        for tap in self.taps:
+            tap.observe(x, w, eqn, swapped=swapped)
+
+    def used(self, operation: str, *, quantized: bool) -> None:
+        for tap in self.taps:
+            tap.used(operation, quantized=quantized)
 
 
 @jax.tree_util.register_dataclass
@@ -85,7 +106,8 @@ def on_weight(fn: Callable[[Any], Any], x: Any) -> Any:
     return dataclasses.replace(x, weight=fn(x.weight)) if isinstance(x, Tapped) else fn(x)
 
 
-def to_floats(values: Sequence[Any]) -> list[Any]:
+def to_floats(values: Sequence[Any], eqn: Equation) -> list[Any]:
+    _tell(values, eqn, quantized=False)
     return [dequantize(untapped(x)) for x in values]
 
 
@@ -93,26 +115,45 @@ def any_recording(values: Sequence[Any]) -> bool:
     return any(isinstance(x, Tapped) and x.tap.records for x in values)
 
 
-def evaluate(
-    eqn: Equation, operands: list[Any], plainly: Callable[[Equation, list[Any]], Any]
-) -> Any:
-    """An array operation with a tapped operand. `plainly` evaluates one that has none."""
-    product, source = primitives.product_of(eqn), operands[0]
-    if product and any_recording(operands[:1]):
-        source.tap.observe(*to_floats(operands[1:]), source, eqn, swapped=True)
-    if (product or eqn.primitive.name == "conv_general_dilated") and any_recording(operands[1:]):
-        operands[1].tap.observe(*to_floats([source]), operands[1], eqn, swapped=False)
-    if product and (y := primitives.apply_rule(_dot, eqn, operands)) is not None:
-        return y
-    result = plainly(eqn, list(map(untapped, operands)))
+def evaluate(eqn: Equation, operands: list[Any]) -> Any:
+    """An array operation with a weight among its operands, tapped or not."""
+    if not any(isinstance(x, Tapped) for x in operands):
+        result = primitives.on_qarrays(eqn, operands)
+        return jaxprs.bind(eqn, to_floats(operands, eqn)) if result is None else result
+    product = primitives.product_of(eqn)
+    _observe(eqn, operands)
+    result = primitives.apply_rule(_dot, eqn, operands) if product else None
+    if result is None:
+        result = primitives.on_qarrays(eqn, list(map(untapped, operands)))
     # What is looked up or computed from a weight is an activation, and so loses the tap.
-    moved = isinstance(source, Tapped) and eqn.primitive.name != "rev"
-    if not moved or not (views := rearrange(eqn, source.view)):
+    views = rearrange(eqn, [x.view if isinstance(x, Tapped) else None for x in operands])
+    if result is None:
+        result = jaxprs.bind(eqn, to_floats(operands, eqn))
+    elif not views:
+        _tell(operands, eqn, quantized=True)
+    if not views or eqn.primitive.name == "rev":
         return result
+    taps = tuple(dict.fromkeys(x.tap for x in operands if isinstance(x, Tapped)))
+    tap = taps[0]
+    if len(taps) > 1:
+        tap = _Joined(taps=taps, stack=tap.stack, records=tap.records)
     results = result if eqn.primitive.multiple_results else [result]
-    matrices = _follow_matrices(eqn, source, operands[1:], views)
-    tapped = [Tapped(*parts, source.tap) for parts in zip(results, matrices, views, strict=True)]
+    matrices = _follow_matrices(eqn, operands, views)
+    tapped = [Tapped(*parts, tap) for parts in zip(results, matrices, views, strict=True)]
     return tapped if eqn.primitive.multiple_results else tapped[0]
+
+
+def _tell(values: Sequence[Any], eqn: Equation, *, quantized: bool) -> None:
+    for x in filter(_is_tapped_qarray, values):
+        x.tap.used(eqn.primitive.name, quantized=quantized)
+
+
+def _observe(eqn: Equation, operands: list[Any]) -> None:
+    is_dot = primitives.product_of(eqn) is not None
+    if is_dot and any_recording(operands[:1]):
+        operands[0].tap.observe(*to_floats(operands[1:], eqn), operands[0], eqn, swapped=True)
+    if (is_dot or eqn.primitive.name == "conv_general_dilated") and any_recording(operands[1:]):
+        operands[1].tap.observe(*to_floats(operands[:1], eqn), operands[1], eqn, swapped=False)
 
 
 def _dot(eqn: Equation, left: Any, right: Any) -> jax.Array | None:
@@ -132,16 +173,19 @@ def _is_tapped_qarray(x: Any) -> bool:
 
 
 def _follow_matrices(
-    eqn: Equation, source: Tapped, others: Sequence[Any], views: Sequence[View]
+    eqn: Equation, operands: Sequence[Any], views: Sequence[View]
 ) -> list[jax.Array]:
     """Does to the matrix numbers what was done to the weight. XLA never writes the broadcast."""
+
+    def numbers(w: Tapped) -> jax.Array:  # as floats, since a gather may fill with NaN
+        return jnp.broadcast_to(w.matrix.astype(jnp.float32), w.weight.shape)
+
+    source = operands[0]
     if not source.tap.stack:
         return [source.matrix.reshape([1] * aval.ndim) for aval in jaxprs.results_of(eqn)]
     if eqn.primitive.name in ("convert_element_type", "sharding_constraint", "reshard"):
         return [source.matrix]
-    # As floats, since a gather may fill with NaN.
-    whole = jnp.broadcast_to(source.matrix.astype(jnp.float32), source.weight.shape)
-    moved = jaxprs.bind(eqn, [whole, *others])
+    moved = jaxprs.bind(eqn, [numbers(x) if isinstance(x, Tapped) else x for x in operands])
     matrices = []
     for y, view in zip(moved if eqn.primitive.multiple_results else [moved], views, strict=True):
         same = [bool(axes) and set(axes).isdisjoint(source.tap.stack) for axes in view.axes]

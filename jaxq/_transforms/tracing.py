@@ -12,7 +12,7 @@ from jaxq._transforms import jaxprs
 from jaxq._transforms.conventions import Role, Use
 from jaxq._transforms.jaxprs import AnyJaxpr, Equation
 from jaxq._transforms.paths import Leaf
-from jaxq._transforms.views import View, rearrange
+from jaxq._transforms.views import View, Views, rearrange
 
 
 class Sighting(NamedTuple):
@@ -23,7 +23,6 @@ class Sighting(NamedTuple):
     channels: tuple[int, ...]
 
 
-Views = Sequence[View | None]
 _Uses = dict[int, list[Sighting]]
 
 
@@ -77,9 +76,7 @@ def _follow(closed: AnyJaxpr, inputs: Views, seen: _Uses) -> Views:
         operands = [read(atom) for atom in eqn.invars]
         if any(operands):
             _record(eqn, operands, seen)
-            outputs = _follow_calls(eqn, operands, seen)
-            if not outputs and operands[0]:
-                outputs = rearrange(eqn, operands[0])
+            outputs = _follow_calls(eqn, operands, seen) or rearrange(eqn, operands)
             views.update(zip(eqn.outvars, outputs, strict=False))
     return [read(atom) for atom in jaxpr.outvars]
 
@@ -88,12 +85,17 @@ def _record(eqn: Equation, operands: Views, seen: _Uses) -> None:
     def note(view: View | None, role: Role, axes: Sequence[int], batch: Sequence[int] = ()) -> None:
         if view and (sources := view.select(axes).sources):
             channels = [a for a in view.without([*axes, *batch]).sources if a not in sources]
-            seen.setdefault(view.leaf, []).append(Sighting(role, sources, tuple(channels)))
+            for leaf in view.leaves:
+                seen.setdefault(leaf, []).append(Sighting(role, sources, tuple(channels)))
 
     numbers: Any = eqn.params.get("dimension_numbers")
     if eqn.primitive.name == "dot_general":
         for view, axes, batch in zip(operands, *numbers, strict=True):
             note(view, Role.WEIGHT, axes, batch)
+    elif eqn.primitive.name == "ragged_dot_general":
+        ragged = eqn.params["ragged_dot_dimension_numbers"]
+        (_, axes), (_, batch) = ragged.dot_dimension_numbers
+        note(operands[1], Role.WEIGHT, axes, [*batch, *ragged.rhs_group_dimensions])
     elif eqn.primitive.name == "conv_general_dilated":
         note(operands[1], Role.WEIGHT, numbers.rhs_spec[1:])
     elif eqn.primitive.name == "gather" and (table := operands[0]) and len(table.axes) == 2:

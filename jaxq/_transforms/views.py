@@ -10,17 +10,22 @@ from jaxq._transforms.jaxprs import Equation
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """A rearranged parameter: for each axis, the parameter's own axes that it is made of."""
+    """A rearranged parameter, or several that were concatenated.
 
-    leaf: int
+    Attributes:
+        leaves: The parameters' indices.
+        axes: For each axis, a parameter's own axes that it is made of.
+    """
+
+    leaves: tuple[int, ...]
     axes: tuple[tuple[int, ...], ...]
 
     @classmethod
     def whole(cls, leaf: int, ndim: int) -> "View":
-        return cls(leaf, tuple((a,) for a in range(ndim)))
+        return cls((leaf,), tuple((a,) for a in range(ndim)))
 
     def select(self, axes: Sequence[int]) -> "View":
-        return View(self.leaf, tuple(self.axes[a] for a in axes))
+        return View(self.leaves, tuple(self.axes[a] for a in axes))
 
     def without(self, axes: Sequence[int]) -> "View":
         return self.select([a for a in range(len(self.axes)) if a not in axes])
@@ -30,15 +35,23 @@ class View:
         return tuple(sorted({a for group in self.axes for a in group}))
 
 
+Views = Sequence[View | None]
+
 _SAME_AXES = {
     *("convert_element_type", "copy", "name", "stop_gradient", "sharding_constraint", "reshard"),
     *("slice", "dynamic_slice", "split", "rev"),
 }
 
 
-def rearrange(eqn: Equation, view: View) -> list[View]:
-    """A view for each result of an operation on `view`, or none if it does more than that."""
-    name, params = eqn.primitive.name, eqn.params
+def rearrange(eqn: Equation, operands: Views) -> list[View]:
+    """A view for each result of an operation, or none if it does more than rearrange."""
+    name, params, view = eqn.primitive.name, eqn.params, operands[0]
+    if view is None:
+        return []
+    if name == "concatenate":
+        alike = [other for other in operands if other and other.axes == view.axes]
+        leaves = tuple(dict.fromkeys(leaf for other in alike for leaf in other.leaves))
+        return [View(leaves, view.axes)] if len(alike) == len(operands) else []
     if name in _SAME_AXES:
         return [view] * len(eqn.outvars)
     if name == "transpose":
@@ -59,4 +72,4 @@ def rearrange(eqn: Equation, view: View) -> list[View]:
         placed = {a: view.select(source).sources for source, target in groups for a in target}
     else:
         return []
-    return [View(view.leaf, tuple(placed.get(a, ()) for a in range(jaxprs.result_of(eqn).ndim)))]
+    return [View(view.leaves, tuple(placed.get(a, ()) for a in range(jaxprs.result_of(eqn).ndim)))]

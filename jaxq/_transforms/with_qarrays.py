@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -14,7 +14,7 @@ from jaxq._qarray.qarray import is_qarray, to_array
 from jaxq._transforms.activations import activation_taps, check_activations
 from jaxq._transforms.interpreter import replay
 from jaxq._transforms.modules import Call, is_node, run_with_modules
-from jaxq._transforms.paths import flatten
+from jaxq._transforms.paths import Leaf, flatten
 from jaxq._transforms.rules import Rules
 from jaxq._transforms.statistics import Calibration, check_calibration
 from jaxq._transforms.taps import Tap, untapped
@@ -61,24 +61,34 @@ def with_qarrays(
     check_calibration(calibration)
     check_activations(activations, calibration)
 
-    def taps_for(opened: Any) -> dict[int, Tap]:
-        """By the identity of each QArray's data, which stays the same when NNX copies its boxes."""
-        if activations is None and not pallas:
-            return {}
-        function, args, kwargs = opened
-        leaves = (leaf for tree in (function, *args, *kwargs.values()) for leaf in flatten(tree)[0])
-        weights = [leaf for leaf in leaves if is_qarray(leaf.value)]
+    def taps_for(weights: Sequence[Leaf]) -> Sequence[Tap]:
         if activations is None:
-            return {id(leaf.value._data): Tap(pallas=True) for leaf in weights}
-        taps = activation_taps(weights, activations, calibration, pallas)
-        return {id(leaf.value._data): tap for leaf, tap in zip(weights, taps, strict=True)}
+            return [Tap(pallas=True)] * len(weights)
+        return activation_taps(weights, activations, calibration, pallas)
 
     @functools.wraps(fn, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> Result:
-        opened = _open_call(fn, args, kwargs)
-        return run_with_modules(functools.partial(_run, taps=taps_for(opened)), _call, opened)
+        is_plain = activations is None and not pallas
+        return _call_tapped(fn, args, kwargs, None if is_plain else taps_for)
 
     return wrapped
+
+
+def _call_tapped(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    taps_for: Callable[[Sequence[Leaf]], Sequence[Tap]] | None,
+) -> Any:
+    """`taps_for` is given the QArrays among the arguments, and returns a tap for each."""
+    opened, taps = _open_call(fn, args, kwargs), {}
+    if taps_for:
+        trees = opened[0], *opened[1], *opened[2].values()
+        weights = [leaf for tree in trees for leaf in flatten(tree)[0] if is_qarray(leaf.value)]
+        # By the identity of each QArray's data, which stays the same when NNX copies its boxes.
+        pairs = zip(weights, taps_for(weights), strict=True)
+        taps = {id(leaf.value._data): tap for leaf, tap in pairs}
+    return run_with_modules(functools.partial(_run, taps=taps), _call, opened)
 
 
 def _open_call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -220,7 +220,7 @@ class _Config:
                 return f"block_size {extent} does not divide axis {axis} of shape {shape}"
         return None
 
-    def format(self, block: Shape, axes: _Axes, dtype: jnp.dtype) -> Format:
+    def format(self, block: Shape, dtype: jnp.dtype) -> Format:
         sizes = {
             "per_tensor": (0, 0),
             "per_channel": (0, 1),
@@ -235,10 +235,7 @@ class _Config:
 def _quantize(w: jax.Array, config: _Config, axes: _Axes) -> QArray:
     precision = min(w.dtype, jnp.dtype(jnp.float32), key=lambda dtype: dtype.itemsize)
     x, block = f32.widen(lax.stop_gradient(w)), config.block(w.shape, axes)
-    format, rounded = (
-        config.format(block, axes, precision),
-        functools.partial(exact.rounded, precision),
-    )
+    format, rounded = config.format(block, precision), functools.partial(exact.rounded, precision)
     element, epsilon = element_of(format), rounded(1e-6)
 
     zero_point = None

@@ -91,10 +91,12 @@ def encode_integer(
     return jnp.clip(f32.to_bits(x + anchor), zero + low, zero + high) - zero
 
 
+def sign_extended(codes: jax.Array, bits: int) -> jax.Array:
+    return (codes << (32 - bits)) >> (32 - bits)
+
+
 def decode_integer(codes: jax.Array, bits: int, signed: bool) -> jax.Array:
-    if signed:
-        codes = (codes << (32 - bits)) >> (32 - bits)
-    return codes.astype(jnp.float32)
+    return (sign_extended(codes, bits) if signed else codes).astype(jnp.float32)
 
 
 def decode_e8m0(codes: jax.Array) -> jax.Array:

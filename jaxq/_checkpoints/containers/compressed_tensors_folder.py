@@ -25,9 +25,9 @@ from jaxq._checkpoints.layouts.compressed_tensors import reciprocal
 from jaxq._checkpoints.layouts.select import CONFIG_FILES, config_places
 from jaxq._checkpoints.layouts.weights import E4M3, FLOATS
 from jaxq._checkpoints.limits import read_json
-from jaxq._checkpoints.plan import Plan, has_format, quantizes
+from jaxq._checkpoints.plan import Plan
 from jaxq._checkpoints.tensor import Checkpoint, Tensor, Tensors, in_memory
-from jaxq._formats.format import Format, element_of
+from jaxq._formats.format import element_of
 from jaxq._numerics import blocks
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray
@@ -86,16 +86,16 @@ def adapted(plan: Plan) -> Plan:
             and step.use.axes == (1,)
             and _is_matrix(path, step.leaf.value)
         )
-        if quantizes(step) and rule and rule.pattern == "*":
+        if step.quantizes and rule and rule.pattern == "*":
             keep = not is_linear or _KEPT_IN_FLOAT.search(path)
             step = dataclasses.replace(step, rule=None) if keep else step
-        elif not is_linear and (quantizes(step) or isinstance(step.leaf.value, QArray)):
+        elif not is_linear and (step.quantizes or isinstance(step.leaf.value, QArray)):
             raise ValueError(
                 f"--to compressed-tensors quantizes only Linear layers, and {path!r} is not the "
                 "weight of one; leave it in floats"
             )
         steps.append(step)
-    if any(map(quantizes, plan.steps)) and not any(map(has_format, steps)):
+    if any(step.quantizes for step in plan.steps) and not any(step.format for step in steps):
         raise ValueError(
             "--to compressed-tensors quantizes only Linear layers, with [out, in] weights, and "
             "this model has none to quantize"
@@ -124,8 +124,7 @@ def _with_shared_scales(steps: list[Step]) -> list[Step]:
     families = collections.defaultdict(list)
     for index, step in enumerate(steps):
         parent, _, module = step.leaf.path.removesuffix(".weight").rpartition(".")
-        format = step.rule.format if step.rule and quantizes(step) else None
-        if module in _FUSED and format is not None and Format.parse(format).two_level:
+        if module in _FUSED and step.quantizes and step.format and step.format.two_level:
             families[parent, _FUSED[module]].append(index)
     shared = list(steps)
     for family in families.values():

@@ -13,6 +13,7 @@ from jaxq._checkpoints.dtype_tags import DTYPES
 from jaxq._checkpoints.layouts import gguf_blocks
 from jaxq._checkpoints.limits import MAX_DEPTH, MAX_HEADER_BYTES, MAX_HEADER_VALUES
 from jaxq._checkpoints.tensor import Checkpoint, in_file
+from jaxq._extras import import_extra
 
 MAGIC = b"GGUF"
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
@@ -50,12 +51,7 @@ def read(path: pathlib.Path) -> Checkpoint:
 
 
 def _read_part(path: pathlib.Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    try:
-        import gguf
-    except ImportError:
-        raise ImportError(
-            f'{path} needs the gguf extra; run `pip install ".[gguf]"` in the jaxq checkout'
-        ) from None
+    gguf = import_extra("gguf", path)
     try:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             _check_header(data)

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._checkpoints import flax_state, manifest, nesting
+from jaxq._checkpoints import manifest, nesting
 from jaxq._checkpoints.limits import MAX_HEADER_BYTES, MAX_HEADER_VALUES, MAX_RANK
 from jaxq._checkpoints.nesting import CHUNKED_KEY, METADATA_KEY
 from jaxq._checkpoints.tensor import (
@@ -69,7 +69,7 @@ def read(path: pathlib.Path) -> Checkpoint:
             ) from None
     try:
         if not isinstance(stored, dict) or METADATA_KEY not in stored:
-            return Checkpoint(_with_qarrays(stored), files=(path,))
+            return Checkpoint(nesting.restored(stored), files=(path,))
         with manifest.distrusting():
             metadata = dict(json.loads(stored.pop(METADATA_KEY)))
         description = manifest.read_description(metadata)
@@ -78,16 +78,6 @@ def read(path: pathlib.Path) -> Checkpoint:
         return Checkpoint(tree, manifest.users_metadata(metadata), (path,))
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from None
-
-
-def _with_qarrays(node: Any) -> Any:
-    if isinstance(node, list):
-        return [_with_qarrays(child) for child in node]
-    if not isinstance(node, dict):
-        return node
-    if flax_state.LABEL_KEY in node:
-        return flax_state.from_state(node)
-    return {key: _with_qarrays(child) for key, child in node.items()}
 
 
 class _Reader:

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._checkpoints import flax_state, manifest, nesting
+from jaxq._checkpoints import manifest, nesting
 from jaxq._checkpoints.dtype_tags import DTYPES
 from jaxq._checkpoints.limits import MAX_DEPTH, check_header_size, read_json
 from jaxq._checkpoints.tensor import Checkpoint, Tensor, aligned_empty, check_shape, in_memory
@@ -102,7 +102,8 @@ def _read_item(folder: pathlib.Path) -> tuple[Any, dict[str, Any]]:
     metadata = _custom_metadata(settings)
     try:
         if not manifest.is_described(metadata):
-            return _with_qarrays(_read_tree(folder, settings, native=True)), metadata
+            stored = _read_tree(folder, settings, native=True)
+            return nesting.restored(stored, _bare_leaves), metadata
         description = manifest.read_description(metadata)
         stored = _read_tree(folder, settings, native=False)
         tensors = nesting.named_tensors(stored, description, state_dict=False)
@@ -212,13 +213,7 @@ def brief(error: Exception) -> str:
     return text.split(" [source locations")[0].split(" [tensorstore_spec")[0][:600]
 
 
-def _with_qarrays(node: Any) -> Any:
-    if isinstance(node, list | tuple):
-        return [_with_qarrays(child) for child in node]
-    if not isinstance(node, dict):
-        return node
-    if flax_state.LABEL_KEY in node:
-        return flax_state.from_state(node)
+def _bare_leaves(node: dict[str, Any]) -> BareLeaves | None:
     if {*LEAF_NAMES[:5]} <= node.keys() <= {*LEAF_NAMES} and isinstance(node["data"], Tensor):
         return BareLeaves({name: x for name, x in node.items() if x is not None})
-    return {key: _with_qarrays(child) for key, child in node.items()}
+    return None

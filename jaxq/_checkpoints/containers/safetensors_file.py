@@ -13,7 +13,7 @@ import numpy as np
 import safetensors
 
 from jaxq._checkpoints.dtype_tags import DTYPES, TAGS
-from jaxq._checkpoints.limits import MAX_HEADER_BYTES, refuse_lookalike
+from jaxq._checkpoints.limits import MAX_HEADER_BYTES, check_present, refuse_lookalike
 from jaxq._checkpoints.tensor import Tensors, in_file, raw_bytes
 
 
@@ -23,8 +23,7 @@ def is_safetensors(start: bytes) -> bool:
 
 def read_tensors(path: pathlib.Path) -> tuple[Tensors, dict[str, str]]:
     """The library guarantees that the tensors follow each other up to the end of the file."""
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is missing; copy or download the checkpoint again")
+    check_present(path)
     with path.open("rb") as file:
         start = file.read(32)
     length = int.from_bytes(start[:8], "little")
