@@ -9,13 +9,15 @@ from jaxq._numerics.swizzle import swizzle_scales, unswizzle_scales
 from jaxq._ops.matmul import matmul
 from jaxq._ops.quantize import dequantize, fake_quantize, quantize
 from jaxq._qarray.qarray import QArray
-from jaxq._report import Report, report
+from jaxq._report.build import report
+from jaxq._report.report import Report
 from jaxq._transforms.fake_quantize_tree import fake_quantize_tree
 from jaxq._transforms.quantize_tree import quantize_tree
 from jaxq._transforms.rules import Rule
 from jaxq._transforms.rules_file import load_rules, save_rules
 from jaxq._transforms.statistics import Calibration
 from jaxq._transforms.with_qarrays import with_qarrays
+from jaxq._version import __version__ as __version__
 
 __all__ = [
     "Calibration",

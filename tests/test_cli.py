@@ -1,16 +1,17 @@
 import json
 import pathlib
+import sys
 import weakref
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from checkpoint_support import CONTAINERS, assert_refused, convert, edit_json, run, save_tensors
-from support import assert_same_bits, normal, sqnr_db
+from support import PRESETS, assert_same_bits, normal, sqnr_db
 
 import jaxq
-from jaxq import _cli
 from jaxq._checkpoints import tensor
+from jaxq._cli import app, budget, watcher
 
 TENSORS = {
     "h.0.attn.c_attn.weight": normal(32, 96),
@@ -58,7 +59,7 @@ def test_the_report_and_the_progress():
 
 def test_a_large_checkpoint_says_that_its_sqnr_is_estimated(monkeypatch):
     assert "estimated" not in convert("in out --format int4")
-    monkeypatch.setattr(_cli, "_MOST_VALUES_MEASURED", 100)
+    monkeypatch.setattr(watcher, "_MOST_VALUES_MEASURED", 100)
     assert "SQNR is estimated" in convert("in out --format int4 --force")
 
 
@@ -215,7 +216,7 @@ def test_errors_are_one_line_and_lose_nothing(command, message):
 
 
 def test_a_bit_budget_and_its_rules(monkeypatch):
-    monkeypatch.setattr(_cli, "DEFAULT_FORMATS", ["int3-g32", "int5-g32"])
+    monkeypatch.setattr(budget, "DEFAULT_FORMATS", ["int3-g32", "int5-g32"])
     assert (
         run("convert in planned --bits 5.5 --rule *c_fc*=none --save-rules r.json").exit_code == 0
     )
@@ -236,3 +237,39 @@ def test_a_bit_budget_and_its_rules(monkeypatch):
         "--rules missing.json": "missing.json",
     }.items():
         assert_refused(f"convert in out {options}", message)
+
+
+def test_json_reports():
+    planned = json.loads(convert("in out --format mxfp4 --dry-run --json"))
+    done = json.loads(convert("in out --format mxfp4 --json"))
+    listed = json.loads(run("inspect out --json").stdout)
+    assert planned["would_write_nbytes"] == pathlib.Path("out").stat().st_size
+    assert planned["nbytes"] == done["nbytes"] == listed["nbytes"]
+    (row,) = (row for row in done["rows"] if row["path"] == "h.0.attn.c_attn.weight")
+    w = TENSORS[row["path"]]
+    assert row["sqnr_db"] == pytest.approx(sqnr_db(w, jaxq.quantize(w, "mxfp4", axis=0)))
+    assert row | {"sqnr_db": None} in listed["rows"]
+    assert done["sqnr_estimated"] is False
+
+
+def test_a_terminal_gets_a_short_table_and_a_pipe_every_tensor(capsys, monkeypatch):
+    save_tensors("many", {f"h.{i}.weight": normal(2, 2) for i in range(200)})
+    assert run("inspect many").stdout.count(".weight") == 200
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    app(["inspect", "many"], standalone_mode=False)
+    assert capsys.readouterr().out.count(".weight") == 1
+
+
+def test_formats():
+    listed = json.loads(run("formats --json").stdout)
+    bits = {format["name"]: format["bits_per_weight"] for format in listed["formats"]}
+    assert (bits["mxfp4"], bits["mxfp6"], bits["int4-g32-bf16"]) == (4.25, 6.25, 4.5)
+    assert set(PRESETS) <= bits.keys()
+    text = run("formats").stdout
+    assert all(name in text for name in bits)
+    for element in listed["elements"]:
+        assert {jaxq.Format(name).element for name in element["aliases"]} <= {element["name"]}
+
+
+def test_version():
+    assert run("--version").stdout == f"jaxq {jaxq.__version__}\n"

@@ -225,7 +225,7 @@ def test_a_kill_leaves_the_old_checkpoint(number):
     # The signal arrives when the draft is half written.
     script = (
         "import os, signal; from jaxq import _cli;"
-        f"_cli._Watcher.advanced = lambda *_: os.kill(os.getpid(), signal.{number});"
+        f"_cli.watcher.Watcher.advanced = lambda *_: os.kill(os.getpid(), signal.{number});"
         "_cli.app(['convert', 'in', 'out', '--force'])"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True)

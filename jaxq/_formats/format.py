@@ -43,7 +43,7 @@ PRESETS = {
 }
 _PRESET_NAMES = {spelled: name for name, spelled in reversed(PRESETS.items())}
 
-_GRAMMAR = re.compile(
+_SYNTAX = re.compile(
     r"(?P<element>\w+)"
     r"(?:-(?:g(?P<along>\d{1,9})(?:x(?P<across>\d{1,9}))?|(?P<tensor>tensor)))?"
     rf"(?P<asym>-asym)?(?:-(?P<scale>{'|'.join(_SCALE_ALIASES)}))?(?P<two_level>-2level)?",
@@ -52,10 +52,9 @@ _GRAMMAR = re.compile(
 _ELEMENT_CHOICES = "int1..int8, uint1..uint8, " + ", ".join(
     _SHORT_ELEMENTS.get(name, name) for name, element in ELEMENTS.items() if not element.is_integer
 )
+GRAMMAR = f"ELEMENT[-gN|-gNxM|-tensor][-asym][-{'|-'.join(_SCALE_ALIASES)}][-2level]"
 _FORMAT_CHOICES = (
-    f"use a preset ({', '.join(PRESETS)}) or "
-    f"ELEMENT[-gN|-gNxM|-tensor][-asym][-{'|-'.join(_SCALE_ALIASES)}][-2level], "
-    f"where ELEMENT is one of {_ELEMENT_CHOICES}"
+    f"use a preset ({', '.join(PRESETS)}) or {GRAMMAR}, where ELEMENT is one of {_ELEMENT_CHOICES}"
 )
 
 
@@ -112,7 +111,7 @@ class Format:
         if not isinstance(text, str):
             raise TypeError(f"a format is a Format or a string such as 'int4-g32', got {text!r}")
         name = text.strip().lower()
-        match = _GRAMMAR.fullmatch(PRESETS.get(name, name))
+        match = _SYNTAX.fullmatch(PRESETS.get(name, name))
         if not match or match["element"] not in _ELEMENT_NAMES:
             near = difflib.get_close_matches(name, [*PRESETS, *_ELEMENT_NAMES], n=1, cutoff=0.75)
             hint = f" (did you mean {near[0]!r}?)" if near else ""
@@ -144,6 +143,10 @@ class Format:
 
 def element_of(format: Format) -> Element:
     return ELEMENTS[format.element]
+
+
+def aliases_of(element: str) -> list[str]:
+    return [alias for alias, name in _ELEMENT_NAMES.items() if name == element != alias]
 
 
 def has_e8m0_scale(format: Format) -> bool:

@@ -1,0 +1,3 @@
+"""The `jaxq` command."""
+
+from jaxq._cli.commands import app as app

@@ -1,0 +1,182 @@
+"""The commands and their options."""
+
+import enum
+import functools
+import json
+import pathlib
+import sys
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from jaxq._checkpoints import convert as conversion
+from jaxq._checkpoints.hub import open_named
+from jaxq._checkpoints.plan import unboxed
+from jaxq._checkpoints.source import refuse_bare_leaves
+from jaxq._cli.budget import within_budget
+from jaxq._cli.exits import errors_as_one_line, exiting_on_sigterm
+from jaxq._cli.watcher import Watcher
+from jaxq._formats.format import Format
+from jaxq._report.build import report
+from jaxq._report.catalog import catalog, catalog_text
+from jaxq._report.report import MAX_ROWS, Report, as_plain_data, table_of
+from jaxq._transforms.rules import Rule
+from jaxq._transforms.rules_file import load_rules, save_rules
+from jaxq._version import __version__
+
+app = typer.Typer(help="Quantize checkpoints for JAX.", no_args_is_help=True, add_completion=False)
+
+Source = Annotated[
+    str,
+    typer.Argument(
+        help="A safetensors, msgpack or GGUF file, an Orbax or Hugging Face folder, or "
+        "hf://OWNER/MODEL."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+_WIDE_FLOATS = {
+    **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
+    **{f"{kind}{n}": f"float{n}" for kind in ("float", "fp", "f") for n in (16, 32, 64)},
+}
+
+
+class To(enum.StrEnum):
+    SAFETENSORS = "safetensors"
+    ORBAX = "orbax"
+    MSGPACK = "msgpack"
+    COMPRESSED_TENSORS = conversion.COMPRESSED_TENSORS
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"jaxq {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def convert(
+    source: Source,
+    destination: Annotated[pathlib.Path, typer.Argument(help="The file or folder to write.")],
+    format: Annotated[
+        str | None,
+        typer.Option(
+            help="The format of the weights, such as int8, int4-g32 or mxfp4. A wide float, such "
+            "as bfloat16, turns quantized weights back into floats. Without it, none changes."
+        ),
+    ] = None,
+    rule: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN=FORMAT",
+            help="Another format, or 'none', for the tensors that a glob matches. "
+            "Repeat it for more rules; the first match wins.",
+        ),
+    ] = None,
+    rules_file: Annotated[
+        pathlib.Path | None,
+        typer.Option("--rules", help="A JSON file of rules, which come after any --rule."),
+    ] = None,
+    bits: Annotated[
+        float | None,
+        typer.Option(
+            help="Instead of --format, choose a format for each weight that no rule takes, so "
+            "that the quantized ones average at most this many bits."
+        ),
+    ] = None,
+    rules_copy: Annotated[
+        pathlib.Path | None,
+        typer.Option("--save-rules", help="Write the rules that were used, for --rules."),
+    ] = None,
+    to: Annotated[To, typer.Option(help="The kind of checkpoint to write.")] = To.SAFETENSORS,
+    drop_optimizer: Annotated[
+        bool, typer.Option("--drop-optimizer", help="Leave out the optimizer's state.")
+    ] = False,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Print the plan and the final size, and convert nothing."),
+    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace the destination.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Quantize, dequantize or repack a checkpoint, and report what that cost."""
+    with errors_as_one_line(), exiting_on_sigterm():
+        rules: list[Rule | Format] = [*map(_parse_rule, rule or [])]
+        rules += load_rules(rules_file) if rules_file else []
+        float_dtype = _WIDE_FLOATS.get((format or "").strip().lower())
+        if format is not None and float_dtype is None:
+            rules.append(Format.parse(format))
+        if bits is not None and (float_dtype or not all(isinstance(r, Rule) for r in rules)):
+            raise ValueError(
+                "--bits chooses the formats; drop --format, and any bare one in --rules"
+            )
+        if rules_copy and rules_copy.exists():
+            raise FileExistsError(f"{rules_copy} exists; name a new file for --save-rules")
+        target = conversion.Target(destination, to.value, force)
+        plan_for = functools.partial(
+            conversion.plan_conversion,
+            conversion.open_source(source, target, headers_only=dry_run and bits is None),
+            target,
+            float_dtype=None if float_dtype is None else np.dtype(float_dtype),
+            drop_optimizer=drop_optimizer,
+        )
+        if bits is not None:
+            rules = [*within_budget(plan_for, rules, bits, to is To.COMPRESSED_TENSORS)]
+        plan = plan_for(rules)
+        if rules_copy:
+            save_rules(rules_copy, rules)
+        watcher = Watcher(plan)
+        output = conversion.prepare(plan, target, watcher)
+        if not dry_run:
+            with watcher.showing_progress():
+                output.write()
+        facts: dict[str, Any] = {"sqnr_estimated": watcher.estimated}
+        remarks = ["SQNR is estimated from a sample of each tensor's rows."] * watcher.estimated
+        if dry_run:
+            facts["would_write_nbytes"] = nbytes = output.nbytes()
+            size = f"{nbytes:,} bytes" + " before compression" * (to is To.ORBAX)
+            remarks.append(f"Would write {size} to {destination}")
+        _show(watcher.report(output.tree), as_json, facts, remarks)
+
+
+@app.command()
+def inspect(source: Source, as_json: AsJson = False) -> None:
+    """List a checkpoint's tensors, formats and sizes, without reading the weights."""
+    with errors_as_one_line():
+        checkpoint = open_named(source, headers_only=True)
+        refuse_bare_leaves(checkpoint, source)
+        _show(report(unboxed(checkpoint.tree)), as_json, {}, [])
+
+
+@app.command()
+def formats(as_json: AsJson = False) -> None:
+    """List the formats, and how to write others."""
+    typer.echo(json.dumps(catalog(), indent=2) if as_json else catalog_text())
+
+
+def _show(result: Report, as_json: bool, facts: dict[str, Any], remarks: Sequence[str]) -> None:
+    """`facts` tell a script what `remarks` tell a reader."""
+    if as_json:
+        typer.echo(json.dumps(facts | as_plain_data(result), indent=2))
+        return
+    max_rows = MAX_ROWS if sys.stdout.isatty() else None  # grep must see every tensor
+    typer.echo("\n".join([str(table_of(result, max_rows, "Piped output")), *remarks]))
+
+
+def _parse_rule(text: str) -> Rule:
+    pattern, _, format = text.rpartition("=")
+    if not pattern:
+        raise ValueError(f"--rule {text!r} is not PATTERN=FORMAT, such as '*.mlp.*=int8'")
+    return Rule(pattern.strip(), None if format.strip().lower() == "none" else format)

@@ -1,0 +1,1 @@
+"""What quantizing cost, as a table, as JSON and as a plot."""

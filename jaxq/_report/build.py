@@ -1,0 +1,104 @@
+"""`report`."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxq._qarray.qarray import QArray
+from jaxq._report.powers import decibels, measure_powers
+from jaxq._report.report import Report
+from jaxq._report.row import Row
+from jaxq._report.usage import trace_usage
+from jaxq._transforms.conventions import uses_by_convention
+from jaxq._transforms.paths import Leaf, flatten
+
+
+def report(
+    qtree: Any, reference: Any = None, *, trace: Callable[[Any], Any] | None = None
+) -> Report:
+    """Lists each tensor's format, true size and error, and why the others were left alone.
+
+    Args:
+        qtree: A pytree that holds QArrays, or one QArray.
+        reference: The float tree that it was made from. Without it there is no SQNR.
+        trace: A function of the tree that runs the model, as in `quantize_tree`. It is traced,
+            never run, to see where `with_qarrays` keeps each weight quantized and where it cannot.
+
+    >>> import jax.numpy as jnp, jaxq
+    >>> params = {"kernel": jnp.linspace(-1, 1, 512).reshape(64, 8), "bias": jnp.zeros(8)}
+    >>> qparams = jaxq.quantize_tree(params, "mxfp4")
+    >>> summary = jaxq.report(qparams, params)
+    >>> [(row.path, row.format, row.bits_per_weight, row.note) for row in summary.rows]
+    [('bias', 'float32', 32.0, 'left alone: a bias'), ('kernel', 'mxfp4', 4.25, '')]
+    >>> _, kernel = jaxq.report(qparams, trace=lambda p: jnp.ones(64) @ jnp.tanh(p["kernel"])).rows
+    >>> kernel.consumed_by, kernel.fallbacks
+    ((), ('tanh',))
+    """
+    if trace is not None and not callable(trace):
+        raise TypeError(
+            "trace must be a function of the tree, such as lambda p: model.apply(p, x); "
+            f"got {type(trace).__name__}"
+        )
+    result = summarize(qtree, {}, None, {}) if reference is None else _compare(qtree, reference)
+    return result if trace is None else _with_usage(result, qtree, trace)
+
+
+def _compare(qtree: Any, reference: Any) -> Report:
+    originals = {leaf.keys: leaf.value for leaf in flatten(reference)[0] if leaf.is_array}
+    powers = {
+        leaf.keys: measure_powers(leaf.value, _original(leaf, originals.get(leaf.keys)))
+        for leaf in flatten(qtree)[0]
+        if isinstance(leaf.value, QArray)
+    }
+    return summarize(qtree, powers, sum(map(_nbytes, originals.values())), {})
+
+
+def summarize(
+    qtree: Any,
+    powers: Mapping[tuple[str, ...], np.ndarray],
+    reference_nbytes: int | None,
+    notes: Mapping[tuple[str, ...], str],
+) -> Report:
+    """A report that reads no weights. `powers` and `notes` are by a leaf's keys."""
+    leaves = [leaf for leaf in flatten(qtree)[0] if leaf.is_array]
+    rows = []
+    for leaf, use in zip(leaves, uses_by_convention(leaves), strict=True):
+        x = leaf.value
+        if not isinstance(x, QArray):
+            note = notes.get(leaf.keys, f"left alone: {use.role.value}")
+            rows.append(Row(leaf.path, x.shape, str(x.dtype), _nbytes(x), False, None, note))
+            continue
+        sqnr_db = decibels(powers[leaf.keys]) if leaf.keys in powers else None
+        note = f"axis guessed: block {x.block_shape}" if x._layout.axis_guessed else ""
+        rows.append(Row(leaf.path, x.shape, str(x.format), x.nbytes, True, sqnr_db, note))
+    total = decibels(np.sum(list(powers.values()), axis=0)) if powers else None
+    return Report(tuple(rows), total, reference_nbytes)
+
+
+def _with_usage(result: Report, qtree: Any, trace: Callable[[Any], Any]) -> Report:
+    rows = [
+        dataclasses.replace(
+            row,
+            consumed_by=tuple(sorted(seen.consumed_by)),
+            fallbacks=tuple(sorted(seen.fallbacks)),
+        )
+        for row, seen in zip(result.rows, trace_usage(qtree, trace), strict=True)
+    ]
+    return dataclasses.replace(result, rows=tuple(rows), traced=True)
+
+
+def _nbytes(x: Any) -> int:
+    return x.nbytes if isinstance(x, QArray) else math.prod(x.shape) * x.dtype.itemsize
+
+
+def _original(leaf: Leaf, original: Any) -> Any:
+    if original is None or tuple(original.shape) != leaf.value.shape:
+        found = "nothing" if original is None else f"shape {tuple(original.shape)}"
+        raise ValueError(
+            f"{leaf.path!r} has shape {leaf.value.shape}, but the reference has {found} there; "
+            "pass the tree that was quantized"
+        )
+    return original
