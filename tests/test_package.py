@@ -1,13 +1,17 @@
 import ast
+import json
 import pathlib
-import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
+from jaxq._extras import EXTRAS, import_extra
+
 ROOT = pathlib.Path(__file__).parent.parent
 LAYERS = [
+    *("_version", "_extras"),
     *("dtypes", "_formats", "_numerics", "_qarray", "_kernels", "_ops", "_transforms"),
     *("_calibration", "compat", "_checkpoints", "_report", "_cli", "__init__", "__main__"),
 ]
@@ -33,20 +37,29 @@ def test_layers_import_downwards_and_use_only_public_jax():
     assert upwards == {("qarray.py", "jaxq.matmul")}  # for the @ operator
 
 
-def test_importing_loads_no_heavy_package():
-    heavy = {"flax", "gguf", "huggingface_hub", "jax.experimental.pallas", "orbax", "rich", "typer"}
-    script = f"import sys, jaxq; print(*{heavy} & sys.modules.keys())"
+def test_importing_loads_no_heavy_package_and_starts_no_back_end(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "nonexistent")  # so that starting one raises
+    heavy = {"flax", "gguf", "huggingface_hub", "jax.experimental.pallas", "matplotlib", "orbax"}
+    script = f"import sys, jaxq; print(*{heavy | {'rich', 'typer'}} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
 
 
-PAGES = {
-    page.name: examples
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (examples := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
-}
+@pytest.mark.parametrize("package", EXTRAS)
+def test_a_missing_extra_gives_the_command_that_installs_it(package, monkeypatch):
+    extra, requirement = EXTRAS[package]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    assert project["optional-dependencies"][extra] == [requirement]
+    monkeypatch.setitem(sys.modules, package, None)
+    with pytest.raises(ImportError, match=f'pip install "{requirement}"'):
+        import_extra(package, "this")
 
 
-@pytest.mark.parametrize("page", PAGES)
-def test_examples_run(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(PAGES[page]), {"__name__": "example"})
+def test_every_notebook_has_run_and_starts_alike():
+    notebooks = [json.loads(path.read_bytes()) for path in ROOT.glob("notebooks/*.ipynb")]
+    code = [[cell for cell in n["cells"] if cell["cell_type"] == "code"] for n in notebooks]
+    assert len({"".join(cells[0]["source"]) for cells in code}) == 1
+    for cells in code:
+        assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+        for output in (output for cell in cells for output in cell["outputs"]):
+            assert output["output_type"] != "error"
+            assert output.get("name") != "stderr"

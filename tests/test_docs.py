@@ -1,0 +1,58 @@
+"""Runs the examples in the README and the manual."""
+
+import pathlib
+import re
+import shutil
+
+import orbax.checkpoint as ocp
+import pytest
+from checkpoint_support import PUBLISHED, run, save_model
+from support import normal
+
+ROOT = pathlib.Path(__file__).parent.parent
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", PAGES[page].read_text("utf-8"), re.DOTALL)
+
+
+def commands(page):
+    return re.findall(r"(?:^|&& )jaxq (.*)", "".join(blocks(page, "sh")), re.MULTILINE)
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+def test_python_examples(page):
+    exec("\n".join(blocks(page, "python")), {"__name__": "example"})
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+def test_commands(page):
+    """On small stand-ins for the files and the Hub models that they name."""
+    tensors = {"model.layers.0.mlp.up_proj.weight": normal(64, 64).astype("bfloat16")}
+    shutil.copy(save_model("hub", tensors, model_type="llama") / "model.safetensors", ".")
+    shutil.copy(PUBLISHED / "gguf-basic" / "model.gguf", ".")
+    params = {"embed": {"embedding": normal(8, 32)}, "dense": {"kernel": normal(32, 8)}}
+    with ocp.CheckpointManager(pathlib.Path("runs/lm").resolve()) as manager:
+        manager.save(1, args=ocp.args.StandardSave({"params": params, "opt_state": params}))
+    for command in commands(page):
+        result = run(re.sub(r"hf://\S+", "hub", command))
+        assert result.exit_code == 0, f"{command}: {result.stderr}"
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_scripts_exist(page):
+    text = PAGES[page].read_text("utf-8")
+    for script in re.findall(r"benchmarks/\w+\.py", text):
+        assert (ROOT / script).exists()
+    for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", text):
+        target = PAGES[page].parent / (name or page)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
