@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import mx_reference
 import numpy as np
 import typer
-from measure import against, compile_for, print_table, race
-from rich.progress import track
+from measure import CONSOLE, against, compile_for, print_table, race
+from rich import progress
 
 import jaxq
 
@@ -25,6 +25,7 @@ BIT_CASES = [
 ] + [(name, (70, 1001), axis, jnp.float32) for name in ("mxfp4", "mxfp6") for axis in (0, 1)]
 MATMUL_FORMATS = ("mxfp4", "nvfp4", "int4-g128-bf16")
 MATMUL_TARGETS = {1: {"at_least": 3}, 16: {"at_least": 3}, 4096: {"at_least": 0.8}}
+track = functools.partial(progress.track, console=CONSOLE, transient=True)
 
 
 def implementations():
@@ -39,7 +40,7 @@ def implementations():
 def check_bits(names, cases):
     """The count of decoded values that differ from NumPy's, for each case."""
     table = []
-    for format, shape, axis, dtype in track(cases, "Checking bits", transient=True):
+    for format, shape, axis, dtype in track(cases, "Checking bits"):
         rows = mx_reference.hostile_rows(*shape).astype(dtype)
         expected, counts = mx_reference.round_trip(rows, format), []
         for name in names:
@@ -74,9 +75,7 @@ def timed(contenders, rounds, repeats):
 
 def time_quantize(names, qwix, size, formats, timer):
     x, table = jax.random.normal(jax.random.key(0), (size, size), jnp.bfloat16), []
-    for format, axis in track(
-        [(f, a) for f in formats for a in (1, 0)], "Quantize", transient=True
-    ):
+    for format, axis in track([(f, a) for f in formats for a in (1, 0)], "Quantize"):
         quantize = functools.partial(jaxq.quantize, format=format, axis=axis)
         contenders = {"copy": compile_for(jnp.negative, x)}
         for name in names:
@@ -97,7 +96,7 @@ def time_quantize(names, qwix, size, formats, timer):
 def time_matmul(names, qwix, shape, formats, row_counts, timer):
     """Also checks each product against the dense one, and returns whether all agreed."""
     w, table, agreed = jax.random.normal(jax.random.key(0), shape, jnp.bfloat16), [], True
-    for format in track(formats, "Multiply", transient=True):
+    for format in track(formats, "Multiply"):
         q = jaxq.quantize(w, format, axis=0)
         dense = jaxq.dequantize(q)
         theirs = qwix.qwix_quantize(w, format, 0) if qwix else None

@@ -10,6 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+CONSOLE = Console(width=200, force_jupyter=False)  # plain text in a notebook too
+
 
 @dataclasses.dataclass
 class Compiled:
@@ -61,4 +63,4 @@ def print_table(title, headings, rows):
         table.add_row(*(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row))
     device = jax.devices()[0].device_kind
     print(f"{title} (JAX {jax.__version__}, {device}, {os.cpu_count()} cores)")
-    Console(width=200).print(table)
+    CONSOLE.print(table)
