@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import statistics
+import sys
 import time
 
 import jax
@@ -10,7 +11,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-CONSOLE = Console(width=200, force_jupyter=False)  # plain text in a notebook too
+# Plain text in a notebook, whose kernel claims to be a terminal.
+CONSOLE = Console(width=200, force_jupyter=False, force_terminal=sys.stdout.isatty())
 
 
 @dataclasses.dataclass
