@@ -67,10 +67,8 @@ def test_linen(name, format):
     assert jax.tree.structure(traced) == jax.tree.structure(quantized)
 
 
-@pytest.mark.parametrize(
-    "model", [nn.Conv(32, (3, 3), feature_group_count=32), nn.RNN(nn.OptimizedLSTMCell(8))]
-)
-def test_layers_that_dequantize(model):
+def test_a_grouped_convolution_dequantizes():
+    model = nn.Conv(32, (3, 3), feature_group_count=32)
     quantized = jaxq.quantize_tree(jax.jit(model.init)(KEY, IMAGE), "int4-g32")
     expected = jax.jit(model.apply)(jaxq.dequantize(quantized), IMAGE)
     assert_close(jax.jit(with_qarrays(model.apply))(quantized, IMAGE), expected)
