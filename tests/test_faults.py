@@ -107,6 +107,12 @@ def test_zero_point_is_in_range():
     np.testing.assert_allclose(q, [-10, -9.5], atol=1 / 3)
 
 
+@pytest.mark.parametrize("format", ["int4-asym", "uint8-g1-asym", "int2-g32-asym"])
+def test_a_block_of_one_value_keeps_it(format):
+    x = normal(1, 8)  # the kernel of a layer with one input
+    np.testing.assert_allclose(jaxq.fake_quantize(x, format, axis=0), x, rtol=1e-6)
+
+
 def test_sign_extension():
     q = QArray.from_parts(np.arange(-8, 8), 1.0, "int4")
     assert floats(q.values).tolist() == floats(q).tolist() == list(range(-8, 8))

@@ -88,7 +88,8 @@ def test_packing_wastes_no_byte_and_loses_no_bit(weight):
     again = jaxq.QArray.from_parts(q.values, q.scale, q.format, axis=axes, dtype=x.dtype, **grids)
     assert_same_bits((again.values, np.asarray(again)), (q.values, np.asarray(q)))
 
-    scale_bytes = q.scale.nbytes + q.scale.size * q.format.asymmetric + 4 * q.format.two_level
+    scale_bytes = q.scale.nbytes + q.scale.size * q.format.asymmetric
+    scale_bytes += q.tensor_scale.nbytes if q.format.two_level else 0
     bits = bits_of(q.format.element)
     assert q.nbytes - scale_bytes in [-(-n * bits // 8) * (x.size // n) for n in x.shape]
 

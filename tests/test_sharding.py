@@ -123,3 +123,21 @@ def test_a_sharding_constraint_reaches_the_leaves():
     y = jax.jit(run)(q)
     assert_close(y, X @ q)
     assert y.sharding.is_equivalent_to(sharding, 2)
+
+
+@pytest.mark.thorough
+@AXIS_TYPES
+def test_calibrated_methods_give_what_one_device_does(kind):
+    def fitted(params, model):
+        calibration = jaxq.calibrate(model, params, [normal(512, 128)], progress=False)
+        q = jaxq.quantize_tree(params, "int4-g32", method="gptq", calibration=calibration)
+        static = jaxq.with_qarrays(model, activations="int8", calibration=calibration)
+        return q, jax.jit(static)(q, X)
+
+    _, expected = fitted(WEIGHTS, mlp)
+    with jax.set_mesh(mesh := mesh_of(kind)):
+        model = functools.partial(mlp, out_sharding=P() if kind == AxisType.Explicit else None)
+        q, actual = fitted(placed(WEIGHTS, SPECS, mesh), model)
+    data = jax.tree.leaves(q["up"])[0]
+    assert data.sharding.is_equivalent_to(NamedSharding(mesh, P(None, "model")), 2)
+    assert_close(actual, expected, 0.02)  # sums in another order can move a near tie

@@ -88,8 +88,9 @@ def spread(grid: jax.Array, block: Shape, shape: Shape) -> jax.Array:
 
 
 def block_max(x: jax.Array, block: Shape) -> jax.Array:
-    """The grid of each block's largest entry, or 0 if that is larger, for int32 `x`.
+    """The grid of each block's largest entry, for int32 `x` with no entry below 0.
 
+    The reductions start from 0, which XLA takes for their identity and may leave out.
     Callers pass the bits of floats: that is faster on a CPU, where a float reduction also flushes
     subnormals and, before JAX 0.12, drops NaN.
     """

@@ -57,7 +57,8 @@ def block_amax(x: jax.Array, block: Shape) -> jax.Array:
 def block_range(x: jax.Array, block: Shape) -> tuple[jax.Array, jax.Array]:
     """Each block's least and greatest value, widened to include zero."""
     bits = f32.to_bits(x)
-    return -f32.from_bits(block_max(bits ^ f32.SIGN, block)), f32.from_bits(block_max(bits, block))
+    below, above = (block_max(jnp.maximum(side, 0), block) for side in (bits ^ f32.SIGN, bits))
+    return -f32.from_bits(below), f32.from_bits(above)
 
 
 def nan_where_spoiled(scale: jax.Array, x: jax.Array, block: Shape) -> jax.Array:
