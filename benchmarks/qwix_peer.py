@@ -1,5 +1,7 @@
 """The same work in Qwix."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 import qwix
@@ -49,8 +51,30 @@ def qwix_model(model, variables, format, example):
     return model, {"params": qwix.quantize_params(variables["params"], abstract)}
 
 
+class _HostRef:
+    """Stands in for `jax.new_ref`."""
+
+    def __init__(self, value):
+        self.value = np.array(value)
+        self.shape, self.dtype = self.value.shape, self.value.dtype
+
+    def __jax_array__(self):
+        return self[...]
+
+    def __getitem__(self, index):
+        return jax.device_put(self.value[index].copy())
+
+    def __setitem__(self, index, value):
+        self.value[index] = value
+
+
+def host_refs():
+    """Qwix's GPTQ indexes refs eagerly, which compiles at each column and takes hours a model."""
+    return mock.patch.object(jax, "new_ref", _HostRef)
+
+
 def qwix_gptq(model, variables, format, batches):
-    """The variables after Qwix's calibration and GPTQ."""
+    """The variables after Qwix's calibration and GPTQ, with its refs in NumPy."""
     qtype, tile = _qwix_type(format)
     rule = gptq.GptqRule(module_path=_BLOCK_LAYERS, weight_qtype=qtype, tile_size=tile)
     observed = qwix.quantize_model(model, gptq.GptqCalibrationProvider([rule]))
@@ -59,7 +83,8 @@ def qwix_gptq(model, variables, format, batches):
     for batch in batches:
         stats = observe(variables, stats, batch)
     _, abstract = _quantized_model(model, rule, batches[0])
-    return {"params": gptq.quantize_params(variables["params"], abstract, stats["quant_stats"])}
+    with host_refs():
+        return {"params": gptq.quantize_params(variables["params"], abstract, stats["quant_stats"])}
 
 
 def qwix_floats(variables):
