@@ -10,9 +10,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from checkpoint_support import CONTAINERS
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
-from support import FLOATS, INTEGERS, PRESETS, assert_same_bits, floats, spread
+from support import FLOATS, INTEGERS, PRESETS, assert_same_bits, floats, normal, spread
 
 import jaxq
 from jaxq._formats.element import NF4_VALUES
@@ -31,16 +31,25 @@ def spelled_out(draw):
     return element + block + "-asym" * asymmetric + scale
 
 
+FORMATS = spelled_out() | st.sampled_from(PRESETS)
+
+
 @st.composite
 def weights(draw, dtypes=("float32", "bfloat16", "float16")):
     """An array with heavy tails, the axes that it was quantized along, and the QArray."""
-    format = draw(spelled_out() | spelled_out() | st.sampled_from(PRESETS))
+    format = draw(FORMATS)
     shape = draw(st.lists(LENGTHS, min_size=1, max_size=4).filter(lambda s: math.prod(s) < 20_000))
     axes = draw(st.lists(st.integers(0, len(shape) - 1), min_size=1, max_size=2, unique=True))
     rng = np.random.default_rng(draw(st.integers(0, 99)))
     x = rng.standard_t(3, shape) * draw(st.sampled_from([1, 0.01, 30])) + draw(st.integers(0, 1))
     x = jnp.asarray(x, draw(st.sampled_from(dtypes)))
     return x, tuple(axes), jaxq.quantize(x, format, axis=axes)
+
+
+def per_block(ufunc, x, q):
+    for axis, extent in enumerate(q.block_shape):
+        x = ufunc.reduceat(x, np.arange(0, x.shape[axis], extent), axis)
+    return x
 
 
 def bits_of(element):
@@ -65,7 +74,7 @@ def levels_of(format):
 def test_no_level_is_nearer_and_the_scale_fits_the_block(weight):
     x, _, q = weight
     x, levels = np.asarray(x, np.float64), levels_of(q.format)
-    scale = spread(floats(q.scale), q) * float(1 if q.tensor_scale is None else q.tensor_scale)
+    scale = spread(floats(q.scale) * floats(1 if q.tensor_scale is None else q.tensor_scale), q)
     zero = 0 if q.zero_point is None else spread(floats(q.zero_point), q)
     above = np.searchsorted(levels, x / scale + zero).clip(1, len(levels) - 1)
     least = np.minimum(*(abs((levels[i] - zero) * scale - x) for i in (above - 1, above)))
@@ -73,12 +82,56 @@ def test_no_level_is_nearer_and_the_scale_fits_the_block(weight):
     assert (error <= least + 1e-6 * (abs(x) + abs(zero * scale))).all()
 
     if q.format.scale_dtype in ("float32", "bfloat16"):  # the others can run out of range
-        peak = abs(x)
-        for axis, extent in enumerate(q.block_shape):
-            peak = np.maximum.reduceat(peak, np.arange(0, x.shape[axis], extent), axis)
+        peak = per_block(np.maximum, abs(x), q)
         step = np.diff(levels).max() / (levels[-1] - levels[0]) * 2 * spread(peak, q)
         rounding = 4 * ml_dtypes.finfo(q.format.scale_dtype).eps.astype(float) * spread(peak, q)
         assert (error <= step / 2 + rounding).all()
+
+
+@pytest.mark.thorough
+@given(weights(["float32"]))
+def test_searching_makes_no_block_worse(weight):
+    x, axes, q = weight
+    searched = jaxq.quantize(x, q.format, axis=axes, scaling="mse")
+    before, after = (per_block(np.add, (floats(one) - floats(x)) ** 2, q) for one in (q, searched))
+    assert (after <= before * 1.0001).all()
+
+
+@pytest.mark.thorough
+@given(weights())
+def test_training_sees_the_quantized_weights(weight):
+    x, axes, q = weight
+    y, pull_back = jax.vjp(jax.jit(lambda x: jaxq.fake_quantize(x, q.format, axis=axes)), x)
+    assert_same_bits(y, np.asarray(q))
+    assert np.isin(floats(pull_back(jnp.ones_like(y))[0]), [0, 1]).all()
+
+
+@pytest.mark.thorough
+@given(weights(["float32"]))
+def test_gptq_on_independent_inputs_is_rounding(weight):
+    x, axes, q = weight
+    inputs = [x.shape[axis] for axis in axes]
+    assume(x.ndim > len(axes) and 1 < math.prod(inputs) <= 512 and x.size > math.prod(inputs))
+
+    def model(tree, rows):
+        return jnp.tensordot(rows, tree["kernel"], (tuple(range(1, rows.ndim)), axes))
+
+    rows = np.eye(math.prod(inputs), dtype=np.float32).reshape(-1, *inputs)
+    calibration = jaxq.calibrate(model, {"kernel": x}, [rows], progress=False)
+    rules = [jaxq.Rule("kernel", q.format, axis=axes, scaling="mse")]
+    fitted = jaxq.quantize_tree({"kernel": x}, rules, method="gptq", calibration=calibration)
+    rounded = jaxq.quantize_tree({"kernel": x}, rules)
+    errors = [np.linalg.norm(floats(tree["kernel"]) - x) for tree in (fitted, rounded)]
+    np.testing.assert_allclose(*errors, rtol=0.01, atol=1e-6 * np.linalg.norm(x))
+
+
+@pytest.mark.thorough
+@given(st.lists(FORMATS, min_size=2, max_size=2), st.lists(LENGTHS, min_size=3, max_size=3))
+def test_a_product_of_two_qarrays_is_that_of_their_values(formats, lengths):
+    a = jaxq.quantize(normal(*lengths[:2]) + 0.5, formats[0])
+    b = jaxq.quantize(normal(*lengths[1:], seed=1), formats[1], axis=0)
+    bound = 1e-5 * (abs(floats(a)) @ abs(floats(b))).max()
+    np.testing.assert_allclose(jaxq.matmul(a, b), floats(a) @ floats(b), rtol=0, atol=bound)
 
 
 @given(weights())
