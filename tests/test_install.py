@@ -64,7 +64,7 @@ def test_a_git_url_through_a_notebooks_first_cell(run, tmp_path, monkeypatch):
     assert "set SOURCE" in run("python", "-c", FIRST_CELL, fails=True)
 
     git = ["git", "--git-dir=repository", "-c", "user.name=test", "-c", "user.email=test@invalid"]
-    subprocess.run(["git", "init", "--bare", "repository"], check=True)
+    subprocess.run(["git", "init", "--quiet", "--bare", "repository"], check=True)
     subprocess.run([*git, f"--work-tree={ROOT}", "add", "--all"], check=True)
     subprocess.run([*git, f"--work-tree={ROOT}", "commit", "--message=Snapshot"], check=True)
     monkeypatch.setenv("JAXQ_SOURCE", f"git+{(tmp_path / 'repository').as_uri()}")
