@@ -74,7 +74,8 @@ def main(
     for name, variant in track(variants.items(), "Scoring and compiling", transient=True):
         scores[name] = perplexity(*variant, scored)
         steps[name], programs[name] = decoder(*variant, empty_cache(model.config, CACHE_LENGTH))
-    ms, rows = race(steps, rounds), []
+    # Qwix slows whatever follows it for a few tokens.
+    ms, rows = race(steps, rounds, warm_ups=4), []
     for name, (_, variables) in variants.items():
         slowest, most_mb, longest = (0.75, 20, 10) if name == "int4-g32" else (None,) * 3
         figures = (

@@ -37,12 +37,13 @@ def compile_for(fn, *args, **jit_options):
     return Compiled(executable, args, time.perf_counter() - start)
 
 
-def race(contenders, rounds):
+def race(contenders, rounds, warm_ups=1):
     """Median milliseconds by name. They take turns, so that a noisy machine slows all alike."""
     times = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
-            jax.block_until_ready(run())
+            for _ in range(warm_ups):
+                jax.block_until_ready(run())
             start = time.perf_counter()
             result = jax.block_until_ready(run())
             times[name].append(time.perf_counter() - start)
