@@ -51,6 +51,12 @@ def test_dynamic_activations(activations, weights, types):
     assert operand_types(run, q, X) == {types}
 
 
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+def test_one_mx_block_with_more_rows_than_outputs(format):
+    a, b = jaxq.quantize(normal(7, 32), format), jaxq.quantize(normal(32, 3), format, axis=0)
+    assert_close(jaxq.matmul(a, b), floats(a) @ floats(b))
+
+
 def test_weight_on_the_left_with_batch_axes():
     w, x = normal(2, 8, 5, 16), normal(5, 2, 3, 16, seed=1)
     q = jaxq.quantize(w, "int4-asym", axis=(2, 3))

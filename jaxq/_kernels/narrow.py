@@ -63,7 +63,9 @@ def _scaled_dot(x: QArray, w: QArray, dims: Dimensions, block: int) -> jax.Array
             values = jnp.pad(values, [(0, spare * (a == axis)) for a in range(q.ndim)])
         return as_rows(values), lax.bitcast_convert_type(as_rows(q._scale), q.format.scale_dtype)
 
-    (lhs, lhs_scale), (rhs, rhs_scale) = stacked(x, dims.swapped), stacked(w, dims)
+    # Before JAX 0.12, a CPU cannot run the product if XLA folds a transpose into its left side.
+    operands = lax.optimization_barrier((stacked(x, dims.swapped), stacked(w, dims)))
+    (lhs, lhs_scale), (rhs, rhs_scale) = operands
     batch, last = tuple(range(len(dims.w_batch))), (lhs.ndim - 1,)
     y = lax.scaled_dot(
         lhs,
