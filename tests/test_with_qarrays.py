@@ -66,6 +66,20 @@ OTHERS = {
 }
 
 
+@pytest.mark.parametrize("format", ["fp8-tensor", "uint4-tensor-asym", "int8"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_joining_pieces_of_different_sizes_that_each_are_one_block(format, axis):
+    shapes = [(n, 64) if axis == 0 else (64, n) for n in (48, 16, 24)]
+    pieces = [jaxq.quantize(normal(*s) * (i + 1), format, axis=0) for i, s in enumerate(shapes)]
+    x = normal(3, 88 if axis == 0 else 64)
+
+    def fn(x, pieces):
+        return x @ jnp.concatenate(pieces, axis)
+
+    assert_close(with_qarrays(fn)(x, pieces), fn(x, jaxq.dequantize(pieces)))
+    assert_stays_packed(with_qarrays(fn), x, pieces)
+
+
 @pytest.mark.parametrize("format", sampled(["int4-g32-asym", "nvfp4", "fp8-tensor"], 3))
 @pytest.mark.parametrize("name", [*PACKED, *OTHERS])
 def test_values_and_gradients(name, format):

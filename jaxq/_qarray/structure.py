@@ -64,17 +64,34 @@ def slice_axis(q: QArray, axis: int, start: int | jax.Array, size: int) -> QArra
 
 def concatenate(pieces: Sequence[QArray], axis: int) -> QArray | None:
     """For pieces that are laid out alike, and meet where a block and a byte end."""
+    if any(q._order is not None for q in pieces):
+        return None
+    extent = math.gcd(*(q.block_shape[axis] for q in pieces))  # one block may span a whole piece
+    pieces = [_with_extent(q, axis, extent) for q in pieces]
     last = pieces[-1]
     run = packing.codes_per_run(element_of(last.format).bits) if axis == packed_axis(last) else 1
-    unit = math.lcm(last.block_shape[axis], run)
+    unit = math.lcm(extent, run)
     kinds = {(jax.tree.structure(q), *(x.dtype for x in jax.tree.leaves(q))) for q in pieces}
-    if len(kinds) > 1 or last._order is not None or any(q.shape[axis] % unit for q in pieces[:-1]):
+    if len(kinds) > 1 or any(q.shape[axis] % unit for q in pieces[:-1]):
         return None
 
     def with_whole_grids(q: QArray) -> QArray:  # since each piece has a tensor scale of its own
         return _rebuild(q, q._data, lambda grid: jnp.broadcast_to(grid, q._scale.shape))
 
     return jax.tree.map(lambda *x: lax.concatenate(x, axis), *map(with_whole_grids, pieces))
+
+
+def _with_extent(q: QArray, axis: int, extent: int) -> QArray:
+    """The same numbers, with the blocks cut along `axis` to a divisor of their extent."""
+    if extent == q.block_shape[axis]:
+        return q
+    covering = jnp.arange(0, q.shape[axis], extent, jnp.int32) // q.block_shape[axis]
+
+    def repeat(grid: jax.Array) -> jax.Array:
+        return jnp.take(grid, covering, axis, mode="clip")
+
+    block = tuple(extent if a == axis else n for a, n in enumerate(q.block_shape))
+    return _rebuild(q, q._data, repeat, block=block)
 
 
 def axis_groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
