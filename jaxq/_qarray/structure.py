@@ -67,7 +67,9 @@ def concatenate(pieces: Sequence[QArray], axis: int) -> QArray | None:
     if any(q._order is not None for q in pieces):
         return None
     extent = math.gcd(*(q.block_shape[axis] for q in pieces))  # one block may span a whole piece
-    pieces = [_with_extent(q, axis, extent) for q in pieces]
+    pieces = [
+        q if q.block_shape[axis] == extent else _cut_blocks(q, [axis], extent) for q in pieces
+    ]
     last = pieces[-1]
     run = packing.codes_per_run(element_of(last.format).bits) if axis == packed_axis(last) else 1
     unit = math.lcm(extent, run)
@@ -79,19 +81,6 @@ def concatenate(pieces: Sequence[QArray], axis: int) -> QArray | None:
         return _rebuild(q, q._data, lambda grid: jnp.broadcast_to(grid, q._scale.shape))
 
     return jax.tree.map(lambda *x: lax.concatenate(x, axis), *map(with_whole_grids, pieces))
-
-
-def _with_extent(q: QArray, axis: int, extent: int) -> QArray:
-    """The same numbers, with the blocks cut along `axis` to a divisor of their extent."""
-    if extent == q.block_shape[axis]:
-        return q
-    covering = jnp.arange(0, q.shape[axis], extent, jnp.int32) // q.block_shape[axis]
-
-    def repeat(grid: jax.Array) -> jax.Array:
-        return jnp.take(grid, covering, axis, mode="clip")
-
-    block = tuple(extent if a == axis else n for a, n in enumerate(q.block_shape))
-    return _rebuild(q, q._data, repeat, block=block)
 
 
 def axis_groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
@@ -181,16 +170,22 @@ def split_blocks(q: QArray, axes: Sequence[int]) -> QArray:
         q = regular(q)
     if packed_axis(q) in axes:
         q = _unpacked(q)
+    return _cut_blocks(q, axes, 1)
+
+
+def _cut_blocks(q: QArray, axes: Sequence[int], extent: int) -> QArray:
+    """The same numbers, with the blocks cut on `axes` to `extent`, which divides theirs."""
+    block = tuple(extent if a in axes else n for a, n in enumerate(q.block_shape))
+    grid = blocks.grid_shape(q.shape, block)
 
     def repeat(leaf: jax.Array) -> jax.Array:
-        shape = [q.shape[a] if a in axes else n for a, n in enumerate(leaf.shape)]
-        block = [
-            1 if a not in axes else q.block_shape[a] if n > 1 else max(q.shape[a], 1)
+        shape = [grid[a] if a in axes else n for a, n in enumerate(leaf.shape)]
+        copies = [
+            1 if a not in axes else q.block_shape[a] // extent if n > 1 else max(grid[a], 1)
             for a, n in enumerate(leaf.shape)
         ]
-        return blocks.spread(leaf, tuple(block), tuple(shape))
+        return blocks.spread(leaf, tuple(copies), tuple(shape))
 
-    block = tuple(1 if a in axes else extent for a, extent in enumerate(q.block_shape))
     return _rebuild(q, q._data, repeat, block=block)
 
 
