@@ -66,6 +66,16 @@ def assert_close(actual, expected, tolerance=2e-5):
         np.testing.assert_allclose(floats(a), floats(b), rtol=0, atol=atol)
 
 
+def per_block(reduce, x, block):
+    for axis, extent in enumerate(block):
+        x = reduce.reduceat(x, np.arange(0, x.shape[axis], extent), axis)
+    return x
+
+
+def block_errors(x, q):
+    return per_block(np.add, (floats(x).astype(np.float64) - floats(q)) ** 2, q.block_shape)
+
+
 def spread(grid, q):
     """A grid of `q` with an entry for each of its values."""
     indices = [np.arange(n) // extent for n, extent in zip(q.shape, q.block_shape, strict=True)]

@@ -1,16 +1,9 @@
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, floats, normal, sampled
+from support import assert_close, block_errors, floats, normal, sampled
 
 import jaxq
-
-
-def block_errors(x, q):
-    squares = (floats(x).astype(np.float64) - floats(q)) ** 2
-    for axis, extent in enumerate(q.block_shape):
-        squares = np.add.reduceat(squares, np.arange(0, q.shape[axis], extent), axis)
-    return squares
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,17 @@ import pytest
 from checkpoint_support import CONTAINERS
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from support import FLOATS, INTEGERS, PRESETS, assert_same_bits, floats, normal, spread
+from support import (
+    FLOATS,
+    INTEGERS,
+    PRESETS,
+    assert_same_bits,
+    block_errors,
+    floats,
+    normal,
+    per_block,
+    spread,
+)
 
 import jaxq
 from jaxq._formats.element import NF4_VALUES
@@ -46,12 +56,6 @@ def weights(draw, dtypes=("float32", "bfloat16", "float16")):
     return x, tuple(axes), jaxq.quantize(x, format, axis=axes)
 
 
-def per_block(ufunc, x, q):
-    for axis, extent in enumerate(q.block_shape):
-        x = ufunc.reduceat(x, np.arange(0, x.shape[axis], extent), axis)
-    return x
-
-
 def bits_of(element):
     if element in FLOATS:
         return ml_dtypes.finfo(element).bits
@@ -82,7 +86,7 @@ def test_no_level_is_nearer_and_the_scale_fits_the_block(weight):
     assert (error <= least + 1e-6 * (abs(x) + abs(zero * scale))).all()
 
     if q.format.scale_dtype in ("float32", "bfloat16"):  # the others can run out of range
-        peak = per_block(np.maximum, abs(x), q)
+        peak = per_block(np.maximum, abs(x), q.block_shape)
         step = np.diff(levels).max() / (levels[-1] - levels[0]) * 2 * spread(peak, q)
         rounding = 4 * ml_dtypes.finfo(q.format.scale_dtype).eps.astype(float) * spread(peak, q)
         assert (error <= step / 2 + rounding).all()
@@ -93,8 +97,7 @@ def test_no_level_is_nearer_and_the_scale_fits_the_block(weight):
 def test_searching_makes_no_block_worse(weight):
     x, axes, q = weight
     searched = jaxq.quantize(x, q.format, axis=axes, scaling="mse")
-    before, after = (per_block(np.add, (floats(one) - floats(x)) ** 2, q) for one in (q, searched))
-    assert (after <= before * 1.0001).all()
+    assert (block_errors(x, searched) <= block_errors(x, q) * 1.0001).all()
 
 
 @pytest.mark.thorough

@@ -13,6 +13,7 @@ from support import (
     assert_same_bits,
     floats,
     normal,
+    per_block,
     sampled,
     spread,
     sqnr_db,
@@ -21,12 +22,6 @@ from support import (
 import jaxq
 
 ALL = sorted({*INTEGERS, *FLOATS, *PRESETS, *VARIED})
-
-
-def per_block(reduce, x, block):
-    for axis, extent in enumerate(block):
-        x = reduce.reduceat(x, np.arange(0, x.shape[axis], extent), axis)
-    return x
 
 
 @pytest.mark.parametrize("scale", sampled(["f32", "bf16", "f16"]))
