@@ -1,4 +1,7 @@
 import gc
+import importlib
+import runpy
+import shutil
 
 import hypothesis
 import jax
@@ -22,9 +25,25 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+def pytest_configure(config):
+    """Installing builds the native kernels in the checkout. This rebuilds them after an edit."""
+    script = runpy.run_path(str(config.rootpath / "native" / "compile.py"))
+    library, is_worker = script["LIBRARY"], hasattr(config, "workerinput")
+    edited = max(source.stat().st_mtime for source in script["SOURCES"].glob("*.*"))
+    is_stale = not library.exists() or library.stat().st_mtime < edited
+    if is_stale and not is_worker and shutil.which(script["default_compiler"]()[0]):
+        script["build_library"]()
+
+
 @pytest.fixture(scope="module")
 def unoptimized():
     """Compiles faster, for modules whose subject is not what the optimizer does to the numerics."""
     jax.config.update("jax_disable_most_optimizations", True)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
+def nnx():
+    """Imported late, so that `-k "not nnx"` runs on a JAX that Flax has not caught up with."""
+    return importlib.import_module("flax.nnx")

@@ -1,11 +1,23 @@
 """What several test files share."""
 
+import contextlib
+import math
+import os
+import re
+import shutil
+
 import jax
 import jax.extend
 import numpy as np
 import pytest
 
 import jaxq
+from jaxq._kernels.operations import Kernel
+from jaxq._kernels.registry import KERNELS
+
+needs_native = pytest.mark.skipif(
+    not shutil.which(os.environ.get("CXX", "c++").split()[0]), reason="there is no C++ compiler"
+)
 
 INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in range(1, 9)]
 FLOATS = [
@@ -91,20 +103,79 @@ def temporary_bytes(fn, *args):
     return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
+def kernels_of(fn, *args, platform="cpu", **jit_options):
+    """The kernels that a function is lowered to, by the names that profiles show."""
+    lowered = jax.jit(fn, **jit_options).trace(*args).lower(lowering_platforms=(platform,))
+    text = lowered.as_text(debug_info=True)
+    return {kernel.name for kernel in KERNELS if re.search(rf'[/"]{kernel.name}[/"]', text)}
+
+
+@contextlib.contextmanager
+def kernels_solving():
+    """Collects (kernel, weight's shape). A shard's kernel is chosen only while XLA compiles."""
+    solved, solve = set(), Kernel.solve
+
+    def spy(kernel, problem, x, w):
+        solved.add((kernel.name, w.shape))
+        return solve(kernel, problem, x, w)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Kernel, "solve", spy)
+        yield solved
+
+
 def is_qarray(x):
     return isinstance(x, jaxq.QArray)
 
 
-def assert_stays_packed(fn, *args):
-    """No QArray is dequantized on the way to a result, except inside a quantized product."""
+def float_weights(fn, *args):
+    """The float arrays as large as half a matrix that `fn` makes from QArrays' codes alone."""
+    qarrays = list(filter(is_qarray, jax.tree.leaves(args, is_leaf=is_qarray)))
+    least = min(math.prod(q.shape[-2:]) for q in qarrays) / 2
+    found = []
 
-    def fallbacks(jaxpr):
+    def follow(closed, sources):
+        """Each value's sources are a set of "codes", "scales" and "activations"."""
+        jaxpr = getattr(closed, "jaxpr", closed)
+        known = dict(zip(reversed(jaxpr.invars), reversed(sources), strict=False))
+        for var in (*jaxpr.constvars, *jaxpr.invars):  # such as a loop's first state
+            if not known.get(var) and is_float(var.aval) and var.aval.ndim:
+                known[var] = {"activations"}
+
+        def read(var):
+            return set() if isinstance(var, jax.extend.core.Literal) else known.get(var, set())
+
         for eqn in jaxpr.eqns:
-            name = eqn.params.get("name")
-            if name == "to_array":
-                yield [var.aval for var in eqn.outvars]
-            elif name not in ("quantized_dot", "quantized_conv"):
-                for inner in jax.extend.core.jaxprs_in_params(eqn.params):
-                    yield from fallbacks(inner)
+            operands = list(map(read, eqn.invars))
+            bodies = list(jax.extend.core.jaxprs_in_params(eqn.params))
+            results = [follow(body, operands) for body in bodies]
+            results = [each for each in results if len(each) == len(eqn.outvars)]
+            for i, var in enumerate(eqn.outvars):
+                made_of = set().union(*([each[i] for each in results] or operands))
+                known[var] = made_of if is_float(var.aval) else made_of - {"activations"}
+                if (
+                    made_of - {"scales"} == {"codes"}
+                    and is_float(var.aval)
+                    and var.aval.size >= least
+                ):
+                    found.append(var.aval)
+        return list(map(read, jaxpr.outvars))
 
-    assert not list(fallbacks(jax.make_jaxpr(fn)(*args).jaxpr))
+    def sources_of(x):
+        if is_qarray(x):
+            return [{"codes"}] + [{"scales"}] * (len(jax.tree.leaves(x)) - 1)
+        return [set()]
+
+    inputs = [s for x in jax.tree.leaves(args, is_leaf=is_qarray) for s in sources_of(x)]
+    follow(jax.make_jaxpr(fn)(*args), inputs)
+    return found
+
+
+def is_float(aval):
+    return jax.dtypes.issubdtype(aval.dtype, np.floating)
+
+
+def assert_stays_packed(fn, *args):
+    """No weight is turned into floats outside a product, whose memory the kernels' tests check."""
+    assert not float_weights(fn, *args)
+    assert float_weights(lambda *args: fn(*jaxq.dequantize(args)), *args)  # the positive control

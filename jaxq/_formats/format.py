@@ -52,7 +52,8 @@ _SYNTAX = re.compile(
 _ELEMENT_CHOICES = "int1..int8, uint1..uint8, " + ", ".join(
     _SHORT_ELEMENTS.get(name, name) for name, element in ELEMENTS.items() if not element.is_integer
 )
-GRAMMAR = f"ELEMENT[-gN|-gNxM|-tensor][-asym][-{'|-'.join(_SCALE_ALIASES)}][-2level]"
+GRAMMAR = f"ELEMENT[-gN|-gNxM|-tensor][-asym][-{'|-'.join(_SCALE_ALIASES)}][-2level][-hN]"
+_ROTATIONS = [2**n for n in range(1, 9)]
 _FORMAT_CHOICES = (
     f"use a preset ({', '.join(PRESETS)}) or {GRAMMAR}, where ELEMENT is one of {_ELEMENT_CHOICES}"
 )
@@ -69,6 +70,8 @@ class Format:
         asymmetric: Whether each block has its own zero point. For integers only.
         scale_dtype: float32, bfloat16, float16, float8_e4m3fn or float8_e8m0fnu.
         two_level: Whether a float32 scale for the whole tensor multiplies the E4M3 block scales.
+        rotation: The size of the block Hadamard that the values are stored rotated by, along the
+            contracted axis, or 0 for none. It spreads outliers over their neighbours.
 
     >>> Format("int4", block=(32, 1), scale_dtype="bfloat16")
     Format.parse('int4-g32-bf16')
@@ -82,11 +85,13 @@ class Format:
     asymmetric: bool = False
     scale_dtype: str = "float32"
     two_level: bool = False
+    rotation: int = 0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "element", _element_name(self.element))
         object.__setattr__(self, "block", _block(self.block))
         object.__setattr__(self, "scale_dtype", _scale_name(self.scale_dtype))
+        object.__setattr__(self, "rotation", _rotation(self.rotation))
         if self.asymmetric and not element_of(self).is_integer:
             raise ValueError(
                 f"format '{self}' is impossible: only integers have a zero point; "
@@ -111,6 +116,8 @@ class Format:
         if not isinstance(text, str):
             raise TypeError(f"a format is a Format or a string such as 'int4-g32', got {text!r}")
         name = text.strip().lower()
+        if rotated := re.fullmatch(r"(.*)-h([1-9]\d{0,8})", name, re.ASCII):
+            name = rotated[1]
         match = _SYNTAX.fullmatch(PRESETS.get(name, name))
         if not match or match["element"] not in _ELEMENT_NAMES:
             near = difflib.get_close_matches(name, [*PRESETS, *_ELEMENT_NAMES], n=1, cutoff=0.75)
@@ -122,6 +129,7 @@ class Format:
             asymmetric=bool(match["asym"]),
             scale_dtype=match["scale"] or "f32",
             two_level=bool(match["two_level"]),
+            rotation=int(rotated[2]) if rotated else 0,
         )
 
     def __str__(self) -> str:
@@ -135,7 +143,7 @@ class Format:
             "2level" if self.two_level else "",
         )
         spelled = "-".join(filter(None, parts))
-        return _PRESET_NAMES.get(spelled, spelled)
+        return _PRESET_NAMES.get(spelled, spelled) + (f"-h{self.rotation}" if self.rotation else "")
 
     def __repr__(self) -> str:
         return f"Format.parse('{self}')"
@@ -143,6 +151,10 @@ class Format:
 
 def element_of(format: Format) -> Element:
     return ELEMENTS[format.element]
+
+
+def without_rotation(format: Format) -> Format:
+    return dataclasses.replace(format, rotation=0)
 
 
 def aliases_of(element: str) -> list[str]:
@@ -181,6 +193,14 @@ def _scale_name(scale_dtype: Any) -> str:
     if name not in _SHORT_SCALES:
         raise ValueError(f"unknown scale_dtype {name!r}; choose from {', '.join(_SHORT_SCALES)}")
     return name
+
+
+def _rotation(size: Any) -> int:
+    if not isinstance(size, numbers.Integral) or size not in (0, *_ROTATIONS):
+        raise ValueError(
+            f"a rotation is a power of two from 2 to {_ROTATIONS[-1]}, as in -h32; got {size!r}"
+        )
+    return int(size)
 
 
 def _block(block: Any) -> tuple[int, int]:

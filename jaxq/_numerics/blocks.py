@@ -15,6 +15,10 @@ Shape = tuple[int, ...]
 
 # XLA's CPU back end fuses the producer of a reduction only up to this length.
 _FUSED_REDUCTION = 32
+# LLVM vectorizes across blocks, and can shuffle apart only this many neighbours. With more it
+# loads each entry alone, or on AVX-512 does not vectorize at all.
+_SHUFFLED_REDUCTION = 8
+_WORTH_TWO_STAGES = 1 << 20
 
 
 def normalize_axes(axis: int | Sequence[int], shape: Shape) -> tuple[int, ...]:
@@ -64,7 +68,7 @@ def grid_shape(shape: Shape, block: Shape) -> Shape:
 
 def to_blocks(x: jax.Array, block: Shape) -> jax.Array:
     """Splits each axis into (blocks, extent), padding a short last block with zeros."""
-    grid, extents = grid_shape(x.shape, block), _fitted(x.shape, block)
+    grid, extents = grid_shape(x.shape, block), _clipped_extents(x.shape, block)
     padding = [(0, g * e - length) for g, e, length in zip(grid, extents, x.shape, strict=True)]
     if any(spare for _, spare in padding):
         x = jnp.pad(x, padding)
@@ -83,7 +87,7 @@ def per_block(grid: jax.Array) -> jax.Array:
 
 def spread(grid: jax.Array, block: Shape, shape: Shape) -> jax.Array:
     """Repeats each entry of a grid over its block."""
-    pairs = zip(grid_shape(shape, block), _fitted(shape, block), strict=True)
+    pairs = zip(grid_shape(shape, block), _clipped_extents(shape, block), strict=True)
     return from_blocks(jnp.broadcast_to(per_block(grid), [n for p in pairs for n in p]), shape)
 
 
@@ -94,15 +98,21 @@ def block_max(x: jax.Array, block: Shape) -> jax.Array:
     Callers pass the bits of floats: that is faster on a CPU, where a float reduction also flushes
     subnormals and, before JAX 0.12, drops NaN.
     """
-    extents = _fitted(x.shape, block)
-    if math.prod(extents) <= _FUSED_REDUCTION or is_distributed(x):
-        return _max(x, extents)
+    extents = _clipped_extents(x.shape, block)
+    is_symbolic = any(map(jax.export.is_symbolic_dim, x.shape))
+    if is_symbolic or is_distributed(x):
+        return plain_max(x, extents)
+    if math.prod(extents) <= (
+        _SHUFFLED_REDUCTION if x.size >= _WORTH_TWO_STAGES else _FUSED_REDUCTION
+    ):
+        return plain_max(x, extents)
     return lax.platform_dependent(
-        x, cpu=lambda x: _staged_max(x, extents), default=lambda x: _max(x, extents)
+        x, cpu=lambda x: _staged_max(x, extents), default=lambda x: plain_max(x, extents)
     )
 
 
-def _max(x: jax.Array, block: Shape) -> jax.Array:
+def plain_max(x: jax.Array, block: Shape) -> jax.Array:
+    """`block_max` as one reduction."""
     blocks = to_blocks(x, block)
     return lax.reduce(blocks, np.int32(0), lax.max, range(1, blocks.ndim, 2))
 
@@ -115,7 +125,10 @@ def _staged_max(x: jax.Array, block: Shape) -> jax.Array:
         return _FUSED_REDUCTION if step < 8 < block[axis] == x.shape[axis] else step
 
     axis = max(reversed(range(x.ndim)), key=first_step)
-    steps = tuple(first_step(a) if a == axis else 1 for a in range(x.ndim))
+    step = first_step(axis)
+    if block[axis] < 16 * step and block[axis] % _SHUFFLED_REDUCTION == 0:
+        step = _SHUFFLED_REDUCTION
+    steps = tuple(step if a == axis else 1 for a in range(x.ndim))
     window = grid_shape(block, steps)
     even = x.size and x.shape[axis] % block[axis] == block[axis] % steps[axis] == 0
     if axis == x.ndim - 1 and window[axis] >= 16 and even:
@@ -123,7 +136,7 @@ def _staged_max(x: jax.Array, block: Shape) -> jax.Array:
         runs = x.reshape(*x.shape[:axis], -1, steps[axis], window[axis])
         partial = lax.collapse(lax.reduce(runs, np.int32(0), lax.max, [axis + 1]), axis)
     else:
-        partial = _max(x, steps)
+        partial = plain_max(x, steps)
     # Unlike a second reduce, a window is not merged with the first or fused around it.
     padding = [(0, -n % size) for n, size in zip(partial.shape, window, strict=True)]
     return lax.reduce_window(partial, np.int32(0), lax.max, window, window, padding)
@@ -132,8 +145,10 @@ def _staged_max(x: jax.Array, block: Shape) -> jax.Array:
 def _reshape(x: jax.Array, shape: Sequence[int]) -> jax.Array:
     """On an Explicit mesh, JAX 0.10 fails on a reshape that also moves axes of length 1."""
     units = [a for a, length in enumerate(shape) if length == 1]
-    return jnp.expand_dims(x.squeeze().reshape([n for n in shape if n != 1]), units)
+    x = x.squeeze([a for a, length in enumerate(x.shape) if length == 1])
+    return jnp.expand_dims(x.reshape([n for n in shape if n != 1]), units)
 
 
-def _fitted(shape: Shape, block: Shape) -> Shape:
-    return tuple(min(extent, max(length, 1)) for length, extent in zip(shape, block, strict=True))
+def _clipped_extents(shape: Shape, block: Shape) -> Shape:
+    pairs = zip(shape, block, strict=True)
+    return tuple(jax.core.min_dim(extent, jax.core.max_dim(n, 1)) for n, extent in pairs)

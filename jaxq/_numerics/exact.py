@@ -1,20 +1,39 @@
-"""Float32 arithmetic that XLA performs as written, eagerly and under `jit`, in every version."""
+"""Float32 arithmetic that XLA performs as written, eagerly and under `jit`, on every device."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxq._numerics.by_platform import by_platform
+from jaxq._numerics.division import rounded_quotient
 from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._float32 import opaque
 
 
 def divide(x: ArrayLike, y: ArrayLike) -> jax.Array:
-    """True division. XLA turns a constant or broadcast divisor into a reciprocal."""
-    x, y = jnp.asarray(x, jnp.float32), jnp.asarray(y, jnp.float32)
+    """Correctly rounded on every device. Subnormals count as zeros, as they do on a CPU."""
+    return _divide(jnp.asarray(x, jnp.float32), jnp.asarray(y, jnp.float32))
+
+
+def flushed(x: jax.Array) -> jax.Array:
+    """For an operand of arithmetic. A GPU would keep a subnormal, which a CPU takes for zero."""
+    return _flush(x)
+
+
+def _divide_on_cpu(x: jax.Array, y: jax.Array) -> jax.Array:
+    """XLA turns a constant or broadcast divisor into a reciprocal."""
     if x.ndim == 0:  # a constant x would fold the select away, and expose y
         return opaque(x) / opaque(y)
     return opaque(x) / jnp.where(x == x, y, x)
+
+
+def _without_subnormals(x: jax.Array) -> jax.Array:
+    return jnp.where(jnp.abs(x) < f32.SMALLEST_NORMAL, x * 0, x)
+
+
+_divide = by_platform("rounded_divide", jnp.divide, _divide_on_cpu, rounded_quotient)
+_flush = by_platform("flush_subnormals", lambda x: x, lambda x: x, _without_subnormals)
 
 
 def multiply(x: jax.Array, y: jax.Array) -> jax.Array:
@@ -41,14 +60,18 @@ def divide_by_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
 
     A result below 2**-126 is only known to be that small.
     """
-    shift = exponent << f32.MANTISSA_BITS
+    bits = divided_magnitude(f32.magnitude_bits(x), exponent << f32.MANTISSA_BITS)
+    return f32.from_bits(bits | (f32.to_bits(x) & f32.SIGN))
+
+
+def divided_magnitude(magnitude: jax.Array, shift: jax.Array) -> jax.Array:
+    """`divide_by_power_of_two` on bits with no sign. `shift` is the exponent, in its field."""
     overflow = f32.INF + jnp.minimum(shift, 0)
-    moved = jnp.minimum(jnp.maximum(f32.magnitude_bits(x), shift), overflow) - shift
+    moved = jnp.minimum(jnp.maximum(magnitude, shift), overflow) - shift
     # Moving a subnormal's exponent gave it a leading one. This takes that off, and is only
     # smaller than `moved` if x was subnormal. A TPU has no unsigned minimum.
     leading_one = f32.from_bits(jnp.where(shift < 0, (1 << f32.MANTISSA_BITS) - shift, 0))
-    bits = jnp.minimum(moved, f32.to_bits(2 * f32.from_bits(moved) - leading_one))
-    return f32.from_bits(bits | (f32.to_bits(x) & f32.SIGN))
+    return jnp.minimum(moved, f32.to_bits(2 * f32.from_bits(moved) - leading_one))
 
 
 def multiply_by_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:

@@ -1,10 +1,11 @@
 """What an array's type says about the devices that it is spread over."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.sharding import AbstractMesh, NamedSharding
 
 
@@ -16,8 +17,35 @@ def is_distributed(tree: Any) -> bool:
     )
 
 
+def mesh_shape_of(tree: Any) -> tuple[int, ...]:
+    """Empty if the arrays' types name no mesh."""
+    return max((mesh.axis_sizes for mesh in _meshes(tree)), key=math.prod, default=())
+
+
+def with_mesh_of(source: Any, tree: Any) -> Any:
+    """Puts the Auto mesh in the types of a kernel's results, so that the next kernel sees it."""
+    mesh = max(_meshes(source), key=lambda mesh: mesh.size)
+
+    def typed(x: jax.Array) -> jax.Array:
+        free = jax.P(*[jax.P.UNCONSTRAINED] * x.ndim)
+        return lax.with_sharding_constraint(x, NamedSharding(mesh, free))
+
+    return tree if mesh.explicit_axes else jax.tree.map(typed, tree)
+
+
+def is_in_shard_map(tree: Any) -> bool:
+    return any(mesh.manual_axes for mesh in _meshes(tree))
+
+
 def is_explicitly_sharded(tree: Any) -> bool:
     return any(any(jax.typeof(leaf).sharding.spec) for leaf in jax.tree.leaves(tree))
+
+
+def replicated(x: jax.Array) -> jax.Array:
+    """Without the sharding in its type, if it has one there."""
+    if not is_explicitly_sharded(x):
+        return x
+    return jax.reshard(x, NamedSharding(jax.typeof(x).sharding.mesh, jax.P()))
 
 
 def with_auto_axes(fn: Callable[..., Any], args: Any, shardings: Callable[[Any], Any]) -> Any:
@@ -28,15 +56,14 @@ def with_auto_axes(fn: Callable[..., Any], args: Any, shardings: Callable[[Any],
     if not is_explicitly_sharded(args):
         return fn(*args)
     mesh = next(mesh for mesh in _meshes(args) if mesh.explicit_axes)
-    unsharded = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), args)
     with jax.sharding.use_abstract_mesh(mesh):
-        if (result := jax.eval_shape(fn, *unsharded)) is None:
+        if (result := jax.eval_shape(fn, *shape_of(args))) is None:
             return None
         on_auto = jax.sharding.auto_axes(fn, axes=mesh.explicit_axes)
         return on_auto(*args, out_sharding=shardings(result))
 
 
-def fitted(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
+def divisible_sharding(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
     """Replicated along any axis of `shape` that its mesh axes do not divide."""
 
     def fit(length: int, names: Any) -> Any:
@@ -46,6 +73,27 @@ def fitted(sharding: NamedSharding, shape: tuple[int, ...]) -> NamedSharding:
         return None if length % math.prod(sharding.mesh.shape[a] for a in axes) else names
 
     return sharding.update(spec=jax.P(*map(fit, shape, sharding.spec)))
+
+
+def match_varying_axes(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Under `shard_map`, a primitive's operands must all vary over the same mesh axes."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    every = frozenset().union(*varying)
+    return [
+        lax.pcast(x, tuple(every - axes), to="varying") if axes != every else x
+        for x, axes in zip(arrays, varying, strict=True)
+    ]
+
+
+def varying_as(operand: jax.Array, result: Any) -> jax.ShapeDtypeStruct:
+    """The type of a kernel's result, which under `shard_map` varies as its operands do."""
+    kind = jax.typeof(operand).manual_axis_type
+    return jax.ShapeDtypeStruct(result.shape, result.dtype, manual_axis_type=kind)
+
+
+def shape_of(tree: Any) -> Any:
+    """Each leaf's shape and dtype, with no sharding."""
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
 
 
 def _meshes(tree: Any) -> list[AbstractMesh]:

@@ -38,15 +38,15 @@ def pack(codes: jax.Array, bits: int, axis: int) -> jax.Array:
     axis %= codes.ndim
     # A reduction joins up to four codes into a word. JAX 0.10 does not vectorize strided slices.
     count = min(codes_per_run(bits), 4)
-    shifted = _split(codes, axis, count) << (_places(count, axis, codes.ndim) * bits)
+    shifted = split(codes, axis, count) << (_places(count, axis, codes.ndim) * bits)
     words, width = lax.reduce(shifted, np.int32(0), lax.bitwise_or, [axis + 1]), count * bits
-    runs = _split(words, axis, codes_per_run(width))
+    runs = split(words, axis, codes_per_run(width))
     run_bytes = []
     for byte in range(bytes_per_run(bits)):
         overlapping = range(8 * byte // width, (8 * byte + 7) // width + 1)
         pieces = (_shift_left(_nth(runs, i, axis), i * width - 8 * byte) for i in overlapping)
         run_bytes.append(functools.reduce(operator.or_, pieces).astype(jnp.uint8))
-    return _merge(jnp.stack(run_bytes, axis + 1), axis, packed_length(codes.shape[axis], bits))
+    return merge(jnp.stack(run_bytes, axis + 1), axis, packed_length(codes.shape[axis], bits))
 
 
 def pack_blocks(codes: jax.Array, bits: int, axis: int, shape: Shape) -> jax.Array:
@@ -61,7 +61,7 @@ def pack_blocks(codes: jax.Array, bits: int, axis: int, shape: Shape) -> jax.Arr
 def unpack(data: jax.Array, bits: int, axis: int, length: int) -> jax.Array:
     """The first `length` codes along `axis`, as int32."""
     axis %= data.ndim
-    runs = _split(data, axis, bytes_per_run(bits))
+    runs = split(data, axis, bytes_per_run(bits))
     count = codes_per_run(bits)
     place = _places(count, axis, data.ndim)
     # One shift by place fuses into its consumer, which interleaving the codes would not.
@@ -73,20 +73,7 @@ def unpack(data: jax.Array, bits: int, axis: int, length: int) -> jax.Array:
             for start in (0, 4 * bits)
         )
         codes = jnp.where(place < 4, low, high) >> ((place & 3) * bits)
-    return _merge(codes & ((1 << bits) - 1), axis, length)
-
-
-def top_aligned(data: jax.Array, bits: int, axis: int, place: int) -> jax.Array:
-    """The code at `place` in every run along `axis`, in the high bits of a signed byte.
-
-    The bits below it are arbitrary. The dtype is whichever takes the fewest instructions.
-    """
-    axis %= data.ndim
-    if bytes_per_run(bits) > 1:
-        runs = _split(data, axis, bytes_per_run(bits))
-        return _field(runs, axis, place * bits, bits, to=8 - bits).astype(jnp.int8)
-    byte, above = data.astype(jnp.int8), 8 - (place + 1) * bits
-    return (byte.astype(jnp.int32) << 24 + above) >> 24 if above else byte
+    return merge(codes & ((1 << bits) - 1), axis, length)
 
 
 def run_field(run: Sequence[jax.Array], start: int, width: int, to: int = 0) -> jax.Array:
@@ -98,12 +85,12 @@ def run_field(run: Sequence[jax.Array], start: int, width: int, to: int = 0) -> 
     return functools.reduce(operator.or_, pieces)
 
 
-def _field(runs: jax.Array, axis: int, start: int, width: int, to: int = 0) -> jax.Array:
-    return run_field([_nth(runs, i, axis) for i in range(runs.shape[axis + 1])], start, width, to)
+def _field(runs: jax.Array, axis: int, start: int, width: int) -> jax.Array:
+    return run_field([_nth(runs, i, axis) for i in range(runs.shape[axis + 1])], start, width)
 
 
 def _places(count: int, axis: int, ndim: int) -> jax.Array:
-    """Each code's place in its run, to broadcast against the result of `_split`."""
+    """Each code's place in its run, to broadcast against the result of `split`."""
     return lax.broadcasted_iota(
         jnp.int32, (*[1] * (axis + 1), count, *[1] * (ndim - axis - 1)), axis + 1
     )
@@ -117,11 +104,11 @@ def _nth(runs: jax.Array, index: int, axis: int) -> jax.Array:
     return lax.index_in_dim(runs, index, axis + 1, keepdims=False)
 
 
-def _split(x: jax.Array, axis: int, size: int) -> jax.Array:
+def split(x: jax.Array, axis: int, size: int) -> jax.Array:
     if spare := -x.shape[axis] % size:
         x = jnp.pad(x, [(0, spare * (i == axis)) for i in range(x.ndim)])
     return x.reshape(*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])
 
 
-def _merge(x: jax.Array, axis: int, length: int) -> jax.Array:
+def merge(x: jax.Array, axis: int, length: int) -> jax.Array:
     return lax.slice_in_dim(lax.collapse(x, axis, axis + 2), 0, length, axis=axis)

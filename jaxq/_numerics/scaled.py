@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jaxq._formats.element import Element
 from jaxq._formats.format import Format, has_e8m0_scale
 from jaxq._numerics import exact
-from jaxq._numerics.scales import scale_value, total_scale
+from jaxq._numerics.scales import scale_value, total_scale, with_tensor_scale
 from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._codec import E8M0_NAN
 
@@ -26,11 +26,18 @@ def remove_scale(
     """
     if has_e8m0_scale(format):
         return exact.divide_by_power_of_two(x, scale.astype(jnp.int32) - f32.BIAS)
+    return remove_float_scale(x, scale_value(scale, format), tensor_scale, by_reciprocal)
+
+
+def remove_float_scale(
+    x: jax.Array, scale: jax.Array, tensor_scale: jax.Array | None, by_reciprocal: bool
+) -> jax.Array:
+    """`remove_scale`, for a scale that is float32 by now."""
     if not by_reciprocal:
-        return exact.divide(x, _nonzero(total_scale(scale, tensor_scale, format)))
+        return exact.divide(x, _nonzero(with_tensor_scale(scale, tensor_scale)))
     numerator = 1.0 if tensor_scale is None else exact.divide(1.0, tensor_scale)
-    reciprocal = exact.divide(numerator, _nonzero(scale_value(scale, format)))
-    return f32.opaque(x) * f32.opaque(reciprocal)
+    reciprocal = exact.divide(numerator, _nonzero(scale))
+    return f32.opaque(exact.flushed(x)) * f32.opaque(reciprocal)
 
 
 def apply_scale(
@@ -53,4 +60,4 @@ def saturated(x: jax.Array, values: jax.Array, element: Element, dtype: DTypeLik
 
 def _nonzero(scale: jax.Array) -> jax.Array:
     """Keeps 0 / 0 out of an all-zero block."""
-    return jnp.where(scale == 0, 1, scale)
+    return jnp.where(jnp.abs(scale) < f32.SMALLEST_NORMAL, 1, scale)

@@ -2,6 +2,7 @@
 
 import math
 import typing
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -58,44 +59,11 @@ def block_range(x: jax.Array, block: Shape) -> tuple[jax.Array, jax.Array]:
     """Each block's least and greatest value, widened to include zero."""
     bits = f32.to_bits(x)
     below, above = (block_max(jnp.maximum(side, 0), block) for side in (bits ^ f32.SIGN, bits))
-    return -f32.from_bits(below), f32.from_bits(above)
+    return -exact.flushed(f32.from_bits(below)), exact.flushed(f32.from_bits(above))
 
 
 def nan_where_spoiled(scale: jax.Array, x: jax.Array, block: Shape) -> jax.Array:
     return jnp.where(jnp.isfinite(block_amax(x, block)), scale, jnp.nan)
-
-
-def choose_scales(x: jax.Array, format: Format, block: Shape, scaling: Scaling) -> Scales:
-    """Fits each block of float32 `x`. One that holds NaN or Inf gets a NaN scale."""
-    element = element_of(format)
-    if format.asymmetric:
-        low, high = block_range(x, block)
-        finite = jnp.isfinite(low) & jnp.isfinite(high)
-        span, steps = high - low, float(element.highest - element.lowest)
-    else:
-        span, steps = block_amax(x, block), element.peak
-        if has_e8m0_scale(format):
-            return Scales(e8m0_codes(f32.to_bits(span), element, scaling).astype(jnp.uint8))
-        finite = jnp.isfinite(span)
-
-    ideal = exact.divide(span, steps)
-    if format.asymmetric:  # the span of two finite numbers can overflow
-        ideal = jnp.where(span > f32.LARGEST, exact.divide(high / 2 - low / 2, steps / 2), ideal)
-    tensor_scale = None
-    if format.two_level:
-        tensor_scale = _tensor_scale(jnp.where(finite, span, 0), steps)
-        ideal = exact.divide(ideal, tensor_scale)
-
-    ideal = representable(ideal, format)
-    if not has_e4m3_scale(format) or element.bits == 1:  # NVFP4 keeps its floor
-        ideal = jnp.where(span == 0, 0, ideal)
-    scale = store_scale(jnp.where(finite, ideal, jnp.nan), format)
-    if not format.asymmetric:
-        return Scales(scale, None, tensor_scale)
-
-    steps_below = exact.divide(-low, total_scale(scale, tensor_scale, format))
-    zero_point = element.lowest + codec.encode_integer(steps_below, 0, int(steps))
-    return Scales(scale, zero_point.astype(zero_point_dtype(element)), tensor_scale)
 
 
 def representable(scale: jax.Array, format: Format) -> jax.Array:
@@ -110,7 +78,16 @@ def _tensor_scale(spans: jax.Array, steps: float) -> jax.Array:
     return jnp.maximum(exact.divide(widest, steps * _E4M3.largest), 2.0**-119)
 
 
-def e8m0_codes(amax: jax.Array, element: Element, scaling: Scaling) -> jax.Array:
+def _exponent(bits: jax.Array) -> jax.Array:
+    return bits >> f32.MANTISSA_BITS
+
+
+def e8m0_codes(
+    amax: jax.Array,
+    element: Element,
+    scaling: Scaling,
+    exponent: Callable[[jax.Array], jax.Array] = _exponent,
+) -> jax.Array:
     """The E8M0 code for a block, from the float32 bits of its largest magnitude."""
     emax = math.floor(math.log2(element.peak))
     precision = element.floating.mantissa_bits if element.floating else max(element.bits - 2, 0)
@@ -123,7 +100,7 @@ def e8m0_codes(amax: jax.Array, element: Element, scaling: Scaling) -> jax.Array
         "rceil": f32.MANTISSA - peak_mantissa,
         "range": f32.MANTISSA - peak_mantissa,
     }[scaling]
-    codes = jnp.clip(((amax + carry) >> f32.MANTISSA_BITS) - emax, 0, codec.E8M0_NAN - 1)
+    codes = jnp.clip(exponent(amax + carry) - emax, 0, codec.E8M0_NAN - 1)
     return jnp.where(amax >= f32.INF, codec.E8M0_NAN, codes)
 
 
@@ -181,6 +158,62 @@ def scale_value(scale: jax.Array, format: Format) -> jax.Array:
 
 
 def total_scale(scale: jax.Array, tensor_scale: jax.Array | None, format: Format) -> jax.Array:
-    if tensor_scale is None:
-        return scale_value(scale, format)
-    return f32.opaque(tensor_scale.astype(jnp.float32) * scale_value(scale, format))
+    return with_tensor_scale(scale_value(scale, format), tensor_scale)
+
+
+def with_tensor_scale(scale: jax.Array, tensor_scale: jax.Array | None) -> jax.Array:
+    return scale if tensor_scale is None else f32.opaque(tensor_scale.astype(jnp.float32) * scale)
+
+
+class ScaleOps(typing.NamedTuple):
+    """The steps of `choose_scales` that shift and mask, which `jax.export` takes in other ways."""
+
+    block_amax: Callable[[jax.Array, Shape], jax.Array]
+    block_range: Callable[[jax.Array, Shape], tuple[jax.Array, jax.Array]]
+    exponent: Callable[[jax.Array], jax.Array]
+    store_scale: Callable[[jax.Array, Format], jax.Array]
+    scale_value: Callable[[jax.Array, Format], jax.Array]
+    encode_integer: Callable[[jax.Array, int, int], jax.Array]
+
+
+_ON_BITS = ScaleOps(
+    block_amax, block_range, _exponent, store_scale, scale_value, codec.encode_integer
+)
+
+
+def choose_scales(
+    x: jax.Array, format: Format, block: Shape, scaling: Scaling, ops: ScaleOps = _ON_BITS
+) -> Scales:
+    """Fits each block of float32 `x`. One that holds NaN or Inf gets a NaN scale."""
+    element = element_of(format)
+    if format.asymmetric:
+        low, high = ops.block_range(x, block)
+        finite = jnp.isfinite(low) & jnp.isfinite(high)
+        span, steps = high - low, float(element.highest - element.lowest)
+    else:
+        span, steps = ops.block_amax(x, block), element.peak
+        if has_e8m0_scale(format):
+            codes = e8m0_codes(f32.to_bits(span), element, scaling, ops.exponent)
+            return Scales(codes.astype(jnp.uint8))
+        finite = jnp.isfinite(span)
+
+    ideal = exact.divide(span, steps)
+    if format.asymmetric:  # the span of two finite numbers can overflow
+        ideal = jnp.where(span > f32.LARGEST, exact.divide(high / 2 - low / 2, steps / 2), ideal)
+    tensor_scale = None
+    if format.two_level:
+        tensor_scale = _tensor_scale(jnp.where(finite, span, 0), steps)
+        ideal = exact.divide(ideal, tensor_scale)
+
+    ideal = representable(ideal, format)
+    if not has_e4m3_scale(format) or element.bits == 1:  # NVFP4 keeps its floor
+        ideal = jnp.where(span < f32.SMALLEST_NORMAL, 0, ideal)
+    scale = ops.store_scale(jnp.where(finite, ideal, jnp.nan), format)
+    if not format.asymmetric:
+        return Scales(scale, None, tensor_scale)
+
+    steps_below = exact.divide(
+        -low, with_tensor_scale(ops.scale_value(scale, format), tensor_scale)
+    )
+    zero_point = element.lowest + ops.encode_integer(steps_below, 0, int(steps))
+    return Scales(scale, zero_point.astype(zero_point_dtype(element)), tensor_scale)

@@ -56,7 +56,7 @@ def fit_scales(
     peak, coder = jnp.maximum(-low, high), Coder(format, "mse")
     units = [x.ndim + a for a, extent in enumerate(block) if extent == 1]
     inner = tuple(range(x.ndim, 2 * x.ndim - len(units)))
-    unit = jnp.expand_dims(1 / jnp.clip(peak, _SMALLEST_PEAK, 2.0**120), inner)
+    unit = jnp.expand_dims(exact.divide(1.0, jnp.clip(peak, _SMALLEST_PEAK, 2.0**120)), inner)
 
     def by_block(entries: jax.Array) -> jax.Array:
         """[*grid, *block]. A CPU sums the last axes five times as fast as any others."""

@@ -3,16 +3,28 @@
 import dataclasses
 import itertools
 import json
+from typing import Any
 
 import numpy as np
 
 from jaxq._formats.format import Format, element_of
 from jaxq._numerics.blocks import Shape
 
+_RARE_FIELDS = ("order_outer", "rounded_to", "rotated_axis")
+
+
+class _Unrecorded(tuple[tuple[int, int], ...]):
+    """`jax.export` artifacts hold no lengths, and must match arrays of any."""
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+    __hash__ = tuple.__hash__
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Axes count from the right and no length is kept, so `vmap` and `scan` can add and slice.
+    """Axes count from the right, so that `vmap` and `scan` can add and slice leading ones.
 
     Attributes:
         format: What the bits mean.
@@ -24,6 +36,12 @@ class Layout:
         axis_guessed: For reports only: whether the contracted axis was a guess.
         order_axis: The negative axis whose entries are stored sorted by block, or None. The
             `order` leaf then has the logical index of each stored entry.
+        ragged: The (negative axis, length) of each axis that cannot be cut into equal shards.
+            Its leaves may divide evenly all the same, and only this shows that they were cut.
+        order_outer: The other negative axes that `order_axis` was split into, as for heads, major
+            first. Entries are sorted across them all, and `order` holds row-major indices.
+        rounded_to: The narrower floats that it was cast from, which round it in turn.
+        rotated_axis: The negative axis that a rotated format's runs lie along, or None.
     """
 
     format: Format
@@ -34,14 +52,30 @@ class Layout:
     centered: bool = False
     axis_guessed: bool = dataclasses.field(default=False, compare=False)
     order_axis: int | None = None
+    ragged: tuple[tuple[int, int], ...] = dataclasses.field(default=_Unrecorded(), hash=False)
+    order_outer: Shape = ()
+    rounded_to: tuple[str, ...] = ()
+    rotated_axis: int | None = None
 
     def __post_init__(self) -> None:
         trimmed = tuple(itertools.dropwhile(lambda extent: extent == 1, self.block))
         object.__setattr__(self, "block", trimmed)
+        object.__setattr__(self, "order_outer", tuple(self.order_outer))
+        object.__setattr__(self, "rounded_to", tuple(self.rounded_to))
+
+    @property
+    def order_axes(self) -> Shape:
+        return () if self.order_axis is None else (*self.order_outer, self.order_axis)
+
+    @property
+    def rare_fields(self) -> dict[str, Any]:
+        """Those that are stored only when they are set, so that older readers open the rest."""
+        return {name: getattr(self, name) for name in _RARE_FIELDS if getattr(self, name)}
 
     def to_bytes(self) -> bytes:
         """For `jax.export`. Users store these, so a new field needs a default."""
-        return json.dumps(vars(self), default=str).encode()
+        fields = {k: v for k, v in vars(self).items() if k not in ("ragged", *_RARE_FIELDS)}
+        return json.dumps(fields | self.rare_fields, default=str).encode()
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Layout":
@@ -54,6 +88,30 @@ class Layout:
             return self
         spare_bits = -shape[axis] * bits % 8
         return dataclasses.replace(self, packed_axis=axis - len(shape), spare_bits=spare_bits)
+
+    def for_shape(self, shape: Shape) -> "Layout":
+        return dataclasses.replace(self, ragged=self._ragged_axes(shape))
+
+    def resized_axis(self, shape: Shape) -> int | None:
+        """An axis that was ragged and now has another length, at which it is wrongly blocked."""
+        before, block = dict(self.ragged), self.block_shape(len(shape))
+        for axis, length in self._ragged_axes(shape):
+            if before.get(axis, length) != length and (
+                length > block[axis] or self._is_indivisible(axis)
+            ):
+                return axis + len(shape)
+        return None
+
+    def _ragged_axes(self, shape: Shape) -> tuple[tuple[int, int], ...]:
+        block = self.block_shape(len(shape))
+        return tuple(
+            (axis, shape[axis])
+            for axis in range(-len(shape), 0)
+            if self._is_indivisible(axis) or (block[axis] != 1 and shape[axis] % block[axis] != 0)
+        )
+
+    def _is_indivisible(self, axis: int) -> bool:
+        return axis in self.order_axes or (axis == self.packed_axis and self.spare_bits > 0)
 
     def block_shape(self, ndim: int) -> Shape:
         return ((1,) * ndim + self.block)[len(self.block) :]

@@ -14,9 +14,8 @@ from jaxq._formats.format import Format, element_of
 from jaxq._numerics import elements
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.scales import scale_value, store_scale, zero_point_dtype
+from jaxq._qarray.leaves import WIDE_FLOATS
 from jaxq.dtypes._codec import decode_e8m0, encode_float
-
-WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 def checked_dtype(dtype: DTypeLike) -> np.dtype:
@@ -57,10 +56,12 @@ def exact_scale(scale: ArrayLike, format: Format, grid: Shape) -> jax.Array:
     return stored
 
 
-def is_one_bit_center(zero_point: ArrayLike | None, format: Format) -> bool:
-    """Whether this is the half that `QArray.zero_point` reports for a symmetric 1-bit format."""
+def is_centered(zero_point: ArrayLike | None, offset: ArrayLike | None, format: Format) -> bool:
+    """Whether the zero point is left out, or is the half of a symmetric 1-bit format."""
     element = element_of(format)
-    if zero_point is None or element.bits > 1 or format.asymmetric:
+    if zero_point is None:
+        return offset is None and element.center != 0
+    if element.bits > 1 or format.asymmetric:
         return False
     given = _array(zero_point)
     return jnp.issubdtype(given.dtype, jnp.floating) and not _any(given != element.center)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -12,20 +12,25 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq._formats.format import Format, element_of
-from jaxq._numerics import blocks, elements, packing
+from jaxq._formats.format import Format, element_of, without_rotation
+from jaxq._numerics import blocks, elements, exact, hadamard, packing
 from jaxq._numerics.blocks import Shape
-from jaxq._numerics.meshes import fitted, with_auto_axes
+from jaxq._numerics.by_export import Exportable
+from jaxq._numerics.meshes import divisible_sharding, with_auto_axes
 from jaxq._numerics.scaled import apply_scale, saturated
-from jaxq._numerics.scales import Scales, scale_storage_dtype, zero_point_dtype
-from jaxq._qarray import parts
+from jaxq._numerics.scales import Scales, zero_point_dtype
+from jaxq._qarray import leaves, parts
 from jaxq._qarray.layout import Layout
+from jaxq._qarray.leaves import Leaves
 from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._codec import encode_float
 from jaxq.dtypes._table import float_info
 
-# Users' checkpoints hold the leaves under these names, in this order.
-LEAF_NAMES = ("data", "scale", "zero_point", "offset", "tensor_scale", "order")
+_KEYS = tuple(map(jax.tree_util.GetAttrKey, Leaves._fields))
+_NOT_AN_ARRAY = (
+    "reached code that expects an array; wrap the function or module in jaxq.with_qarrays and "
+    "pass the QArray as an argument, wrap a converter in jaxq.rearrange, or call jaxq.dequantize"
+)
 
 
 @jax.tree_util.register_pytree_with_keys_class
@@ -34,7 +39,7 @@ class QArray:
     """A quantized array: `x ≈ (values - zero_point) * (tensor_scale * scale) + offset`.
 
     It is a pytree whose leaves are the packed codes and the scales. Make one with `quantize` or
-    `QArray.from_parts`.
+    `QArray.from_parts`. In a rotated format, the parts describe `x` after its rotation.
 
     >>> import jax.numpy as jnp, jaxq
     >>> q = jaxq.quantize(jnp.ones((4, 64)), "mxfp4")
@@ -44,14 +49,9 @@ class QArray:
     (dtype(float4_e2m1fn), dtype(float8_e8m0fnu), (4, 2), 4.25)
     """
 
-    # Every leaf has the array's rank. Nothing is checked here: JAX also unflattens placeholders.
+    # Nothing is checked here: JAX also unflattens placeholders.
     _layout: Layout
-    _data: Any
-    _scale: Any
-    _zero_point: Any = None
-    _offset: Any = None
-    _tensor_scale: Any = None
-    _order: Any = None
+    _leaves: Leaves
     # While tracing, a transpose remembers its source, so that a product can skip the copy.
     _transposed: "tuple[QArray, list[int]] | None" = dataclasses.field(default=None, init=False)
 
@@ -81,7 +81,7 @@ class QArray:
             axis: The axis or axes that the format's blocks run along.
             block_shape: The block's extent on every axis, if the format and `axis` do not give it.
             zero_point: Integers shaped like the grid. Needed by asymmetric formats, unless there
-                is an offset.
+                is an offset. With neither, a format is centered as by `quantize`: uint4 has 8.
             offset: Floats shaped like the grid.
             tensor_scale: A scalar. Needed by two-level formats, and refused by others.
             group_index: The block of each entry along the blocked axis, if blocks are scattered,
@@ -98,6 +98,7 @@ class QArray:
         """
         format, shape = Format.parse(format), np.shape(values)
         axes = blocks.normalize_axes(axis, shape)
+        rotation, format = format.rotation, without_rotation(format)
         if block_shape is None:
             block = blocks.block_shape(shape, axes, format.block)
         else:
@@ -106,7 +107,7 @@ class QArray:
         if format.asymmetric and zero_point is None and offset is None:
             raise ValueError(f"format '{format}' is asymmetric: pass zero_point or offset")
         grid = blocks.grid_shape(shape, block)
-        centered = parts.is_one_bit_center(zero_point, format)
+        centered = parts.is_centered(zero_point, offset, format)
         scales = Scales(
             parts.exact_scale(scale, format, grid),
             None if centered else parts.checked_zero_point(zero_point, format, grid, wide=True),
@@ -125,9 +126,11 @@ class QArray:
             axes,
             offset=parts.checked_offset(offset, grid),
         )
-        if order is None:
+        if order is not None:
+            q = relayout(with_leaves(q, order=order), order_axis=axes[0] - len(shape))
+        if not rotation:
             return q
-        return relayout(dataclasses.replace(q, _order=order), order_axis=axes[0] - len(shape))
+        return with_rotation(q, rotation, hadamard.rotated_axis(shape, axes, rotation))
 
     @property
     def format(self) -> Format:
@@ -140,11 +143,11 @@ class QArray:
 
     @property
     def shape(self) -> Shape:
-        return self._layout.logical_shape(tuple(self._data.shape))
+        return self._layout.logical_shape(tuple(self._leaves.data.shape))
 
     @property
     def ndim(self) -> int:
-        return len(self._data.shape)
+        return len(self._leaves.data.shape)
 
     @property
     def size(self) -> int:
@@ -169,38 +172,42 @@ class QArray:
     def scale(self) -> jax.Array:
         """One scale for each block."""
         if np.dtype(self.format.scale_dtype).itemsize > 1:
-            return self._scale
-        return _computed(lambda q: lax.bitcast_convert_type(q._scale, q.format.scale_dtype), self)
+            return self._leaves.scale
+        return _computed(
+            lambda q: lax.bitcast_convert_type(q._leaves.scale, q.format.scale_dtype), self
+        )
 
     @property
     def zero_point(self) -> jax.Array | None:
         """One zero point for each block, or None. It is a half in symmetric 1-bit formats."""
-        if not self._layout.centered:
-            return self._zero_point
-        element = element_of(self.format)
-        center = element.center
+        element, stored = element_of(self.format), self._leaves
+        if stored.zero_point is not None or not (element.center or self._layout.centered):
+            return stored.zero_point
+        if stored.offset is not None and not self._layout.centered:
+            return None
+        center = element.center if self._layout.centered else 0  # as when the scales were given
         return jnp.full(
-            self._scale.shape, center, jnp.float32 if center % 1 else zero_point_dtype(element)
+            self._leaves.scale.shape,
+            center,
+            jnp.float32 if center % 1 else zero_point_dtype(element),
         )
 
     @property
     def offset(self) -> jax.Array | None:
         """One offset for each block, or None."""
-        return self._offset
+        return self._leaves.offset
 
     @property
     def tensor_scale(self) -> jax.Array | None:
         """A scalar, or None. A stack of matrices has one for each, shaped to broadcast."""
-        if self._tensor_scale is not None and self._tensor_scale.size == 1:
-            return self._tensor_scale.reshape(())
-        return self._tensor_scale
+        if self._leaves.tensor_scale is not None and self._leaves.tensor_scale.size == 1:
+            return self._leaves.tensor_scale.reshape(())
+        return self._leaves.tensor_scale
 
     @property
     def group_index(self) -> jax.Array | None:
         """Where blocks are scattered, the block of each entry, shaped to broadcast. Else None."""
-        if (axis := self._layout.order_axis) is None:
-            return None
-        return _computed(lambda q: jnp.argsort(q._order, axis) // q.block_shape[axis], self)
+        return None if self._layout.order_axis is None else _computed(_group_index, self)
 
     @property
     def T(self) -> "QArray":
@@ -214,6 +221,8 @@ class QArray:
         if sorted(order) != list(range(self.ndim)):
             raise ValueError(f"axes {axes} are not a permutation of the axes of shape {self.shape}")
 
+        check_leaves(self)
+
         def moved(axis: int | None) -> int | None:
             return axis and order.index(axis + self.ndim) - self.ndim
 
@@ -222,13 +231,28 @@ class QArray:
             block=tuple(self.block_shape[a] for a in order),
             packed_axis=moved(self._layout.packed_axis),
             order_axis=moved(self._layout.order_axis),
+            order_outer=tuple(map(moved, self._layout.order_outer)),
+            rotated_axis=moved(self._layout.rotated_axis),
         )
-        if isinstance(self._data, jax.core.Tracer):
+        if isinstance(self._leaves.data, jax.core.Tracer):
             object.__setattr__(result, "_transposed", (self, order))
         return result
 
+    def reshape(self, *shape: Any) -> "QArray":
+        """As in NumPy, and losslessly, as by `rearrange`."""
+        return self._rearranged(lambda x: x.reshape(*shape))
+
+    def __getitem__(self, index: Any) -> "QArray":
+        """As in JAX, and losslessly, as by `rearrange`."""
+        return self._rearranged(lambda x: x[index])
+
+    def _rearranged(self, move: Callable[[Any], Any]) -> "QArray":
+        from jaxq import rearrange  # only operators and methods call up the layers
+
+        return rearrange(move)(self)
+
     def __matmul__(self, other: "ArrayLike | QArray") -> jax.Array:
-        from jaxq import matmul  # an operator is the one call up the layers
+        from jaxq import matmul
 
         return matmul(self, other)
 
@@ -239,29 +263,45 @@ class QArray:
 
     # There is no __jax_array__: given one, `x @ q` would dequantize all of q before it got here.
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if isinstance(self._data, jax.core.Tracer):
-            raise TypeError(
-                f"{self!r} reached code that expects an array; wrap the function in "
-                "jaxq.with_qarrays and pass the QArray as an argument, or call jaxq.dequantize"
-            )
+        if isinstance(self._leaves.data, jax.core.Tracer):
+            self._refuse()
         return np.array(to_array(self), dtype)
 
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError(f"{self!r} {_NOT_AN_ARRAY}")
+
+    __neg__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse
+    __mul__ = __rmul__ = __truediv__ = __rtruediv__ = __pow__ = _refuse
+    __iter__ = None  # or `__getitem__` would make it pass for a sequence
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> NoReturn:
+            is_arrays = not name.startswith("_") and hasattr(np.ndarray, name)
+            hint = f", and {_NOT_AN_ARRAY}" * is_arrays
+            raise AttributeError(f"a QArray has no attribute {name!r}{hint}")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_data" in state:  # older pickles have a field for each leaf
+            state["_leaves"] = Leaves(*(state.pop(f"_{name}") for name in Leaves._fields))
+        vars(self).update(state)
+
     def __repr__(self) -> str:
-        if not hasattr(self._data, "shape"):
-            return f"QArray({self.format}, data={self._data!r}, scale={self._scale!r})"
+        if not hasattr(self._leaves.data, "shape"):
+            return (
+                f"QArray({self.format}, data={self._leaves.data!r}, scale={self._leaves.scale!r})"
+            )
         return f"QArray({self.dtype}{list(self.shape)} as {self.format}, block={self.block_shape})"
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Layout]:
-        grids = self._scale, self._zero_point, self._offset
-        return (self._data, *grids, self._tensor_scale, self._order), self._layout
+        return tuple(self._leaves), self._layout
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Layout]:
-        leaves, layout = self.tree_flatten()
-        return list(zip(map(jax.tree_util.GetAttrKey, LEAF_NAMES), leaves, strict=True)), layout
+        return list(zip(_KEYS, self._leaves, strict=True)), self._layout
 
     @classmethod
     def tree_unflatten(cls, layout: Layout, leaves: Sequence[Any]) -> "QArray":
-        return cls(layout, *leaves)
+        return cls(layout, Leaves(*leaves))
 
 
 jax.export.register_pytree_node_serialization(
@@ -276,8 +316,88 @@ def is_qarray(x: object) -> bool:
     return isinstance(x, QArray)
 
 
+def leaves_of(q: QArray) -> Leaves:
+    return q._leaves
+
+
+def layout_of(q: QArray) -> Layout:
+    return q._layout
+
+
+def from_leaves(layout: Layout, leaves: Leaves) -> QArray:
+    return QArray(layout.for_shape(layout.logical_shape(tuple(leaves.data.shape))), leaves)
+
+
+def with_leaves(q: QArray, **changes: Any) -> QArray:
+    return QArray(q._layout, q._leaves._replace(**changes))
+
+
 def relayout(q: QArray, **changes: Any) -> QArray:
-    return dataclasses.replace(q, _layout=dataclasses.replace(q._layout, **changes))
+    """This vouches for the lengths of the leaves, so check an array from a user first."""
+    return from_leaves(dataclasses.replace(q._layout, **changes), q._leaves)
+
+
+def with_dtype(q: QArray, dtype: DTypeLike) -> QArray:
+    """The same codes, to be dequantized to `dtype`."""
+    if dtype == q.dtype:
+        return q
+    result = QArray(dataclasses.replace(q._layout, dtype=np.dtype(dtype), rounded_to=()), q._leaves)
+    object.__setattr__(result, "_transposed", q._transposed)
+    return result
+
+
+def cast(q: QArray, dtype: DTypeLike) -> QArray:
+    """As `astype` on its floats: widening them does not bring back what was rounded off."""
+    steps: list[str] = []
+    for name in (*q._layout.rounded_to, q.dtype.name, np.dtype(dtype).name):
+        if np.dtype(name).itemsize == 2 and [name] != steps[-1:]:
+            steps.append(name)
+    rounded_to = steps[:-1] if np.dtype(dtype).itemsize == 2 else steps
+    layout = dataclasses.replace(q._layout, dtype=np.dtype(dtype), rounded_to=tuple(rounded_to))
+    return q if layout == q._layout else QArray(layout, q._leaves)
+
+
+def rotated_axis_of(q: QArray) -> int | None:
+    axis = q._layout.rotated_axis
+    return None if axis is None else axis + q.ndim
+
+
+def with_rotation(q: QArray, size: int, axis: int) -> QArray:
+    """The array that `q` is the rotation of."""
+    format = dataclasses.replace(q.format, rotation=size)
+    layout = dataclasses.replace(q._layout, format=format, rotated_axis=axis % q.ndim - q.ndim)
+    return QArray(layout, q._leaves)
+
+
+def unrotated(q: QArray) -> QArray:
+    """The same codes as an ordinary QArray, which is `q` after its rotation."""
+    if not q.format.rotation:
+        return q
+    layout = dataclasses.replace(q._layout, format=without_rotation(q.format), rotated_axis=None)
+    result = QArray(layout, q._leaves)
+    if q._transposed:
+        object.__setattr__(result, "_transposed", (unrotated(q._transposed[0]), q._transposed[1]))
+    return result
+
+
+def unrotated_float32(q: QArray) -> QArray:
+    """`unrotated`, with none of the rounding that `rotated_back` does."""
+    layout = dataclasses.replace(unrotated(q)._layout, dtype=np.dtype("float32"), rounded_to=())
+    return QArray(layout, q._leaves)
+
+
+def rotated_back(x: jax.Array, layout: Layout) -> jax.Array:
+    """From the floats of `unrotated_float32` to those of the rotated array itself."""
+    assert layout.rotated_axis is not None
+    x = hadamard.rotate(x, layout.format.rotation, layout.rotated_axis)
+    for dtype in layout.rounded_to:
+        x = exact.rounded(dtype, exact.saturate(x, dtype))
+    return exact.saturate(x, layout.dtype).astype(layout.dtype)
+
+
+def untransposed(q: QArray) -> "tuple[QArray, list[int]] | None":
+    """The array and the permutation that `q` was made from, earlier in the same trace."""
+    return q._transposed
 
 
 def assemble(
@@ -301,60 +421,91 @@ def assemble(
         # A copy for each matrix of a stack, so that `scan` can slice every leaf.
         stack = scales.scale.shape[: min([*axes, max(len(shape) - 2, 0)])]
         tensor_scale = jnp.broadcast_to(tensor_scale, stack + (1,) * (len(shape) - len(stack)))
-    return QArray(layout, data, scales.scale, scales.zero_point, offset, tensor_scale)
+    return from_leaves(layout, Leaves(data, scales.scale, scales.zero_point, offset, tensor_scale))
 
 
 def check_leaves(q: QArray) -> None:
-    """Refuses leaves that a tree map, `vmap` or a file left at odds with each other."""
-    grid = blocks.grid_shape(q.shape, q.block_shape)
-    for name, leaf in (("scale", q._scale), ("zero_point", q._zero_point), ("offset", q._offset)):
-        if leaf is not None and tuple(leaf.shape) != grid:
-            raise ValueError(
-                f"{q!r} needs a {name} of shape {grid} but has {tuple(leaf.shape)}; "
-                "only leading axes that no block spans can be mapped or sliced"
-            )
-    axis = q._layout.order_axis
-    if (axis is None) != (q._order is None) or (axis and q._order.shape[axis] != q.shape[axis]):
-        raise ValueError(f"{q!r} has an `order` leaf that does not fit its scattered blocks")
-    scale_is_bytes = scale_storage_dtype(q.format) == np.uint8
-    if q._data.dtype != element_of(q.format).storage_dtype or not jnp.issubdtype(
-        q._scale.dtype, jnp.uint8 if scale_is_bytes else jnp.floating
-    ):
-        raise TypeError(
-            f"{q!r} cannot have {q._data.dtype} data and {q._scale.dtype} scales; to keep a tree "
-            "map away from its leaves, pass is_leaf=lambda x: isinstance(x, jaxq.QArray)"
-        )
+    leaves.check(q._layout, q._leaves, q)
+
+
+def implied_zero_point(q: QArray) -> jax.Array | None:
+    """What to subtract from the values, or None if that is known to be zero."""
+    return q.zero_point if q._layout.centered else q._leaves.zero_point
 
 
 def as_stored(q: QArray) -> QArray:
     """The array with scattered blocks left sorted, as they are stored."""
-    return relayout(dataclasses.replace(q, _order=None), order_axis=None)
+    return relayout(with_leaves(q, order=None), order_axis=None, order_outer=())
 
 
 def unsorted(x: jax.Array, q: QArray) -> jax.Array:
     """Puts entries that are in the stored order of `q` into its logical order."""
-    if (axis := q._layout.order_axis) is None:
+    if not (axes := q._layout.order_axes):
         return x
-    return jnp.take_along_axis(x, jnp.argsort(q._order, axis), axis, mode="clip")
+    if len(axes) == 1:
+        return jnp.take_along_axis(x, jnp.argsort(q._leaves.order, axes[0]), axes[0], mode="clip")
+    return take_across(x, jnp.argsort(_merged(q._leaves.order, axes)), axes)
+
+
+def take_across(x: jax.Array, indices: jax.Array, axes: Sequence[int]) -> jax.Array:
+    """`take_along_axis` on several axes as if they were one, which is the last of `indices`."""
+    last = range(-len(axes), 0)
+    taken = jnp.take_along_axis(_merged(x, axes), indices, -1, mode="clip")
+    return jnp.moveaxis(taken.reshape(*taken.shape[:-1], *(x.shape[a] for a in axes)), last, axes)
+
+
+def _merged(x: jax.Array, axes: Sequence[int]) -> jax.Array:
+    return lax.collapse(jnp.moveaxis(x, axes, range(-len(axes), 0)), x.ndim - len(axes))
+
+
+def _group_index(q: QArray) -> jax.Array:
+    shape, index = q._leaves.order.shape, jnp.int32(0)
+    for a in q._layout.order_axes:
+        place = lax.broadcasted_iota(jnp.int32, shape, a + q.ndim)
+        index = index * q._leaves.scale.shape[a] + place // q.block_shape[a]
+    return unsorted(index, q)
 
 
 def codes_of(q: QArray) -> jax.Array:
     """The unpacked bit patterns, as int32, in the stored order."""
     axis = q._layout.packed_axis
     if axis is None:
-        return packing.byte_codes(q._data)
-    return packing.unpack(q._data, element_of(q.format).bits, axis, q.shape[axis])
+        return packing.byte_codes(q._leaves.data)
+    return packing.unpack(q._leaves.data, element_of(q.format).bits, axis, q.shape[axis])
+
+
+@Exportable
+def code_bytes(q: QArray) -> jax.Array:
+    """`codes_of`, one to a byte."""
+    return codes_of(q).astype(jnp.uint8)
+
+
+def as_floats(x: Any) -> Any:
+    return to_array(x) if isinstance(x, QArray) else x
+
+
+def float_type(x: Any) -> Any:
+    """What to trace in the place of a QArray: its floats' shape, dtype and sharding."""
+    if not isinstance(x, QArray):
+        return x
+    check_leaves(x)
+    if jax.typeof(x._leaves.data).sharding.mesh.empty:  # no need to trace the decoder
+        return jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return jax.eval_shape(to_array, x)
 
 
 def _computed(part: Callable[[QArray], jax.Array], q: QArray) -> Any:
-    return jax.eval_shape(part, q) if isinstance(q._data, jax.ShapeDtypeStruct) else part(q)
+    return jax.eval_shape(part, q) if isinstance(q._leaves.data, jax.ShapeDtypeStruct) else part(q)
 
 
 def _sharded_like_data(expand: Callable[[QArray], jax.Array]) -> Callable[[QArray], jax.Array]:
     @jax.jit
     @functools.wraps(expand)
     def on_any_mesh(q: QArray) -> jax.Array:
-        return with_auto_axes(expand, (q,), lambda y: fitted(jax.typeof(q._data).sharding, y.shape))
+        check_leaves(q)
+        return with_auto_axes(
+            expand, (q,), lambda y: divisible_sharding(jax.typeof(q._leaves.data).sharding, y.shape)
+        )
 
     return on_any_mesh
 
@@ -363,7 +514,7 @@ def _sharded_like_data(expand: Callable[[QArray], jax.Array]) -> Callable[[QArra
 def _values(q: QArray) -> jax.Array:
     element = element_of(q.format)
     if element.bits == 8 and element.unit == 1:
-        return lax.bitcast_convert_type(unsorted(q._data, q), element.values_dtype)
+        return lax.bitcast_convert_type(unsorted(q._leaves.data, q), element.values_dtype)
     values = elements.decode(unsorted(codes_of(q), q), element)
     if element.values_dtype == "float8_e4m3fn":  # far faster on a CPU than XLA's cast
         codes = encode_float(values, float_info(element.values_dtype))
@@ -371,17 +522,23 @@ def _values(q: QArray) -> jax.Array:
     return values.astype(element.values_dtype)
 
 
+@Exportable
 @_sharded_like_data
 def to_array(q: QArray) -> jax.Array:
     """The equation in float32, rounded once to `q.dtype`. Overflow saturates."""
-    check_leaves(q)
+    if q.format.rotation:
+        return rotated_back(to_array.plain(unrotated_float32(q)), q._layout)
     element = element_of(q.format)
     values = elements.decode(blocks.to_blocks(codes_of(q), q.block_shape), element)
-    if (zero_point := q.zero_point) is not None:
+    if (zero_point := implied_zero_point(q)) is not None:
         values -= blocks.per_block(zero_point).astype(jnp.float32)
-    tensor_scale = None if q._tensor_scale is None else blocks.per_block(q._tensor_scale)
-    x = apply_scale(values, blocks.per_block(q._scale), tensor_scale, q.format)
-    if q._offset is not None:
-        x = f32.opaque(x) + blocks.per_block(q._offset).astype(jnp.float32)
+    tensor_scale = (
+        None if q._leaves.tensor_scale is None else blocks.per_block(q._leaves.tensor_scale)
+    )
+    x = apply_scale(values, blocks.per_block(q._leaves.scale), tensor_scale, q.format)
+    if q._leaves.offset is not None:
+        x = f32.opaque(x) + blocks.per_block(q._leaves.offset).astype(jnp.float32)
+    for dtype in q._layout.rounded_to:
+        x = exact.rounded(dtype, saturated(x, values, element, dtype))
     x = saturated(x, values, element, q.dtype).astype(q.dtype)
     return unsorted(blocks.from_blocks(x, q.shape), q)

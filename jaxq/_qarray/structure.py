@@ -1,11 +1,13 @@
 """Reshaping, slicing, joining and gathering a `QArray` while its codes stay quantized.
 
-A function here returns None when the result has no regular blocks.
+A function here returns None when no grid of blocks describes the result.
 """
 
 import dataclasses
+import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -16,7 +18,19 @@ from jaxq._formats.format import element_of
 from jaxq._numerics import blocks, packing
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.scales import nan_scale
-from jaxq._qarray.qarray import QArray, as_stored, codes_of, relayout, unsorted
+from jaxq._qarray.leaves import Leaves
+from jaxq._qarray.qarray import (
+    QArray,
+    as_floats,
+    as_stored,
+    code_bytes,
+    codes_of,
+    from_leaves,
+    relayout,
+    take_across,
+    unsorted,
+    with_leaves,
+)
 
 
 def packed_axis(q: QArray) -> int | None:
@@ -29,16 +43,39 @@ def order_axis(q: QArray) -> int | None:
     return None if axis is None else axis + q.ndim
 
 
-def regular(q: QArray) -> QArray:
+def order_axes(q: QArray) -> Shape:
+    """The axes that scattered blocks run along, major first."""
+    return tuple(axis + q.ndim for axis in q._layout.order_axes)
+
+
+def without_order(q: QArray) -> QArray:
     """The same numbers without scattered blocks, at the cost of a scale for every entry."""
-    if (axis := order_axis(q)) is None:
+    if not (axes := order_axes(q)):
         return q
-    return jax.tree.map(lambda leaf: unsorted(leaf, q), split_blocks(as_stored(q), [axis]))
+    return relayout(jax.tree.map(lambda leaf: unsorted(leaf, q), split_blocks(as_stored(q), axes)))
+
+
+def order_moved_onto(x: Any, x_axes: Sequence[int], q: QArray) -> tuple[Any, QArray]:
+    """For a product over `order_axes`: the inputs sorted instead, if `q` has just one order."""
+    order, axes = q._leaves.order, order_axes(q)
+    if order.size != math.prod(q.shape[a] for a in axes):
+        return x, q
+    indices = jnp.moveaxis(order, axes, range(len(axes))).reshape(*[1] * (x.ndim - len(axes)), -1)
+    return take_across(as_floats(x), indices, x_axes), as_stored(q)
+
+
+def order_fields(axes: Sequence[int], ndim: int) -> dict[str, Any]:
+    from_right = tuple(a - ndim for a in axes)
+    return {"order_axis": from_right[-1] if axes else None, "order_outer": from_right[:-1]}
+
+
+def grid_shape(q: QArray) -> Shape:
+    return q._leaves.scale.shape
 
 
 def alignment(q: QArray, axis: int) -> int:
     """A slice along `axis` must start at a multiple of this, so as to cut no block and no byte."""
-    extent = q.block_shape[axis] if q._scale.shape[axis] > 1 else 1
+    extent = q.block_shape[axis] if q._leaves.scale.shape[axis] > 1 else 1
     run = packing.codes_per_run(element_of(q.format).bits) if axis == packed_axis(q) else 1
     return math.lcm(extent, run)
 
@@ -47,58 +84,109 @@ def slice_axis(q: QArray, axis: int, start: int | jax.Array, size: int) -> QArra
     """`size` entries from `start`, which is a multiple of `alignment(q, axis)`."""
     extent, bits = q.block_shape[axis], element_of(q.format).bits
 
-    def cut(leaf: jax.Array, first: Any, count: int) -> jax.Array:
+    def part(leaf: jax.Array, first: Any, count: int) -> jax.Array:
         return lax.dynamic_slice_in_dim(leaf, first, count, axis, allow_negative_indices=False)
 
     def cut_grid(grid: jax.Array) -> jax.Array:
         count = -(-size // extent)
-        return cut(grid, 0, min(count, 1)) if grid.shape[axis] == 1 else cut(grid, first, count)
+        return part(grid, 0, min(count, 1)) if grid.shape[axis] == 1 else part(grid, first, count)
 
     first = start // extent
     if axis != packed_axis(q):
-        return _rebuild(q, cut(q._data, start, size), cut_grid)
+        return _rebuild(q, part(q._leaves.data, start, size), cut_grid)
     first_byte = start // packing.codes_per_run(bits) * packing.bytes_per_run(bits)
-    data = cut(q._data, first_byte, packing.packed_length(size, bits))
+    data = part(q._leaves.data, first_byte, packing.packed_length(size, bits))
     return _rebuild(q, data, cut_grid, spare_bits=-size * bits % 8)
 
 
+def cut(q: QArray, axis: int, start: Any, size: int) -> QArray:
+    """`size` entries from any `start`. Blocks that it falls within are cut."""
+    if size == q.shape[axis]:
+        return q
+    q = without_order(q) if axis in order_axes(q) else q
+    step = start if isinstance(start, int) and isinstance(size, int) else 1
+    if axis == packed_axis(q) and step % packing.codes_per_run(element_of(q.format).bits):
+        q = unpacked(q)
+    if grid_shape(q)[axis] != 1:
+        q = with_extents(q, {axis: math.gcd(step, q.block_shape[axis])})
+    return slice_axis(q, axis, start, size)
+
+
 def concatenate(pieces: Sequence[QArray], axis: int) -> QArray | None:
-    """For pieces that are laid out alike, and meet where a block and a byte end."""
-    if any(q._order is not None for q in pieces):
-        return None
+    """For pieces with one layout, which meet where a block and a byte end."""
+    if any(order_axes(q) and q._leaves.order.shape[axis] != q.shape[axis] for q in pieces):
+        return None  # each output would need an order of its own
     extent = math.gcd(*(q.block_shape[axis] for q in pieces))  # one block may span a whole piece
-    pieces = [
-        q if q.block_shape[axis] == extent else _cut_blocks(q, [axis], extent) for q in pieces
-    ]
+    pieces = [with_extents(q, {axis: extent}) for q in pieces]
     last = pieces[-1]
     run = packing.codes_per_run(element_of(last.format).bits) if axis == packed_axis(last) else 1
     unit = math.lcm(extent, run)
-    kinds = {(jax.tree.structure(q), *(x.dtype for x in jax.tree.leaves(q))) for q in pieces}
-    if len(kinds) > 1 or any(q.shape[axis] % unit for q in pieces[:-1]):
+
+    def kind(q: QArray) -> Any:
+        dtypes = [(name, leaf.dtype) for name, leaf in q._leaves.present.items()]
+        return dataclasses.replace(q._layout, spare_bits=0, ragged=()), *dtypes
+
+    def join(name: str) -> jax.Array:
+        """A tensor scale or an order may be shared along any axis, but each piece has its own."""
+        each = [getattr(q._leaves, name) for q in pieces]
+        if name in ("tensor_scale", "order"):
+            shape = jnp.broadcast_shapes(*(_resized(x.shape, axis, 1) for x in each))
+            lengths = [(q.shape if name == "order" else grid_shape(q))[axis] for q in pieces]
+            pairs = zip(each, lengths, strict=True)
+            each = [jnp.broadcast_to(x, _resized(shape, axis, n)) for x, n in pairs]
+        if name == "order" and axis in order_axes(last):
+            starts = itertools.accumulate((x.shape[axis] for x in each), initial=0)
+            each = [x + start for x, start in zip(each, starts, strict=False)]
+        return lax.concatenate(each, axis)
+
+    if len(set(map(kind, pieces))) > 1 or any(q.shape[axis] % unit for q in pieces[:-1]):
         return None
+    if axis in order_axes(last) and last._layout.order_outer:
+        return None
+    return from_leaves(last._layout, Leaves(**{name: join(name) for name in last._leaves.present}))
 
-    def with_whole_grids(q: QArray) -> QArray:  # since each piece has a tensor scale of its own
-        return _rebuild(q, q._data, lambda grid: jnp.broadcast_to(grid, q._scale.shape))
 
-    return jax.tree.map(lambda *x: lax.concatenate(x, axis), *map(with_whole_grids, pieces))
+def _resized(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
 
 
 def axis_groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     """Pairs the runs of axes that a reshape turns into each other, skipping those of length 1."""
+    if 0 in old:
+        return
     sources, targets = ([a for a, n in enumerate(shape) if n != 1] for shape in (old, new))
     while sources and targets:
         source, target = [sources.pop(0)], [targets.pop(0)]
         while gap := math.prod(old[a] for a in source) - math.prod(new[a] for a in target):
-            source.append(sources.pop(0)) if gap < 0 else target.append(targets.pop(0))
+            try:
+                is_short = gap < 0
+            except jax.errors.InconclusiveDimensionOperation:  # symbolic, so take all that is left
+                yield source + sources, target + targets
+                return
+            source.append(sources.pop(0)) if is_short else target.append(targets.pop(0))
         yield source, target
+
+
+def order_after_reshape(q: QArray, shape: Shape) -> list[int] | None:
+    """The new `order_axes`, or None if the reshape mixes them with other axes."""
+    left = [a for a in order_axes(q) if q.shape[a] != 1]
+    axes: list[int] = []
+    groups = {source[0]: (source, target) for source, target in axis_groups(q.shape, shape)}
+    while left:
+        source, target = groups.get(left[0], ([], []))
+        if not source or left[: len(source)] != source:
+            return None
+        left, axes = left[len(source) :], axes + target
+    return axes or None
 
 
 def reshape(q: QArray, shape: Shape) -> QArray | None:
     if q.size == 0:
         return None
-    q = regular(q)
+    if (ordered := order_after_reshape(q, shape)) is None:
+        q = without_order(q)
     groups = list(axis_groups(q.shape, shape))
-    block, tensor_grid = [1] * len(shape), [1] * len(shape)
+    block = [1] * len(shape)
     for source, target in groups:
         lengths = [shape[a] for a in target]
         extents = _regroup([(q.shape[a], q.block_shape[a]) for a in source], lengths)
@@ -106,24 +194,33 @@ def reshape(q: QArray, shape: Shape) -> QArray | None:
             return None
         for a, extent in zip(target, extents, strict=True):
             block[a] = extent
-    grid = blocks.grid_shape(shape, tuple(block))
 
-    def reshape_grid(leaf: jax.Array) -> jax.Array:
-        if leaf.size == 1:
-            return leaf.reshape(tensor_grid)
-        return jnp.broadcast_to(leaf, q._scale.shape).reshape(grid)
+    def reshaped(leaf: jax.Array, old: Shape, new: Shape) -> jax.Array:
+        """A tensor scale or an order keeps length 1 on the axes that it does not vary along."""
+        varied = [pair for pair in groups if any(leaf.shape[a] != 1 for a in pair[0])]
+        sources, targets = ({a for pair in varied for a in pair[i]} for i in (0, 1))
+        leaf = jnp.broadcast_to(leaf, [n if a in sources else 1 for a, n in enumerate(old)])
+        return leaf.reshape([n if a in targets else 1 for a, n in enumerate(new)])
+
+    def rebuilt(data: jax.Array, packed_axis: int | None) -> QArray:
+        grids = grid_shape(q), blocks.grid_shape(shape, tuple(block))
+        side = {
+            name: reshaped(leaf, *((q.shape, shape) if name == "order" else grids))
+            for name, leaf in q._leaves.side.items()
+        }
+        fields = order_fields(ordered or (), len(shape))
+        result = with_leaves(q, data=data, **side)
+        return relayout(result, block=tuple(block), packed_axis=packed_axis, **fields)
 
     axis, bits = packed_axis(q), element_of(q.format).bits
     if axis is None:
-        return _rebuild(q, q._data.reshape(shape), reshape_grid, block=tuple(block))
+        return rebuilt(q._leaves.data.reshape(shape), None)
     for source, target in groups:
         whole_bytes = q._layout.spare_bits == 0 and shape[target[-1]] * bits % 8 == 0
         if source[-1] == axis and (whole_bytes or len(source) == len(target) == 1):
-            stored = list(shape)
-            stored[target[-1]] = packing.packed_length(shape[target[-1]], bits)
-            data, axis = q._data.reshape(stored), target[-1] - len(shape)
-            return _rebuild(q, data, reshape_grid, block=tuple(block), packed_axis=axis)
-    return reshape(_unpacked(q), shape)
+            stored = _resized(shape, target[-1], packing.packed_length(shape[target[-1]], bits))
+            return rebuilt(q._leaves.data.reshape(stored), target[-1] - len(shape))
+    return reshape(unpacked(q), shape)
 
 
 def _regroup(source: list[tuple[int, int]], lengths: list[int]) -> list[int] | None:
@@ -146,47 +243,71 @@ def _regroup(source: list[tuple[int, int]], lengths: list[int]) -> list[int] | N
 
 def broadcast(q: QArray, shape: Shape, axes: Sequence[int]) -> QArray:
     """As `lax.broadcast_in_dim`, with `axes` in increasing order."""
-    q = regular(q)
     grown = {a for a, to in enumerate(axes) if q.shape[a] != shape[to]}
+    if not grown.isdisjoint(order_axes(q)):
+        q = without_order(q)
     if packed_axis(q) in grown:
-        q = _unpacked(q)
+        q = unpacked(q)
     kept = {to: a for a, to in enumerate(axes) if a not in grown}
 
-    def grow(leaf: jax.Array) -> jax.Array:
-        lengths = [leaf.shape[kept[to]] if to in kept else n for to, n in enumerate(shape)]
+    def grow(name: str, leaf: jax.Array) -> jax.Array:
+        # What a matrix shares is copied only along leading axes, which `scan` may slice.
+        copied = min(kept, default=len(shape)) if name in ("tensor_scale", "order") else len(shape)
+        lengths = [
+            leaf.shape[kept[to]] if to in kept else n if to < copied else 1
+            for to, n in enumerate(shape)
+        ]
         return lax.broadcast_in_dim(leaf, lengths, axes)
 
     axis = packed_axis(q)
     return relayout(
-        jax.tree.map(grow, q),
+        with_leaves(q, **{name: grow(name, leaf) for name, leaf in q._leaves.present.items()}),
         block=tuple(q.block_shape[kept[to]] if to in kept else 1 for to in range(len(shape))),
         packed_axis=None if axis is None else axes[axis] - len(shape),
+        rotated_axis=(turned := q._layout.rotated_axis) and axes[turned] - len(shape),
+        **order_fields([axes[a] for a in order_axes(q)], len(shape)),
     )
 
 
 def split_blocks(q: QArray, axes: Sequence[int]) -> QArray:
     """The same numbers, with every leaf as long as the array on `axes`, ready to be indexed."""
-    if order_axis(q) in axes:
-        q = regular(q)
+    if not set(axes).isdisjoint(order_axes(q)):
+        q = without_order(q)
     if packed_axis(q) in axes:
-        q = _unpacked(q)
-    return _cut_blocks(q, axes, 1)
+        q = unpacked(q)
+    q = with_extents(q, dict.fromkeys(axes, 1))
+
+    def full_length(leaf: jax.Array) -> jax.Array:
+        shape = [q.shape[a] if a in axes else n for a, n in enumerate(leaf.shape)]
+        return jnp.broadcast_to(leaf, shape)
+
+    return _rebuild(q, q._leaves.data, full_length)
 
 
-def _cut_blocks(q: QArray, axes: Sequence[int], extent: int) -> QArray:
-    """The same numbers, with the blocks cut on `axes` to `extent`, which divides theirs."""
-    block = tuple(extent if a in axes else n for a, n in enumerate(q.block_shape))
-    grid = blocks.grid_shape(q.shape, block)
+def with_extents(q: QArray, extents: Mapping[int, int]) -> QArray:
+    """The same numbers in smaller blocks. Each extent divides the old one, unless that is whole."""
+    block = tuple(extents.get(a, n) for a, n in enumerate(q.block_shape))
+    if block == q.block_shape:
+        return q
+    old, new = grid_shape(q), blocks.grid_shape(q.shape, block)
+    copies = [
+        1 if a not in extents else max(new[a], 1) if old[a] == 1 else q.block_shape[a] // block[a]
+        for a in range(q.ndim)
+    ]
 
-    def repeat(leaf: jax.Array) -> jax.Array:
-        shape = [grid[a] if a in axes else n for a, n in enumerate(leaf.shape)]
-        copies = [
-            1 if a not in axes else q.block_shape[a] // extent if n > 1 else max(grid[a], 1)
-            for a, n in enumerate(leaf.shape)
+    def repeat(name: str, leaf: jax.Array) -> jax.Array:
+        if name == "order":
+            return leaf
+        varied = [
+            a in extents and (name != "tensor_scale" or n != 1) for a, n in enumerate(leaf.shape)
         ]
-        return blocks.spread(leaf, tuple(copies), tuple(shape))
+        shape = tuple(new[a] if varied[a] else n for a, n in enumerate(leaf.shape))
+        return blocks.spread(
+            leaf, tuple(n if v else 1 for n, v in zip(copies, varied, strict=True)), shape
+        )
 
-    return _rebuild(q, q._data, repeat, block=block)
+    side = {name: repeat(name, leaf) for name, leaf in q._leaves.side.items()}
+    return relayout(with_leaves(q, **side), block=block)
 
 
 def gather(
@@ -197,17 +318,18 @@ def gather(
     mode: lax.GatherScatterMode,
 ) -> QArray:
     """As `lax.gather`. What is out of range and filled gets a NaN scale."""
+    indices, numbers = needed_indices(q.shape, indices, numbers, slice_sizes, mode)
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     partial = [a for a, size in enumerate(slice_sizes) if size != q.shape[a]]
     indexed = {*numbers.start_index_map, *dropped, *partial}
-    q = split_blocks(regular(q), sorted(indexed))
+    q = split_blocks(without_order(q), sorted(indexed))
 
     def take(leaf: jax.Array, fill: float = 0) -> jax.Array:
         sizes = [slice_sizes[a] if a in indexed else n for a, n in enumerate(leaf.shape)]
         return lax.gather(leaf, indices, numbers, sizes, mode=mode, fill_value=fill)
 
-    taken = dataclasses.replace(
-        jax.tree.map(take, q), _scale=take(q._scale, nan_scale(q.format).item())
+    taken = with_leaves(
+        jax.tree.map(take, q), scale=take(q._leaves.scale, nan_scale(q.format).item())
     )
     places = dict(
         zip((a for a in range(q.ndim) if a not in dropped), numbers.offset_dims, strict=True)
@@ -221,14 +343,65 @@ def gather(
     )
 
 
-def _unpacked(q: QArray) -> QArray:
+def needed_indices(
+    shape: Shape,
+    indices: jax.Array,
+    numbers: lax.GatherDimensionNumbers,
+    slice_sizes: Shape,
+    mode: lax.GatherScatterMode,
+) -> tuple[jax.Array, lax.GatherDimensionNumbers]:
+    """A gather's, less those that are clamped to 0 because the whole axis is taken.
+
+    `vmap` of `w[i]` has them for every axis, and they would cut every block.
+    """
+    axes = numbers.start_index_map
+    kept = [i for i, a in enumerate(axes) if slice_sizes[a] != shape[a]]
+    if mode == lax.GatherScatterMode.FILL_OR_DROP or len(kept) in (0, len(axes)):
+        return indices, numbers
+    columns = [lax.slice_in_dim(indices, i, i + 1, axis=-1) for i in kept]
+    axes = tuple(axes[i] for i in kept)
+    return jnp.concatenate(columns, -1), numbers._replace(start_index_map=axes)
+
+
+def map_entries(move: Callable[[jax.Array], jax.Array], q: QArray, axes: Sequence[int]) -> QArray:
+    """Applies a function that picks or reorders single entries along `axes`."""
+    return relayout(jax.tree.map(move, split_blocks(q, axes)))
+
+
+def strided(q: QArray, axis: int, stride: int) -> QArray:
+    every = functools.partial(lax.slice_in_dim, start_index=0, limit_index=None, axis=axis)
+    return q if stride == 1 else map_entries(functools.partial(every, stride=stride), q, [axis])
+
+
+def reverse(q: QArray, axes: Sequence[int]) -> QArray:
+    """As `lax.rev`. Whole blocks that are not packed along the axis stay as they are."""
+    tied = (packed_axis(q), *order_axes(q))
+    split = [a for a in axes if q.shape[a] % alignment(q, a) or a in tied]
+    return map_entries(lambda leaf: lax.rev(leaf, axes), q, split)
+
+
+def unpacked(q: QArray) -> QArray:
     """One code per byte, so that any axis can be cut anywhere."""
-    data = codes_of(q).astype(jnp.uint8)
-    return _rebuild(q, data, lambda grid: grid, packed_axis=None, spare_bits=0)
+    return packed_along(q, None)
+
+
+def packed_along(q: QArray, axis: int | None) -> QArray:
+    if axis == packed_axis(q) or element_of(q.format).bits == 8:
+        return q
+    layout = dataclasses.replace(q._layout, packed_axis=None, spare_bits=0)
+    layout = layout if axis is None else layout.packed_along(axis, q.shape)
+    codes_only = QArray(q._layout, Leaves(q._leaves.data, None))
+    return from_leaves(layout, q._leaves._replace(data=_repacked(codes_only, axis)))
+
+
+@functools.partial(jax.jit, static_argnums=1, inline=True)  # so that no int32 codes are written
+def _repacked(q: QArray, axis: int | None) -> jax.Array:
+    bits = element_of(q.format).bits
+    return code_bytes(q) if axis is None else packing.pack(codes_of(q), bits, axis)
 
 
 def _rebuild(
     q: QArray, data: jax.Array, on_grid: Callable[[jax.Array], jax.Array], **layout: Any
 ) -> QArray:
-    grids = jax.tree.map(on_grid, dataclasses.replace(q, _data=None))
-    return relayout(dataclasses.replace(grids, _data=data), **layout)
+    side = {name: on_grid(leaf) for name, leaf in q._leaves.side.items()}
+    return relayout(with_leaves(q, data=data, **side), **layout)

@@ -12,7 +12,7 @@ from support import assert_same_bits, floats, sampled, spread
 import jaxq
 from jaxq.compat import coreai, kleidiai
 
-DATA = pathlib.Path(__file__).parent / "data"
+DATA = pathlib.Path(__file__).parents[1] / "data"
 CASES = json.loads((DATA / "vectors.json").read_text())
 with np.load(DATA / "vectors.npz") as archive:
     ARRAYS = dict(archive)

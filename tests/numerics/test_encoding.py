@@ -6,6 +6,7 @@ import pytest
 from support import EVERY_BFLOAT16, FLOATS, INTEGERS, assert_same_bits, floats
 
 import jaxq
+from jaxq._formats.element import NF4_VALUES
 
 
 def every_value(name):
@@ -50,7 +51,9 @@ def test_integers_round_to_even_and_saturate(name):
 @pytest.mark.parametrize("name", [*FLOATS, "int4", "nf4"])
 @pytest.mark.parametrize("rounding", ["nearest_away", "toward_zero"])
 def test_other_roundings_pick_the_right_neighbour(name, rounding):
-    grid = np.unique(floats(jaxq.quantize(probes(np.float32([0, 1])), name, scale=1.0).values))
+    others = {"int4": np.arange(-8, 8), "nf4": NF4_VALUES}
+    grid = np.float32(others[name]) if name in others else every_value(name)
+    grid = np.unique(grid[np.isfinite(grid)])
     x = probes(grid)
     x = x[(np.abs(x) > 1e-30) & (x > grid[0]) & (x < grid[-1])]
     below, above = grid[np.searchsorted(grid, x, "right") - 1], grid[np.searchsorted(grid, x)]

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import VARIED, assert_close, assert_same_bits, floats, normal, sampled
+from support import VARIED, assert_close, assert_same_bits, floats, normal, sampled, spread
 
 import jaxq
 from jaxq import QArray
@@ -112,3 +112,32 @@ def test_scattered_blocks_in_a_model():
 def test_uneven_groups_are_refused():
     with pytest.raises(ValueError, match="groups of 2"):
         jaxq.QArray.from_parts(np.ones(4), np.ones(2), "int4-g2", group_index=[0, 1, 0, 0])
+
+
+@pytest.mark.parametrize("format", ["uint4-g32-f16", "uint8", "int1-g32", "uint1"])
+def test_parts_without_a_zero_point_are_centered(format):
+    q = jaxq.quantize(normal(4, 64), format)
+    assert_same_bits(QArray.from_parts(q.values, q.scale, q.format), q)
+    from_zero = QArray.from_parts(q.values, q.scale, q.format, zero_point=0)
+    np.testing.assert_array_equal(from_zero, floats(q.values) * spread(floats(q.scale), q))
+
+
+def test_parts_with_given_scales_say_that_their_zero_point_is_zero():
+    q = jaxq.quantize(abs(normal(4, 8)), "uint4", scale=0.25)
+    again = QArray.from_parts(q.values, q.scale, q.format, zero_point=q.zero_point)
+    np.testing.assert_array_equal(again, q)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda q: -q, lambda q: q + 1, lambda q: 2 * q, lambda q: q.astype("f2")]
+)
+def test_using_it_as_an_array_names_with_qarrays(use):
+    with pytest.raises((TypeError, AttributeError), match="with_qarrays"):
+        use(jaxq.quantize(normal(4, 8), "int8"))
+
+
+def test_an_older_pickle_opens():
+    q = jaxq.quantize(normal(4, 40), "nvfp4")
+    (leaves, layout), old = q.tree_flatten_with_keys(), object.__new__(QArray)
+    old.__setstate__({"_layout": layout} | {f"_{key.name}": leaf for key, leaf in leaves})
+    assert_same_bits(old, q)

@@ -1,13 +1,18 @@
+from fnmatch import fnmatchcase
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from checkpoint_support import DATA
 from support import assert_same_bits, is_qarray, normal
 
 import jaxq
 from jaxq import Rule
+from jaxq._trees import rules
+from jaxq._trees.conventions import Role, classify
+from jaxq._trees.paths import flatten
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -175,7 +180,7 @@ def test_linen_boxes_stay():
     assert is_qarray(box.value)
 
 
-def test_nnx_boxes_stay_and_only_params_are_weights():
+def test_nnx_boxes_stay_and_only_params_are_weights(nnx):
     model = nnx.MultiHeadAttention(2, 16, decode=True, rngs=nnx.Rngs(0))
     model.init_cache((1, 4, 16))
     state = jaxq.quantize_tree(nnx.state(model), [Rule("value/kernel", "fp8"), "int8"])
@@ -185,3 +190,78 @@ def test_nnx_boxes_stay_and_only_params_are_weights():
     }
     assert type(state["value"]["kernel"]) is nnx.Param
     assert not is_qarray(model.value.kernel.get_value())
+
+
+def kinds(shapes):
+    leaves = flatten({path: jax.ShapeDtypeStruct(s, "float32") for path, s in shapes.items()})[0]
+    return {leaf.path: kind for leaf, kind in zip(leaves, classify(leaves), strict=True)}
+
+
+@pytest.mark.parametrize(
+    ("role", "paths"),
+    [
+        ("WEIGHT", "ensemble.weight upscale.weight member_0/w unembed.weight scale_proj.weight"),
+        (
+            "WEIGHT",
+            "abnormal.weight layer/unbiased_kernel lorax/w layer/mask_kernel emb_proj.weight",
+        ),
+        ("EMBEDDING", "tok_emb.weight wordEmbeddings.weight embed/embeddings x/pos_embedding"),
+        ("EMBEDDING", "x/cls_token relative_attention_bias.weight wte.weight x/posemb"),
+        ("NORM", "layer_norm/offset layer_norm/scale LayerNorm.weight input_layernorm.weight"),
+        ("NORM", "ln_1.weight x/layer_scale1 x/gamma_1 q_norm.weight bn2.weight"),
+        ("STATE", "x/causal_mask x/freqs_cis x/running_mean x/cos_cached x/A_log"),
+        ("ADAPTER", "x/lora_a x.lora_A.weight x.lora_B.default.weight x/loraA"),
+    ],
+)
+def test_names_are_matched_as_words(role, paths):
+    found = kinds(dict.fromkeys(paths.split(), (8, 16)))
+    assert {path: kind.role.name for path, kind in found.items()} == dict.fromkeys(found, role)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "expected"),
+    [
+        ({"key/kernel": (2, 128, 32)}, [((1,), True)]),
+        ({"key/kernel": (2, 128, 32), "key/bias": (2, 32)}, [((1,), False)]),
+        ({"key/kernel": (2, 128, 32), "out/kernel": (4, 32, 128)}, [((1,), False), ((0, 1), True)]),
+        ({"query/kernel": (256, 8, 4, 64)}, [((0,), False)]),
+        ({"query/kernel": (4, 8, 16), "out/kernel": (8, 16, 4)}, [((0, 1), True), ((0,), False)]),
+        (
+            {
+                "layers/attention/key/kernel": (256, 8, 2, 64),
+                "layers/attention/out/kernel": (4, 8, 64, 256),
+                "layers/mlp/wi/kernel": (256, 8, 512),
+                "layers/norm/scale": (256, 8),
+            },
+            [((0,), False), ((0, 2), True), ((0,), False)],
+        ),
+    ],
+)
+def test_shapes_biases_and_siblings_tell_the_axis(shapes, expected):
+    weights = (kind for kind in kinds(shapes).values() if kind.role.name == "WEIGHT")
+    assert [(kind.axes, kind.guessed) for kind in weights] == expected
+
+
+def test_a_costly_guess_is_named():
+    tree = {"wi": {"kernel": normal(256, 2, 8)}}
+    with pytest.warns(UserWarning, match=r"'wi/kernel' \(20\.0 bits a weight in int4-g32\)"):
+        jaxq.quantize_tree(tree, "int4-g32")
+    assert jaxq.report(jaxq.quantize_tree(tree, Rule("*", "int4-g32", axis=0))).bits_per_weight == 5
+
+
+@pytest.mark.parametrize("pattern", ["h/{}/kernel", "*/{}/*", "h/{}/kerne[l]"])
+def test_a_rule_for_each_weight_is_not_tried_on_every_path(pattern, monkeypatch):
+    tried = []
+    monkeypatch.setattr(
+        rules, "fnmatchcase", lambda *args: tried.append(args) or fnmatchcase(*args)
+    )
+    leaves = flatten({f"h/{i:04}/kernel": 0 for i in range(500)})[0]
+    each = [Rule(pattern.format(f"{i:04}"), "int8") for i in range(500)]
+    assert rules.assign_rules(each, leaves, [Role.WEIGHT] * 500) == each
+    assert len(tried) <= 500
+
+
+def test_a_stored_rules_file_of_version_1_opens():
+    expected = Rule("a", "mxfp4", axis=(0, 1), scaling="mse", rounding="toward_zero")
+    stored = jaxq.load_rules(DATA / "version1.rules.json")
+    assert stored == [Rule("*/head/*", None), expected, jaxq.Format.parse("int4-g32")]

@@ -1,0 +1,56 @@
+"""The block Hadamard rotation: Sylvester's matrix over its norm, on each run of `size` entries.
+
+It is symmetric and orthonormal, and so its own inverse.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxq._numerics.blocks import Shape
+from jaxq.dtypes import _float32 as f32
+
+
+def rotated_axis(shape: Shape, axes: Sequence[int], size: int) -> int:
+    """The last contracted axis that holds whole runs, counted from the right."""
+    if not (fitting := [a for a in axes if shape[a] % size == 0]):
+        lengths = " and ".join(str(shape[a]) for a in axes) or "none"
+        raise ValueError(
+            f"-h{size} needs a contracted axis whose length it divides, and those of shape {shape} "
+            f"are {lengths}; use a smaller -hN, or none"
+        )
+    return max(fitting) - len(shape)
+
+
+def signs(size: int) -> np.ndarray:
+    """Sylvester's matrix, of ones and minus ones."""
+    steps = [[[1, 1], [1, -1]]] * (size.bit_length() - 1)
+    return functools.reduce(np.kron, np.array(steps, np.float32))
+
+
+def rotate(x: jax.Array, size: int, axis: int) -> jax.Array:
+    """As float32. Sums are taken in a fixed order, so the bits are the same everywhere."""
+    shape, axis = x.shape, axis % x.ndim
+    pairs = *shape[:axis], shape[axis] // size, size // 2, 2, *shape[axis + 1 :]
+    x = f32.opaque(f32.opaque(f32.widen(x)) * np.float32(size**-0.5))
+    for _ in range(size.bit_length() - 1):
+        # Without the barrier, XLA works each earlier sum out again for both of its uses.
+        x = lax.optimization_barrier(x).reshape(pairs)
+        even, odd = (lax.index_in_dim(x, i, axis + 2, keepdims=False) for i in (0, 1))
+        x = lax.concatenate([even + odd, even - odd], axis + 1)
+    return x.reshape(shape)
+
+
+def rotate_activations(x: jax.Array, size: int, axis: int) -> jax.Array:
+    """By a matmul, which is faster. Its last bits depend on the device, as any product's do."""
+    is_wide = jnp.issubdtype(x.dtype, jnp.floating) and x.dtype.itemsize > 1
+    dtype = x.dtype if is_wide else jnp.float32
+    rows = jnp.moveaxis(x, axis, -1).astype(jnp.promote_types(dtype, jnp.float32))
+    runs = rows.reshape(*rows.shape[:-1], rows.shape[-1] // size, size)
+    matrix = signs(size).astype(rows.dtype) * size**-0.5
+    turned = jnp.matmul(runs, matrix, precision=lax.Precision.HIGHEST).reshape(rows.shape)
+    return jnp.moveaxis(turned, -1, axis).astype(dtype)

@@ -1,0 +1,149 @@
+"""`Rule`, and which rule each leaf follows."""
+
+import collections
+import dataclasses
+import difflib
+import re
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+
+from jaxq._formats.format import Format
+from jaxq._numerics.scales import Scaling, resolve_scaling
+from jaxq._trees.conventions import Role
+from jaxq._trees.paths import Leaf
+from jaxq.dtypes._rounding import Rounding, check_rounding
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """The format for the leaves whose path matches a pattern.
+
+    Attributes:
+        pattern: A glob over the whole "/"-joined path; `*` crosses slashes. It takes the weights
+            and embeddings that it matches. To take biases or norms, it must match only those, and
+            end in their name.
+        format: A `Format` or its string, or None to leave the leaves alone.
+        axis: The contracted axis or axes. By default they are traced or follow convention.
+        scaling: As in `quantize`.
+        rounding: As in `quantize`. "stochastic" needs the `key` of `quantize_tree`.
+
+    >>> Rule("*/embedding", "int8").format
+    Format.parse('int8')
+    """
+
+    pattern: str
+    format: Format | str | None
+    _: dataclasses.KW_ONLY
+    axis: int | tuple[int, ...] | None = None
+    scaling: Scaling | None = None
+    rounding: Rounding = "nearest_even"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.pattern, str):
+            raise TypeError(f"a pattern is a glob string such as '*/kernel', got {self.pattern!r}")
+        if isinstance(self.axis, list):
+            object.__setattr__(self, "axis", tuple(self.axis))
+        try:
+            _check_axis(self.axis)
+            if self.format is not None:
+                object.__setattr__(self, "format", Format.parse(self.format))
+                resolve_scaling(self.scaling, Format.parse(self.format))
+                check_rounding(self.rounding, has_key=self.rounding == "stochastic")
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"rule {self.pattern!r}: {error}") from None
+
+
+def _check_axis(axis: object) -> None:
+    axes = () if axis is None else axis if isinstance(axis, tuple | range) else (axis,)
+    if not all(hasattr(a, "__index__") and not isinstance(a, bool) for a in axes):
+        raise TypeError(f"axis is an integer or a list of them, such as 0 or [1, 2]; got {axis!r}")
+
+
+def format_of(rule: Rule | None) -> Format | None:
+    """What a rule quantizes to, if there is a rule and it quantizes."""
+    return None if rule is None or rule.format is None else Format.parse(rule.format)
+
+
+Rules = Format | str | Rule | Sequence[Rule | Format | str]
+
+
+def as_entries(rules: Rules) -> Sequence[Rule | Format | str]:
+    entries = [rules] if isinstance(rules, Format | str | Rule) else rules
+    if not isinstance(entries, Sequence) or not all(
+        isinstance(entry, Format | str | Rule) for entry in entries
+    ):
+        raise TypeError(
+            "rules must be a format, or a sequence such as [Rule('*/embedding', 'int8'), 'int4']; "
+            f"got {rules!r}"
+        )
+    return entries
+
+
+def assign_rules(rules: Rules, leaves: Sequence[Leaf], roles: Sequence[Role]) -> list[Rule | None]:
+    """The first rule that takes each leaf, at any of its paths. A bare format takes weights."""
+    assigned: list[Rule | None] = [None] * len(leaves)
+    firsts = [i if leaf.shares is None else leaf.shares for i, leaf in enumerate(leaves)]
+    matching = _matcher([leaf.path for leaf in leaves])
+    for entry in as_entries(rules):
+        if isinstance(entry, Rule):
+            rule, taken = entry, _taken(entry, matching(entry.pattern), leaves, roles)
+        else:
+            rule = Rule("*", Format.parse(entry))
+            taken = [i for i, role in enumerate(roles) if role is Role.WEIGHT]
+        for i in taken:
+            assigned[firsts[i]] = assigned[firsts[i]] or rule
+    return [assigned[first] for first in firsts]
+
+
+def _matcher(paths: Sequence[str]) -> Callable[[str], list[int]]:
+    """There may be a rule for each weight, so a pattern is not tried on every path."""
+    by_fragment: dict[str, list[int]] = collections.defaultdict(list)
+
+    def matching(pattern: str) -> list[int]:
+        for i, path in enumerate([] if by_fragment else paths):
+            for fragment in _fragments(path) | {path}:
+                by_fragment[fragment].append(i)
+        is_literal = not re.search(r"[*?[]", pattern)
+        texts = re.split(r"[*?]|\[!?.[^]]*\]", pattern)
+        needed = [pattern] if is_literal else [f for text in texts for f in _fragments(text)]
+        candidates = min((by_fragment[f] for f in needed), key=len, default=range(len(paths)))
+        exact = {i for i in by_fragment[pattern] if paths[i] == pattern}
+        globbed = (i for i in candidates if not is_literal and fnmatchcase(paths[i], pattern))
+        return sorted(exact.union(globbed))
+
+    return matching
+
+
+def _fragments(text: str) -> set[str]:
+    return {text[i : i + 4] for i in range(len(text) - 3)}
+
+
+def _taken(
+    rule: Rule, matched: list[int], leaves: Sequence[Leaf], roles: Sequence[Role]
+) -> list[int]:
+    if not matched:
+        raise ValueError(
+            f"rule {rule.pattern!r} matches no path. A pattern must match the whole path, so try "
+            f"a `*` on each side. Nearest paths: {_nearest(rule.pattern, leaves)}"
+        )
+    if rule.format is None:
+        return matched
+    taken = [i for i in matched if roles[i] in (Role.WEIGHT, Role.EMBEDDING)]
+    if not taken and rule.pattern.endswith("*"):
+        raise ValueError(
+            f"rule {rule.pattern!r} matches no weight or embedding, only paths such as "
+            f"{leaves[matched[0]].path!r} ({roles[matched[0]].value}); "
+            "to quantize those, end the pattern with their name"
+        )
+    return taken or matched
+
+
+def _nearest(pattern: str, leaves: Sequence[Leaf]) -> str:
+    text = pattern.replace("*", "").lower()
+
+    def distance(path: str) -> tuple[int, int]:
+        matcher = difflib.SequenceMatcher(None, text, path.lower())
+        return -matcher.find_longest_match().size, -int(100 * matcher.ratio())
+
+    paths = sorted((leaf.path for leaf in leaves), key=distance)
+    return ", ".join(map(repr, paths[:6])) or "none, as the tree is empty"
