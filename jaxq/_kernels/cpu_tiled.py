@@ -1,27 +1,57 @@
-"""The CPU product for many rows: dequantize a tile that fits in cache, and multiply by it."""
+"""Products on a CPU that dequantize one tile at a time, so the float weight never exists whole."""
 
-import functools
-import math
-import operator
-from collections.abc import Iterable
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq._formats.format import element_of
-from jaxq._kernels import tiles
-from jaxq._kernels.dimensions import Dimensions
-from jaxq._kernels.weights import weights, weights_from_codes
-from jaxq._numerics import packing
+from jaxq._kernels.decode import weights
+from jaxq._kernels.operations import Conv, Dimensions, Kernel, Problem
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray
+from jaxq._qarray.qarray import QArray, to_array, with_dtype
+
+# A float32 tile of this many weights stays in cache, and is still worth a second thread.
+_LARGEST_TILE = 1 << 20
+_SMALLEST_TILE = 1 << 16
 
 
-def tiled_dot(x: jax.Array, q: QArray, dims: Dimensions) -> jax.Array:
+class Tiling(NamedTuple):
+    weights: int = _LARGEST_TILE
+
+
+def _tilings(problem: Problem) -> list[Tiling]:
+    tilings = [Tiling(_LARGEST_TILE * n // 4) for n in (4, 1, 16)]
+    sizes = [_tile_size(problem.w, problem.x.size, tiling) for tiling in tilings]
+    return [tilings[sizes.index(size)] for size in dict.fromkeys(sizes)]
+
+
+def _why_not(problem: Problem) -> str | None:
+    return problem.why_not_local or (None if problem.x.size and problem.w.size else "it is empty")
+
+
+def _run_dot(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
+    x = x.astype(jnp.promote_types(problem.op.dtype, jnp.float32))
+    w = w if problem.rounds_weight else with_dtype(w, "float32")
+    return _tiled_dot(x, w, problem.op.dims, problem.tiling or Tiling())
+
+
+def _run_conv(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
+    """A large kernel is taken a few output features at a time."""
+    op, size = problem.op, max(_LARGEST_TILE, x.size)
+    axis, out_axis = op.numbers.rhs_spec[0], op.numbers.out_spec[1]
+    return _map_tiles(lambda tile, _: op.on_floats(x, to_array(tile)), w, axis, size, out_axis)
+
+
+TILED_DOT = Kernel("cpu_tiled", (None, "xla"), ("cpu",), _why_not, _run_dot, tilings=_tilings)
+TILED_CONV = Kernel("cpu_tiled_conv", (None, "xla"), ("cpu",), _why_not, _run_conv, Conv)
+
+
+def _tiled_dot(x: jax.Array, q: QArray, dims: Dimensions, tiling: Tiling) -> jax.Array:
     if q.ndim == 0:
         return _dot(x, weights(q), dims)
-    size, free = tiles.tile_size(q, x.size), dims.w_free(q.ndim)
+    size, free = _tile_size(q, x.size, tiling), dims.w_free(q.ndim)
 
     def too_coarse(axis: int) -> int:
         return max(q.size // q.shape[axis] * max(structure.alignment(q, axis), 16), size)
@@ -35,44 +65,68 @@ def tiled_dot(x: jax.Array, q: QArray, dims: Dimensions) -> jax.Array:
 
     def product(tile: QArray, start: int | jax.Array) -> jax.Array:
         if axis not in partners:
-            return _tile_dot(x, tile, dims)
+            return _dot(x, weights(tile), dims)
         part = lax.dynamic_slice_in_dim(x, start, tile.shape[axis], partners[axis])
-        return _tile_dot(part, tile, dims)
+        return _dot(part, weights(tile), dims)
 
-    return tiles.map_tiles(product, q, axis, size, places.index(axis) if axis in places else None)
-
-
-def _tile_dot(x: jax.Array, q: QArray, dims: Dimensions) -> jax.Array:
-    bits, last = element_of(q.format).bits, q.ndim - 1
-    run, extent = packing.codes_per_run(bits), q.block_shape[last]
-    if (
-        structure.packed_axis(q) != last
-        or last not in dims.w_contracted
-        or math.gcd(q.shape[last], extent) % run
-    ):
-        return _dot(x, weights(q), dims)
-    # Interleaving codes along the last axis does not vectorize. Each place in a run gets a
-    # product of its own instead, with the activations that belong to it.
-    x_axis = dims.x_contracted[dims.w_contracted.index(last)]
-    block = (*q.block_shape[:last], extent // run)
-    products = [
-        _dot(
-            lax.slice_in_dim(x, place, None, run, x_axis),
-            weights_from_codes(packing.top_aligned(q._data, bits, last, place), q, block),
-            dims,
-        )
-        for place in range(run)
-    ]
-    return add_up(products)
-
-
-def add_up(terms: Iterable[jax.Array]) -> jax.Array:
-    return functools.reduce(operator.add, terms)
+    return _map_tiles(product, q, axis, size, places.index(axis) if axis in places else None)
 
 
 def _dot(x: jax.Array, w: jax.Array, dims: Dimensions) -> jax.Array:
     if w.ndim - 1 in dims.w_contracted and x.size < w.size:
-        # The right operand is repacked, which is wasted on a weight that few rows use.
+        # XLA copies a dot's right operand into panels, so let that be the smaller one.
         y = lax.dot_general(w.astype(x.dtype), x, dims.swapped.numbers)
         return jnp.transpose(y, dims.unswap(x.ndim, w.ndim))
     return lax.dot_general(x, w.astype(x.dtype), dims.numbers)
+
+
+def _tile_size(q: QArray, activations: int, tiling: Tiling) -> int:
+    """Each tile rereads the activations, so it should be no smaller than they are."""
+    if q.size <= _SMALLEST_TILE:
+        return q.size
+    wanted = max(min(q.size // 8, tiling.weights), _SMALLEST_TILE, activations)
+    # Two tiles at least: outside a loop, XLA dequantizes every layer's weight before using any.
+    return min(wanted, q.size // 2)
+
+
+def _map_tiles(
+    product: Callable[[QArray, int | jax.Array], jax.Array],
+    q: QArray,
+    axis: int,
+    size: int,
+    out_axis: int | None,
+) -> jax.Array:
+    """Calls `product(tile, start)` on tiles of about `size` weights, cut along `axis`.
+
+    The results are joined along `out_axis`, or added up if that is None.
+    """
+    length, step = q.shape[axis], _step(q, axis, size)
+    if step >= length:
+        return product(q, 0)
+    count, rest = divmod(length, step)
+
+    def on_tile(start: jax.Array) -> jax.Array:
+        return product(structure.slice_axis(q, axis, start, step), start)
+
+    starts = jnp.arange(count, dtype=jnp.int32) * step
+    if out_axis is None:
+        total, _ = lax.scan(lambda y, at: (y + on_tile(at), None), on_tile(starts[0]), starts[1:])
+    else:
+        total = lax.collapse(
+            jnp.moveaxis(lax.map(on_tile, starts), 0, out_axis), out_axis, out_axis + 2
+        )
+    if not rest:
+        return total
+    last = product(structure.slice_axis(q, axis, length - rest, rest), length - rest)
+    return total + last if out_axis is None else jnp.concatenate([total, last], out_axis)
+
+
+def _step(q: QArray, axis: int, size: int) -> int:
+    """The length of a tile: aligned, and if possible one that leaves no remainder."""
+    length, unit = q.shape[axis], structure.alignment(q, axis)
+    if size >= q.size:
+        return length
+    units = max(size * length // q.size // unit, 1)
+    steps = [unit * n for n in range(units, units // 2, -1)]
+    vectors = [step for step in steps if step % 16 == 0] or steps
+    return next((step for step in vectors if length % step == 0), vectors[0])

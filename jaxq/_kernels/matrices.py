@@ -1,14 +1,11 @@
-"""Any product as rows times a matrix, for the forms that can do only that."""
+"""Any product as rows times a matrix, for the kernels that can do only that."""
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
-from jax import lax
 
-from jaxq._kernels.derivatives import with_derivative_of
-from jaxq._kernels.dimensions import Dimensions
+from jaxq._kernels.operations import Axes, Dimensions
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray
 
@@ -16,40 +13,56 @@ from jaxq._qarray.qarray import QArray
 Form = Callable[[jax.Array, QArray, int], jax.Array]
 
 
-def as_matrices(form: Form, x: jax.Array, q: QArray, dims: Dimensions) -> jax.Array | None:
-    """The product, or None if `q` is no matrix without moving its codes or breaking its blocks."""
+def contracted_axis(q: QArray, dims: Dimensions) -> int | None:
+    """Which axis of the matrix is K, or None if contracted and free axes alternate."""
+    contracted, free = tuple(sorted(dims.w_contracted)), dims.w_free(q.ndim)
+    for axis, order in enumerate((contracted + free, free + contracted)):
+        if list(order) == sorted(order):
+            return axis
+    return None
+
+
+def row_count(x: jax.Array, dims: Dimensions) -> int:
+    return math.prod(x.shape[a] for a in dims.x_free(x.ndim))
+
+
+def keeps_axis_order(q: QArray, dims: Dimensions) -> bool:
+    """Whether `as_stack` only reshapes."""
+    order = [a for group in _axis_groups(q, dims) for a in group]
+    return order == sorted(order)
+
+
+def _axis_groups(q: QArray, dims: Dimensions) -> tuple[Axes, Axes, Axes]:
+    contracted, free = tuple(sorted(dims.w_contracted)), dims.w_free(q.ndim)
+    rows, columns = (contracted, free) if contracted_axis(q, dims) == 0 else (free, contracted)
+    return dims.w_batch, rows, columns
+
+
+def as_stack(q: QArray, dims: Dimensions) -> tuple[QArray | None, int]:
+    """`q` as [*batch, K, N] or [*batch, N, K], and which of its last two axes is K.
+
+    The stack is None if flattening the axes would break the blocks.
+    """
+    axis, (_, rows, columns) = int(contracted_axis(q, dims) != 0), _axis_groups(q, dims)
+    if not keeps_axis_order(q, dims):
+        q = q.transpose(*dims.w_batch, *rows, *columns)
+    batch, middle = len(dims.w_batch), len(dims.w_batch) + len(rows)
+    shape = (*q.shape[:batch], math.prod(q.shape[batch:middle]), math.prod(q.shape[middle:]))
+    stack = q if shape == q.shape else structure.reshape(q, shape)
+    return stack and structure.split_blocks(stack, range(batch)), axis
+
+
+def abstract_stack(q: QArray, dims: Dimensions) -> tuple[QArray | None, int]:
+    stack = jax.eval_shape(lambda q: as_stack(q, dims)[0], q)
+    return stack, int(contracted_axis(q, dims) != 0)
+
+
+def as_matrices(form: Form, x: jax.Array, q: QArray, dims: Dimensions) -> jax.Array:
+    """The product. `form` gets the batch axes in front of both operands."""
+    stack, axis = as_stack(q, dims)
+    assert stack is not None
     x_free, w_free = dims.x_free(x.ndim), dims.w_free(q.ndim)
-    pairs = sorted(zip(dims.w_contracted, dims.x_contracted, strict=True))
-    contracted = tuple(w_axis for w_axis, _ in pairs)
-    length = math.prod(q.shape[a] for a in contracted)
-    matrix = None
-    if contracted + w_free == tuple(range(q.ndim)):
-        matrix, axis = structure.reshape(q, (length, q.size // length)), 0
-    elif w_free + contracted == tuple(range(q.ndim)):
-        matrix, axis = structure.reshape(q, (q.size // length, length)), 1
-    if matrix is None:
-        return None
-    rows = x.transpose(*x_free, *(x_axis for _, x_axis in pairs)).reshape(-1, length)
-    y = form(rows, matrix, axis)
-    return y.reshape([x.shape[a] for a in x_free] + [q.shape[a] for a in w_free])
-
-
-def transformable(form: Form, *, on_more_rows: Form, differentiable: Form) -> Form:
-    """Gives `form` rules for `vmap`, which adds rows, and for derivatives."""
-
-    def batchable(x: jax.Array, q: QArray, axis: int) -> jax.Array:
-        product = jax.custom_batching.custom_vmap(lambda x, q: form(x, q, axis))
-
-        @product.def_vmap
-        def batched(size: int, mapped: Any, x: jax.Array, q: QArray) -> tuple[jax.Array, bool]:
-            if not any(jax.tree.leaves(mapped[1])):
-                y = on_more_rows(lax.collapse(x, 0, 2), q, axis)
-                return y.reshape(size, x.shape[1], q.shape[1 - axis]), True
-            in_axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
-            return jax.vmap(lambda x, q: form(x, q, axis), in_axes)(x, q), True
-
-        return product(x, q)
-
-    return lambda x, q, axis: with_derivative_of(
-        lambda x, q: differentiable(x, q, axis), lambda x, q: batchable(x, q, axis)
-    )(x, q)
+    batch, free = stack.shape[:-2], [x.shape[a] for a in x_free]
+    rows = x.transpose(*dims.x_batch, *x_free, *dims.x_inputs)
+    y = form(rows.reshape(*batch, math.prod(free), stack.shape[axis - 2]), stack, axis)
+    return y.reshape(*batch, *free, *(q.shape[a] for a in w_free))

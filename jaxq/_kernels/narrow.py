@@ -1,19 +1,18 @@
 """Products of two QArrays that hardware can run on their narrow values."""
 
-import functools
 import math
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq._formats.element import Element
 from jaxq._formats.format import element_of, is_mx
-from jaxq._kernels.dimensions import Dimensions
-from jaxq._kernels.portable import on_result, scale_result
-from jaxq._numerics.meshes import is_explicitly_sharded
+from jaxq._kernels.decode import affine, scaled_by_both
+from jaxq._kernels.devices import cuda_capability
+from jaxq._kernels.operations import Dimensions, Kernel, Problem
+from jaxq._numerics import blocks
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray, check_leaves, codes_of
+from jaxq._qarray.qarray import QArray, codes_of, layout_of, leaves_of
 from jaxq.dtypes._codec import sign_extended
 
 # A sum of this many products of bytes, less their zero points, cannot overflow an int32.
@@ -21,24 +20,38 @@ _LONGEST_INTEGER_SUM = 1 << 15
 _SHORTEST_GROUP = 16
 
 
-@functools.partial(jax.jit, static_argnames=("dims", "dtype", "only_scaled"))
-def narrow_dot(
-    x: QArray, w: QArray, dims: Dimensions, dtype: jnp.dtype, only_scaled: bool
-) -> jax.Array | None:
-    """The product, or None if the two formats have no such form."""
-    for q in (x, w):
-        check_leaves(q)
-        if is_explicitly_sharded(q) or not q.size or q._offset is not None or q._order is not None:
-            return None
-    if (block := _native_block(x, dims.swapped)) and block == _native_block(w, dims):
-        return _scaled_dot(x, w, dims, block).astype(dtype)
-    elements = element_of(x.format), element_of(w.format)
-    integers = all(element.is_integer and element.bits > 1 for element in elements)
-    floats = all(map(_fits_float8, elements)) and x.zero_point is None and w.zero_point is None
-    if only_scaled or not (integers or floats):
-        return None
-    y = _by_group(x, w, dims, integers)
-    return None if y is None else y.astype(dtype)
+def _why_not_plain(problem: Problem) -> str | None:
+    for q in (problem.x, problem.w):
+        if not q.size or not leaves_of(q).side.keys().isdisjoint(("offset", "order")):
+            return "an operand is empty, or has offsets or scattered blocks"
+    return None
+
+
+def _why_not_scaled(problem: Problem) -> str | None:
+    block = _native_block(problem.x, problem.op.dims.swapped)
+    if not block or block != _native_block(problem.w, problem.op.dims):
+        return "both operands must be MX, or both NVFP4, along the contracted axis"
+    if any(map(jax.export.is_symbolic_dim, problem.x.shape + problem.w.shape)):
+        return "lax.scaled_dot needs concrete shapes"
+    if problem.platform == "cuda" and (problem.exported or cuda_capability() < (8, 9)):
+        return "XLA cannot compile lax.scaled_dot for a GPU before Ada"
+    return _why_not_plain(problem)
+
+
+def _why_not_narrow(problem: Problem) -> str | None:
+    x, w = problem.x, problem.w
+    if not are_integers(x, w) and not (_fits_float8(x) and _fits_float8(w)):
+        return "the elements fit neither int8 nor FP8"
+    groups = _groups(x, w, problem.op.dims)
+    if len(groups) > 1 or any(size % 8 or size < _SHORTEST_GROUP for _, _, size in groups):
+        return f"groups must run along one axis, in multiples of 8 from {_SHORTEST_GROUP}"
+    if groups and problem.partitioned:
+        return "XLA would gather the weight for its loop over groups"
+    return _why_not_plain(problem)
+
+
+def are_integers(*operands: QArray) -> bool:
+    return all(element_of(q.format).is_integer and element_of(q.format).bits > 1 for q in operands)
 
 
 def _native_block(q: QArray, dims: Dimensions) -> int | None:
@@ -47,11 +60,13 @@ def _native_block(q: QArray, dims: Dimensions) -> int | None:
         return None
     (axis,), size = dims.w_contracted, q.format.block[0]
     plain = q.block_shape == tuple(size if a == axis else 1 for a in range(q.ndim))
-    return size if plain and (q._tensor_scale is None or q._tensor_scale.shape[axis] == 1) else None
+    tensor_scale = leaves_of(q).tensor_scale
+    return size if plain and (tensor_scale is None or tensor_scale.shape[axis] == 1) else None
 
 
-def _scaled_dot(x: QArray, w: QArray, dims: Dimensions, block: int) -> jax.Array:
+def _scaled_dot(problem: Problem, x: QArray, w: QArray) -> jax.Array:
     """`lax.scaled_dot` needs whole blocks, and operands of one rank."""
+    dims, block = problem.op.dims, w.format.block[0]
 
     def stacked(q: QArray, dims: Dimensions) -> tuple[jax.Array, jax.Array]:
         def as_rows(part: jax.Array) -> jax.Array:
@@ -61,7 +76,9 @@ def _scaled_dot(x: QArray, w: QArray, dims: Dimensions, block: int) -> jax.Array
         (axis,), values = dims.w_contracted, q.values
         if spare := -q.shape[axis] % block:
             values = jnp.pad(values, [(0, spare * (a == axis)) for a in range(q.ndim)])
-        return as_rows(values), lax.bitcast_convert_type(as_rows(q._scale), q.format.scale_dtype)
+        return as_rows(values), lax.bitcast_convert_type(
+            as_rows(leaves_of(q).scale), q.format.scale_dtype
+        )
 
     # Before JAX 0.12, a CPU cannot run the product if XLA folds a transpose into its left side.
     operands = lax.optimization_barrier((stacked(x, dims.swapped), stacked(w, dims)))
@@ -77,35 +94,37 @@ def _scaled_dot(x: QArray, w: QArray, dims: Dimensions, block: int) -> jax.Array
     )
     free = [x.shape[a] for a in dims.x_free(x.ndim)] + [w.shape[a] for a in dims.w_free(w.ndim)]
     y = y.reshape(*y.shape[: len(batch)], *free)
-    for q, own, left in ((x, dims.swapped, True), (w, dims, False)):
-        if q._tensor_scale is not None:
-            y *= on_result(q._tensor_scale, q, own, y.ndim, left=left)
-    return y
+    if (x_scale := leaves_of(x).tensor_scale) is None:
+        return y
+    x_scale = _on_result(x_scale, x, dims.swapped, y.ndim, left=True)
+    return scaled_by_both(y, x_scale, _on_result(leaves_of(w).tensor_scale, w, dims, y.ndim))
 
 
-def _by_group(x: QArray, w: QArray, dims: Dimensions, integers: bool) -> jax.Array | None:
+def _groups(x: QArray, w: QArray, dims: Dimensions) -> list[tuple[int, int, int]]:
+    """(axis of x, axis of w, size) for each contracted axis that takes several narrow products."""
+    length, groups = math.prod(w.shape[a] for a in dims.w_contracted), []
+    for pair in zip(dims.x_contracted, dims.w_contracted, strict=True):
+        sides = zip((x, w), pair, strict=True)
+        extents = [q.block_shape[a] for q, a in sides if structure.grid_shape(q)[a] > 1]
+        if are_integers(x, w) and length > _LONGEST_INTEGER_SUM:
+            extents.append(_LONGEST_INTEGER_SUM)
+        if extents:
+            groups.append((*pair, math.gcd(*extents)))
+    return groups
+
+
+def _by_group(problem: Problem, x: QArray, w: QArray) -> jax.Array:
     """One narrow product for each stretch of the contracted axes in which no scale changes."""
-    pairs = list(zip(dims.x_contracted, dims.w_contracted, strict=True))
-    extents = {
-        pair: [q.block_shape[a] for q, a in zip((x, w), pair, strict=True) if q._scale.shape[a] > 1]
-        for pair in pairs
-    }
-    grouped = [pair for pair in pairs if extents[pair]]
-    if integers and math.prod(w.shape[a] for a in dims.w_contracted) > _LONGEST_INTEGER_SUM:
-        if len(pairs) > 1:
-            return None
-        grouped, extents[pairs[0]] = pairs, [*extents[pairs[0]], _LONGEST_INTEGER_SUM]
-    if not grouped:
-        return _one_group(x, w, dims, integers)
-    (x_axis, w_axis), size = grouped[0], math.gcd(*extents[grouped[0]])
-    if len(grouped) > 1 or size % 8 or size < _SHORTEST_GROUP:
-        return None
+    dims = problem.op.dims
+    if not (groups := _groups(x, w, dims)):
+        return _one_group(x, w, dims)
+    ((x_axis, w_axis, size),) = groups
 
     def group(start: int | jax.Array, size: int) -> jax.Array:
         left, right = (
             structure.slice_axis(q, a, start, size) for q, a in ((x, x_axis), (w, w_axis))
         )
-        return _one_group(left, right, dims, integers)
+        return _one_group(left, right, dims)
 
     count, rest = divmod(w.shape[w_axis], size)
     first = group(count * size, rest) if rest else jnp.zeros_like(group(0, size))
@@ -113,9 +132,26 @@ def _by_group(x: QArray, w: QArray, dims: Dimensions, integers: bool) -> jax.Arr
     return lax.scan(lambda y, start: (y + group(start, size), None), first, starts)[0]
 
 
-def _one_group(x: QArray, w: QArray, dims: Dimensions, integers: bool) -> jax.Array:
-    y = _integer_dot(x, w, dims) if integers else _float8_dot(x, w, dims)
-    return scale_result(scale_result(y, x, dims.swapped, left=True), w, dims)
+def _one_group(x: QArray, w: QArray, dims: Dimensions) -> jax.Array:
+    y = _integer_dot(x, w, dims) if are_integers(x, w) else _float8_dot(x, w, dims)
+    a = affine(x, 1).map(lambda grid: _on_result(grid, x, dims.swapped, y.ndim, left=True))
+    b = affine(w, 1).map(lambda grid: _on_result(grid, w, dims, y.ndim))
+    return scaled_by_both(y * a.first * b.first, a.last, b.last)
+
+
+def _on_result(
+    grid: jax.Array, q: QArray, dims: Dimensions, ndim: int, *, left: bool = False
+) -> jax.Array:
+    """A grid that is constant along the contracted axes, shaped to broadcast against a product.
+
+    `dims` has `q` as its weight, and `left` says that its free axes come first in the product.
+    """
+    shape = [1 if n == 1 else length for n, length in zip(grid.shape, q.shape, strict=True)]
+    kept = (*dims.w_batch, *dims.w_free(q.ndim))
+    grid = blocks.spread(grid, q.block_shape, tuple(shape)).transpose(*kept, *dims.w_contracted)
+    first = len(kept) if left else len(dims.w_batch)
+    others = range(first, first + ndim - len(kept))
+    return jnp.expand_dims(grid.reshape(grid.shape[: len(kept)]), others)
 
 
 def _float8_dot(x: QArray, w: QArray, dims: Dimensions) -> jax.Array:
@@ -126,8 +162,10 @@ def _float8_dot(x: QArray, w: QArray, dims: Dimensions) -> jax.Array:
     return lax.dot_general(left, right, dims.numbers, preferred_element_type=jnp.float32)
 
 
-def _fits_float8(element: Element) -> bool:
-    return bool(element.floating) or (element.is_integer and element.bits <= 4)
+def _fits_float8(q: QArray) -> bool:
+    element, is_shifted = element_of(q.format), leaves_of(q).zero_point is not None
+    fits = bool(element.floating) or (element.is_integer and element.bits <= 4)
+    return fits and not is_shifted and not layout_of(q).centered
 
 
 def _integer_dot(x: QArray, w: QArray, dims: Dimensions) -> jax.Array:
@@ -139,28 +177,36 @@ def _integer_dot(x: QArray, w: QArray, dims: Dimensions) -> jax.Array:
     def ones(q: QArray, free: tuple[int, ...]) -> jax.Array:
         return jnp.ones([1 if a in free else n for a, n in enumerate(q.shape)], jnp.int8)
 
-    (a, a_zero), (b, b_zero) = _signed_bytes(x), _signed_bytes(w)
+    (a, a_zero), (b, b_zero) = signed_bytes(x), signed_bytes(w)
     y, a_ones, b_ones = dot(a, b), ones(x, dims.x_free(x.ndim)), ones(w, dims.w_free(w.ndim))
     if b_zero is not None:
-        b_zero = on_result(b_zero, w, dims, y.ndim)
+        b_zero = _on_result(b_zero, w, dims, y.ndim)
         y -= b_zero * dot(a, b_ones)
     if a_zero is not None:
         b_sums = dot(a_ones, b) - (0 if b_zero is None else b_zero * dot(a_ones, b_ones))
-        y -= on_result(a_zero, x, dims.swapped, y.ndim, left=True) * b_sums
+        y -= _on_result(a_zero, x, dims.swapped, y.ndim, left=True) * b_sums
     return y.astype(jnp.float32)
 
 
-def _signed_bytes(q: QArray) -> tuple[jax.Array, jax.Array | None]:
+def signed_bytes(q: QArray) -> tuple[jax.Array, jax.Array | None]:
     """The values as int8, and the zero points that go with those."""
     element = element_of(q.format)
-    zero_point = None if q._zero_point is None else q._zero_point.astype(jnp.int32)
+    zero_point = (
+        None if leaves_of(q).zero_point is None else leaves_of(q).zero_point.astype(jnp.int32)
+    )
     if element.signed and element.bits == 8:  # decoding would copy the weight
-        return q._data, zero_point
+        return leaves_of(q).data, zero_point
     if element.signed:
         return sign_extended(codes_of(q), element.bits).astype(jnp.int8), zero_point
     center = int(element.center)
-    if not q._layout.centered:
+    if not layout_of(q).centered:
         zero_point = (
-            jnp.zeros_like(q._scale, jnp.int32) if zero_point is None else zero_point
+            jnp.zeros_like(leaves_of(q).scale, jnp.int32) if zero_point is None else zero_point
         ) - center
     return (codes_of(q) - center).astype(jnp.int8), zero_point
+
+
+SCALED_DOT = Kernel(
+    "scaled_dot", (None, "xla", "pallas"), None, _why_not_scaled, _scaled_dot, narrow=True
+)
+NARROW_DOT = Kernel("narrow_dot", (None, "xla"), None, _why_not_narrow, _by_group, narrow=True)

@@ -1,5 +1,6 @@
 """Products in which either side may be a `QArray`."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,12 +8,26 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxq._kernels.dimensions import Dimensions
-from jaxq._kernels.dot import quantized_dot
-from jaxq._kernels.narrow import narrow_dot
-from jaxq._ops.implementation import Implementation, wants_pallas
+from jaxq._kernels.operations import Conv, Dimensions, Dot
+from jaxq._kernels.primitive import product
+from jaxq._kernels.registry import Implementation, check_implementation, is_named
+from jaxq._numerics.hadamard import rotate_activations
+from jaxq._numerics.meshes import with_auto_axes
+from jaxq._ops import rotated
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray, as_stored, to_array
+from jaxq._qarray.qarray import (
+    QArray,
+    as_floats,
+    as_stored,
+    check_leaves,
+    is_qarray,
+    layout_of,
+    leaves_of,
+    unrotated,
+    untransposed,
+    with_dtype,
+)
+from jaxq._qarray.views import View
 
 Operand = jax.Array | QArray
 
@@ -27,18 +42,19 @@ def matmul(
     Args:
         a: The left operand.
         b: The right operand.
-        implementation: "pallas" for the fused kernel, "xla", or None to let jaxq choose.
+        implementation: "native" for the C++ CPU kernels, "pallas" for the fused kernel, "xla",
+            a `Tuning` from `autotune`, or None to let jaxq choose.
 
     >>> import jax.numpy as jnp, jaxq
     >>> w = jaxq.quantize(jnp.full((32, 2), 1.5), "mxfp4", axis=0)
     >>> jaxq.matmul(jnp.ones(32), w)
     Array([48., 48.], dtype=float32)
     """
-    pallas = wants_pallas(implementation)
+    check_implementation(implementation)
     left, right = (x if isinstance(x, QArray) else jnp.asarray(x) for x in (a, b))
     if not isinstance(left, QArray) and not isinstance(right, QArray):
-        if pallas:
-            raise ValueError("implementation='pallas' needs a QArray, but both operands are arrays")
+        if is_named(implementation):
+            raise ValueError(f"{implementation=} needs a QArray, but both operands are arrays")
         return jnp.matmul(left, right)
     inner = max(right.ndim - 2, 0)
     if min(left.ndim, right.ndim) == 0 or left.shape[-1] != right.shape[inner]:
@@ -47,43 +63,83 @@ def matmul(
             "must match the second-last (or only) axis of the second"
         )
     dtype = jnp.promote_types(left.dtype, right.dtype)
+    for q in (left, right):
+        if isinstance(q, QArray):
+            check_leaves(q)
     if min(left.ndim, right.ndim) <= 2:
-        y = dot_general(left, right, Dimensions((left.ndim - 1,), (inner,)), None, dtype, pallas)
+        op = Dot(Dimensions((left.ndim - 1,), (inner,)), None, dtype)
+        y = _either_side(op, left, right, implementation)
         return jnp.moveaxis(y, 0, -2) if left.ndim == 2 and right.ndim > 2 else y
     batch = jnp.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     axes = tuple(range(len(batch)))
     dims = Dimensions((len(batch) + 1,), (len(batch),), axes, axes)
     left, right = _broadcast(left, batch), _broadcast(right, batch)
-    return dot_general(left, right, dims, None, dtype, pallas)
+    return _either_side(Dot(dims, None, dtype), left, right, implementation)
 
 
-def dot_general(
-    left: Operand, right: Operand, dims: Dimensions, precision: Any, dtype: jnp.dtype, pallas: bool
+def _either_side(op: Dot, left: Any, right: Any, implementation: Implementation) -> jax.Array:
+    """Of two QArrays the larger is the weight, which always stays packed."""
+
+    def multiply(left: Any, right: Any) -> jax.Array:
+        if is_qarray(right) and not (is_qarray(left) and _is_larger(left, right)):
+            return contract(op, left, right, implementation)
+        y = contract(op._replace(dims=op.dims.swapped), right, left, implementation)
+        return y.transpose(op.dims.unswap(left.ndim, right.ndim))
+
+    def sharding(_: Any) -> Any:
+        return jax.eval_shape(lambda *x: op.on_floats(*map(as_floats, x)), left, right).sharding
+
+    return with_auto_axes(multiply, (left, right), sharding)
+
+
+def _is_larger(a: Operand, b: Operand) -> bool:
+    return not any(map(jax.export.is_symbolic_dim, a.shape + b.shape)) and a.size > b.size
+
+
+def contract(
+    op: Dot | Conv,
+    x: Operand,
+    w: QArray,
+    implementation: Implementation,
+    view: View | None = None,
+    unrounded: jax.Array | None = None,
 ) -> jax.Array:
-    """Of two QArrays that have no narrow product, the larger stays quantized."""
-    if isinstance(left, QArray) and (not isinstance(right, QArray) or left.size > right.size):
-        y = dot_general(right, left, dims.swapped, precision, dtype, pallas)
-        return y.transpose(dims.unswap(left.ndim, right.ndim))
-    assert isinstance(right, QArray)
-    if right._transposed:
-        source, order = right._transposed
+    """Activations times a weight, which is read as it is stored.
+
+    A transpose of the weight moves onto the result, and its rotation and act-order onto the
+    activations.
+    """
+    if size := w.format.rotation:
+        if (x_axis := rotated.input_axis(op, w)) is not None:
+            x = rotated.rotated_inputs(x, size, x_axis)
+            return contract(op, x, unrotated(w), implementation, view)
+        if (y_axis := rotated.output_axis(op, w)) is None:
+            return op.on_floats(as_floats(x), as_floats(w)).astype(op.dtype)
+        y = contract(op, x, unrotated(w), implementation, view, unrounded)
+        return rotate_activations(y, size, y_axis)
+    if isinstance(x, QArray) and x.format.rotation:
+        x = as_floats(x)
+    if casts := layout_of(w).rounded_to:  # a kernel rounds once, so to the least precise
+        dtypes = w.dtype, *map(jnp.dtype, casts)
+        w = with_dtype(w, min(dtypes, key=lambda dtype: jnp.finfo(dtype).nmant))
+    if isinstance(op, Dot) and (transposed := untransposed(w)):
+        (source, order), dims = transposed, op.dims
         moved = dims._replace(
             w_contracted=tuple(order[a] for a in dims.w_contracted),
             w_batch=tuple(order[a] for a in dims.w_batch),
         )
-        y = dot_general(left, source, moved, precision, dtype, pallas)
-        free, first = moved.w_free(source.ndim), left.ndim - len(dims.x_contracted)
+        view = dataclasses.replace(view, transposed=False) if view and view.transposed else None
+        stored = with_dtype(source, w.dtype)
+        y = contract(op._replace(dims=moved), x, stored, implementation, view, unrounded)
+        free, first = moved.w_free(source.ndim), x.ndim - len(dims.x_contracted)
         return y.transpose(*range(first), *(first + free.index(a) for a in order if a in free))
-    if isinstance(left, QArray):
-        narrow = narrow_dot(left, right, dims, dtype, only_scaled=pallas)
-        if narrow is not None:
-            return narrow
-    x = to_array(left) if isinstance(left, QArray) else left
-    axis = structure.order_axis(right)
-    if axis in dims.w_contracted and right._order.size == right.shape[axis]:
-        x_axis = dims.x_contracted[dims.w_contracted.index(axis)]
-        x, right = jnp.take(x, right._order.ravel(), x_axis, mode="clip"), as_stored(right)
-    return quantized_dot(x, structure.regular(right), dims, precision, dtype, pallas)
+    axis, act_order = structure.order_axis(w), leaves_of(w).order
+    is_contracted = axis is not None and isinstance(op, Dot) and axis in op.dims.w_contracted
+    if is_contracted and act_order.size == act_order.shape[axis]:
+        met = op.dims.x_contracted[op.dims.w_contracted.index(axis)]  # type: ignore
+        x, w = jnp.take(as_floats(x), act_order.ravel(), met, mode="clip"), as_stored(w)
+    view = None if view is None or view.transposed else view
+    return product(op, x, structure.without_order(w), implementation, view, unrounded)
 
 
 def _broadcast(x: Operand, batch: tuple[int, ...]) -> Operand:

@@ -11,17 +11,32 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq._formats.format import Format, element_of, has_e8m0_scale
-from jaxq._numerics import blocks
+from jaxq._formats.format import Format, without_rotation
+from jaxq._kernels.registry import Implementation, wants_pallas
+from jaxq._kernels.stablehlo.quantize import exportable
+from jaxq._numerics import blocks, hadamard
 from jaxq._numerics.blocks import Shape, per_block
 from jaxq._numerics.coding import Coder
-from jaxq._numerics.scales import Scales, Scaling, nan_scale, resolve_scaling
+from jaxq._numerics.meshes import with_auto_axes
+from jaxq._numerics.scales import Scales, Scaling, resolve_scaling
 from jaxq._numerics.search import fit_scales
-from jaxq._ops.implementation import Implementation, wants_pallas
 from jaxq._qarray import parts
 from jaxq._qarray.layout import Layout
-from jaxq._qarray.qarray import QArray, assemble, is_qarray, relayout, to_array
+from jaxq._qarray.leaves import WIDE_FLOATS
+from jaxq._qarray.qarray import (
+    QArray,
+    assemble,
+    is_qarray,
+    layout_of,
+    leaves_of,
+    rotated_back,
+    to_array,
+    unrotated_float32,
+    with_dtype,
+    with_rotation,
+)
 from jaxq._qarray.sharding import named_sharding, sharded_as
+from jaxq._trees.paths import flatten
 from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._rounding import Rounding, check_rounding
 
@@ -66,6 +81,20 @@ def quantize(
     format, x = Format.parse(format), float_array(x)
     check_rounding(rounding, has_key=key is not None)
     axes = blocks.normalize_axes(axis, x.shape)
+    if size := format.rotation:
+        along = hadamard.rotated_axis(x.shape, axes, size)
+        stored = quantize(
+            rotated(x, size, along),
+            without_rotation(format),
+            axis=axes,
+            scaling=scaling,
+            rounding=rounding,
+            key=key,
+            scale=scale,
+            zero_point=zero_point,
+            implementation=implementation,
+        )
+        return with_rotation(with_dtype(stored, x.dtype), size, along)
     block = blocks.block_shape(x.shape, axes, format.block)
     if wants_pallas(implementation) and x.size:
         has_scales = scale is not None or zero_point is not None
@@ -77,7 +106,9 @@ def quantize(
             )
         from jaxq._kernels.pallas import mx
 
-        return mx.quantize(lax.stop_gradient(x), format, block, resolve_scaling(scaling, format))
+        rule = resolve_scaling(scaling, format)
+        kernel = functools.partial(mx.quantize, format=format, block=block, scaling=rule)
+        return sharded_as(named_sharding(x), kernel, lax.stop_gradient(x))
     recipe = _Recipe(format, axes, block, rounding, named_sharding(x))
     if scale is None:
         if zero_point is not None:
@@ -109,18 +140,25 @@ def dequantize(
     >>> jaxq.dequantize(jaxq.quantize(jnp.array([-3.5, 0.6, 1.0]), "int4"))
     Array([-3.5,  0.5,  1. ], dtype=float32)
     """
-    changes = {} if dtype is None else {"dtype": parts.checked_dtype(dtype)}
+    dtype = None if dtype is None else parts.checked_dtype(dtype)
     pallas = wants_pallas(implementation)
 
     def to_floats(q: QArray) -> jax.Array:
+        q = q if dtype is None else with_dtype(q, dtype)
         if not pallas or not q.size:
             return to_array(q)
         from jaxq._kernels.pallas import mx
 
-        return mx.dequantize(q)
+        def decode(q: QArray) -> jax.Array:
+            if not q.format.rotation:
+                return mx.dequantize(q)
+            return rotated_back(mx.dequantize(unrotated_float32(q)), layout_of(q))
 
-    return jax.tree.map(
-        lambda x: to_floats(relayout(x, **changes)) if is_qarray(x) else x, tree, is_leaf=is_qarray
+        return with_auto_axes(decode, (q,), lambda _: jax.typeof(leaves_of(q).data).sharding)
+
+    leaves, structure = flatten(tree)
+    return structure.unflatten(
+        to_floats(x.value) if is_qarray(x.value) else x.value for x in leaves
     )
 
 
@@ -155,9 +193,19 @@ def float_array(x: Any) -> jax.Array:
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(
             f"cannot quantize {x.dtype} input; it must be floating point "
-            f"({', '.join(parts.WIDE_FLOATS)}), so cast it with x.astype('float32')"
+            f"({', '.join(WIDE_FLOATS)}), so cast it with x.astype('float32')"
         )
-    return jnp.asarray(x if x.dtype.name in parts.WIDE_FLOATS else x.astype(jnp.float32))
+    return jnp.asarray(x if x.dtype.name in WIDE_FLOATS else x.astype(jnp.float32))
+
+
+def rotated(x: jax.Array, size: int, axis: int) -> jax.Array:
+    """As float32, and sharded as `x` is."""
+    return _rotated(x, size, axis, named_sharding(x))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _rotated(x: jax.Array, size: int, axis: int, sharding: NamedSharding | None) -> jax.Array:
+    return sharded_as(sharding, lambda x: hadamard.rotate(x, size, axis), x)
 
 
 class _Recipe(NamedTuple):
@@ -172,20 +220,24 @@ class _Recipe(NamedTuple):
 def _quantize(
     x: jax.Array, given: Scales | None, key: jax.Array | None, recipe: _Recipe, scaling: Scaling
 ) -> QArray:
-    encode = functools.partial(_encode, recipe=recipe, scaling=scaling)
+    def encode(x: jax.Array, given: Scales | None, key: jax.Array | None) -> QArray:
+        coder = Coder(recipe.format, None if given else scaling)
+        plain = functools.partial(_encode, key=key, recipe=recipe, coder=coder)
+        if recipe.rounding != "nearest_even":
+            return plain(*lax.stop_gradient((x, given)))
+        return exportable(plain, coder, recipe.axes, recipe.block)(*lax.stop_gradient((x, given)))
+
     return sharded_as(recipe.sharding, encode, x, given, key)
 
 
 def _encode(
-    x: jax.Array, given: Scales | None, key: jax.Array | None, recipe: _Recipe, scaling: Scaling
+    x: jax.Array, given: Scales | None, key: jax.Array | None, recipe: _Recipe, coder: Coder
 ) -> QArray:
     format, axes, block, rounding, _ = recipe
-    element, dtype = element_of(format), x.dtype
-    x = f32.widen(lax.stop_gradient(x))
-    coder = Coder(format, None if given else scaling)
-    scales = given or fit_scales(x, format, block, scaling, dtype)
+    dtype, x = x.dtype, f32.widen(x)
+    scales = given or fit_scales(x, format, block, coder.scaling or "range", dtype)
     # Without the barrier, XLA works each scale out again for every value in its block.
-    scales = lax.optimization_barrier(lax.stop_gradient(scales))
+    scales = lax.optimization_barrier(scales)
     noise = None if key is None else jax.random.uniform(key, x.shape, jnp.float32)
     codes = coder.encode(
         blocks.to_blocks(x, block),
@@ -193,8 +245,6 @@ def _encode(
         rounding,
         None if noise is None else blocks.to_blocks(noise, block),
     )
-    if given and (has_e8m0_scale(format) or not element.holds_nan):
-        has_nan = blocks.block_max(jnp.isnan(x).astype(jnp.int32), block) > 0
-        scales = scales._replace(scale=jnp.where(has_nan, nan_scale(format), scales.scale))
+    scales = coder.marking_nan(x, scales, block)
     layout = Layout(format, dtype, block, centered=coder.centered)
     return assemble(codes, x.shape, scales, layout, axes)

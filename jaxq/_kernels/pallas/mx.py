@@ -3,34 +3,66 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxq._formats.format import Format, element_of, is_mx
-from jaxq._kernels.pallas import mx_mosaic_gpu
+from jaxq._kernels.pallas import mosaic_mx
 from jaxq._kernels.pallas.backends import Backend, on_each_platform
 from jaxq._kernels.pallas.launch import launch
 from jaxq._kernels.pallas.mx_tiles import BLOCK, dequantize_tile, quantize_tile
 from jaxq._kernels.pallas.tiled import Program, Tiled, power_of_two_tile
-from jaxq._numerics import blocks, packing
+from jaxq._kernels.per_shard import per_shard
+from jaxq._numerics import blocks, exact, packing
 from jaxq._numerics.blocks import Shape
+from jaxq._numerics.meshes import is_distributed, is_in_shard_map, mesh_shape_of, with_mesh_of
+from jaxq._numerics.scaled import saturated
 from jaxq._numerics.scales import Scaling
 from jaxq._qarray import structure
 from jaxq._qarray.layout import Layout
-from jaxq._qarray.qarray import QArray, check_leaves
+from jaxq._qarray.leaves import Leaves
+from jaxq._qarray.qarray import QArray, check_leaves, from_leaves, layout_of, leaves_of, relayout
 from jaxq.dtypes import _float32 as f32
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def quantize(x: jax.Array, format: Format, block: Shape, scaling: Scaling) -> QArray:
-    return on_each_platform(lambda on, x: quantize_on(on, x, format, block, scaling), x)
+    def kernel(backend: Backend, x: jax.Array) -> QArray:
+        return quantize_on(backend, x, format, block, scaling)
+
+    return _on_each_device(kernel, x, f"quantize {format} {block} {scaling}")
 
 
 @jax.jit
 def dequantize(q: QArray) -> jax.Array:
-    return on_each_platform(dequantize_on, q)
+    if not (casts := layout_of(q).rounded_to):
+        return _on_each_device(dequantize_on, q, "dequantize")
+    x = dequantize(relayout(q, dtype=np.dtype("float32"), rounded_to=()))
+    for dtype in casts:
+        x = exact.rounded(dtype, saturated(x, x, element_of(q.format), dtype))
+    return saturated(x, x, element_of(q.format), q.dtype).astype(q.dtype)
+
+
+def _on_each_device(kernel: Callable[[Backend, Any], Any], x: Any, description: str) -> Any:
+    run = functools.partial(on_each_platform, kernel)
+    if not is_distributed(x) or not x.ndim:
+        return run(x)
+    if is_in_shard_map(x):
+        raise ValueError(
+            "implementation='pallas' cannot be cut into shards here; make every mesh axis manual, "
+            "or none, or use implementation=None"
+        )
+    labels = [range(x.ndim)] * 2
+
+    @jax.custom_batching.sequential_vmap  # `custom_partitioning` has no rule for it
+    def on_mesh(x: Any) -> Any:
+        return per_shard(run, run, [x], labels, mesh_shape_of(x), description, whole_blocks=True)
+
+    return with_mesh_of(x, on_mesh(x))
 
 
 def _blocked_axis(format: Format, shape: Shape, block: Shape) -> int:
@@ -54,8 +86,8 @@ def quantize_on(
     element, axis = element_of(format), _blocked_axis(format, x.shape, block)
     cut = _Cut(backend, x.shape or (1,), axis, element.bits)
     stack = cut.stacked(x if x.dtype in _loadable(backend) else f32.widen(x))
-    if backend.name == "mosaic_gpu" and mx_mosaic_gpu.fits(stack.shape, cut.flipped):
-        data, scale = mx_mosaic_gpu.quantize(backend, stack, format, scaling, cut.flipped)
+    if backend.name == "mosaic_gpu":
+        data, scale = mosaic_mx.quantize(backend, cut.around_axis(stack), format, scaling)
     else:
         program = Program(
             lambda tile: quantize_tile(f32.widen(tile), format, scaling),
@@ -67,12 +99,10 @@ def quantize_on(
         scale = cut.turned(scale)
     layout = Layout(format, x.dtype, block)
     if not x.ndim:
-        return QArray(layout, data.reshape(()), scale.reshape(()))
-    return QArray(
-        layout.packed_along(axis, x.shape),
-        data.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :]),
-        scale.reshape(blocks.grid_shape(x.shape, block)),
-    )
+        return from_leaves(layout, Leaves(data.reshape(()), scale.reshape(())))
+    data = data.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
+    scale = scale.reshape(blocks.grid_shape(x.shape, block))
+    return from_leaves(layout.packed_along(axis, x.shape), Leaves(data, scale))
 
 
 def dequantize_on(backend: Backend, q: QArray) -> jax.Array:
@@ -86,10 +116,15 @@ def dequantize_on(backend: Backend, q: QArray) -> jax.Array:
         )
     cut = _Cut(backend, q.shape or (1,), axis, bits)
     dtype = q.dtype if q.dtype in _loadable(backend) else jnp.float32
+    data, scale = map(cut.stacked, leaves_of(q)[:2])
+    if backend.name == "mosaic_gpu":
+        data, scale = map(cut.around_axis, (data, scale))
+        x = mosaic_mx.dequantize(backend, data, scale, q.format, cut.length, q.dtype)
+        return x.reshape(q.shape).astype(q.dtype)
     program = Program(
         lambda run, scale: [dequantize_tile(run, scale, q.format, q.dtype)],
         cut.grid,
-        [cut.data(cut.stacked(q._data)), cut.scales(cut.turned(cut.stacked(q._scale)))],
+        [cut.data(data), cut.scales(cut.turned(scale))],
         [cut.floats(cut.struct(cut.length, dtype))],
     )
     (x,) = launch(backend, program, "mx_dequantize")
@@ -159,6 +194,10 @@ class _Cut:
 
     def stacked(self, x: jax.Array) -> jax.Array:
         return x.reshape(self.struct((x.shape or (1,))[self.axis], x.dtype).shape)
+
+    def around_axis(self, stack: jax.Array) -> jax.Array:
+        """As [all before the blocked axis, that axis, all after it]."""
+        return stack.reshape(-1, stack.shape[2], 1) if self.flipped else stack
 
     def floats(self, array: Any) -> Tiled:
         return Tiled(array, self.tile, _same, self.flipped)

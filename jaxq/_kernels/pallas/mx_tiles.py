@@ -22,6 +22,13 @@ def mx_codes(x: jax.Array, scale: jax.Array, format: Format) -> jax.Array:
     return elements.encode(scaled, element_of(format), balanced=True)
 
 
+def mx_values(codes: jax.Array, scale: jax.Array, format: Format, dtype: jnp.dtype) -> jax.Array:
+    """As float32 within the range of `dtype`. The bits above a code are ignored."""
+    element = element_of(format)
+    values = elements.decode(codes & (1 << element.bits) - 1, element)
+    return saturated(apply_scale(values, scale, None, format), values, element, dtype)
+
+
 def bytes_of(words: jax.Array, bits: int) -> list[jax.Array]:
     """The bytes of whole runs of codes, in the low bits of int32s."""
     return [words >> 8 * byte & 0xFF for byte in range(packing.bytes_per_run(bits))]
@@ -49,10 +56,9 @@ def dequantize_tile(
     if element.bits < 8:
         shape = rows, packing.codes_per_run(element.bits), width
         codes = codes[:, None] >> _shifts(shape, element.bits)
-    codes = codes.reshape(-1, BLOCK, width) & (1 << element.bits) - 1
-    values = elements.decode(codes, element)
-    x = apply_scale(values, scale[:, None], None, format)
-    return saturated(x, values, element, dtype).reshape(-1, width)
+    return mx_values(codes.reshape(-1, BLOCK, width), scale[:, None], format, dtype).reshape(
+        -1, width
+    )
 
 
 def _shifts(shape: tuple[int, ...], bits: int) -> jax.Array:

@@ -1,6 +1,7 @@
 """The kernels in interpret mode, against the XLA path."""
 
 import functools
+import sys
 
 import accelerator
 import flax.linen as nn
@@ -8,16 +9,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
-from mx_reference import hostile_rows
-from support import assert_close, assert_same_bits, floats, normal, sampled
+from absent_devices import tracing_for
+from support import assert_close, assert_same_bits, floats, kernels_of, normal, sampled
 
 import jaxq
-from jaxq._kernels.pallas import matmul, mx
-from jaxq._kernels.pallas.backends import Backend
+from jaxq._kernels.operations import Dimensions, Dot, Problem
+from jaxq._kernels.pallas import fused_matmul, mosaic_matmul, mx
+from jaxq._kernels.pallas.backends import Backend, has_mosaic_gpu, has_triton
+from jaxq._tuning.mx_reference import hostile_rows
 from jaxq.compat import hipdnn
 
 TPU, TRITON, MOSAIC_GPU = (Backend(n, interpret=True) for n in ("tpu", "triton", "mosaic_gpu"))
+needs_triton = pytest.mark.skipif(not has_triton(), reason="this JAX has no Pallas Triton")
+needs_mosaic_gpu = pytest.mark.skipif(not has_mosaic_gpu(), reason="this JAX is too old")
+each_backend = pytest.mark.parametrize(
+    "backend", [pytest.param(TPU, id="tpu"), pytest.param(TRITON, id="triton", marks=needs_triton)]
+)
 pallas_matmul = functools.partial(jaxq.matmul, implementation="pallas")
 
 
@@ -43,7 +50,7 @@ def check_mx(backend, format, shape, axis, dtype, scaling):
     assert_same_bits(*(np.where(np.isnan(floats(y)), 7, y) for y in (decoded, reference)))
 
 
-@pytest.mark.parametrize("backend", [TPU, TRITON], ids=["tpu", "triton"])
+@each_backend
 @pytest.mark.parametrize(
     "case",
     [
@@ -61,10 +68,15 @@ def test_mx_bits_equal_xlas(backend, case):
     check_mx(backend, *case)
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="no Mosaic GPU interpreter")
+@needs_mosaic_gpu
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "case",
-    [("mxfp4", (8, 1024), 1, jnp.bfloat16, "even"), ("mxfp6", (32, 1024), 0, jnp.float32, "floor")],
+    [
+        ("mxfp4", (8, 1024), 1, jnp.bfloat16, "even"),
+        ("mxfp6", (5, 75), 1, jnp.float32, "ceil"),
+        ("mxfp8", (45, 130), 0, jnp.float32, "floor"),
+    ],
     ids=str,
 )
 def test_mosaic_gpu_bits_equal_xlas(case):
@@ -94,7 +106,7 @@ def test_hipdnn_takes_the_kernel():
     assert_same_bits(op(x, "mxfp4", implementation="pallas"), op(x, "mxfp4"))
 
 
-@pytest.mark.parametrize("backend", [TPU, TRITON], ids=["tpu", "triton"])
+@each_backend
 @pytest.mark.parametrize(
     ("format", "rows", "length", "channels", "axis"),
     sampled(
@@ -113,8 +125,40 @@ def test_hipdnn_takes_the_kernel():
 def test_fused_matmul(backend, format, rows, length, channels, axis):
     w, x = normal(length, channels), normal(rows, length, seed=1)
     q = jaxq.quantize(w.T if axis else w, format, axis=axis)
-    y = jax.jit(lambda x, q: matmul.fused_dot(backend, x, q, axis, None, x.dtype))(x, q)
+    problem = Problem(Dot(Dimensions((1,), (axis,)), None, x.dtype), x, q)
+    y = jax.jit(lambda x, q: fused_matmul.run(problem, x, q, backend))(x, q)
     assert_close(y, x @ (floats(q).T if axis else floats(q)))
+
+
+@needs_mosaic_gpu
+@pytest.mark.parametrize(
+    ("instruction", "format", "rows", "length", "axis", "dtype"),
+    sampled(
+        [
+            ("wgmma", "int4-g32", 3, 1024, 0, "bfloat16"),
+            ("mma", "nvfp4", 1, 250, 1, "bfloat16"),
+            ("wgmma", "mxfp4", 130, 256, 1, "bfloat16"),
+            ("wgmma", "fp8-g128x128", 8, 256, 1, "float16"),
+            ("mma", "nf4-g64", 17, 128, 0, "float32"),
+            ("mma", "int8", 70, 100, 0, "bfloat16"),
+            ("wgmma", "uint4-g128-asym-f16", 2, 384, 1, "float32"),
+        ],
+        every=7,
+    ),
+)
+def test_mosaic_matmul(instruction, format, rows, length, axis, dtype, capsys):
+    """The interpreter also looks for races. JAX 0.11 prints them, and later ones raise."""
+    if instruction == "wgmma" and jax.__version_info__ < (0, 12):
+        pytest.skip("this JAX cannot interpret wgmma from registers")
+    w, x = normal(length, 70).astype(dtype), normal(rows, length, seed=1).astype(dtype)
+    q = jaxq.quantize(w.T if axis else w, format, axis=axis)
+    problem = Problem(Dot(Dimensions((1,), (axis,)), None, np.dtype("f4")), x, q, "cuda")
+    backend = Backend("mosaic_gpu", interpret=True, is_hopper=instruction == "wgmma")
+    with tracing_for("h100"):  # the interpreter has TMA, but no cp.async
+        assert mosaic_matmul.why_not(problem) is None
+        y = jax.jit(lambda x, q: mosaic_matmul.run(problem, x, q, backend))(x, q)
+    assert_close(y, floats(x) @ (floats(q).T if axis else floats(q)), 1e-4)
+    assert "race" not in capsys.readouterr().out.lower()
 
 
 def test_fused_matmul_with_an_offset_in_bfloat16():
@@ -163,8 +207,8 @@ def test_a_model_reaches_the_kernel():
     params = jaxq.quantize_tree(model.init(jax.random.key(0), x), "mxfp4")
     run = jax.jit(jaxq.with_qarrays(model.apply, implementation="pallas"))
     assert_close(run(params, x), jax.jit(model.apply)(jaxq.dequantize(params), x))
-    assert "fused_matmul" in str(run.trace(params, x).jaxpr)
-    assert "fused_matmul" not in str(jax.make_jaxpr(jaxq.with_qarrays(model.apply))(params, x))
+    assert kernels_of(run, params, x) == {"fused_matmul"}
+    assert "fused_matmul" not in kernels_of(jaxq.with_qarrays(model.apply), params, x)
 
 
 @pytest.mark.parametrize(
@@ -179,36 +223,46 @@ def test_mx_times_mx_is_a_scaled_dot(left, right, length):
     assert "xla.scaled_dot" in jax.jit(pallas_matmul).lower(a, b).as_text()
 
 
-def on_device(kind, platform="cuda"):
-    device = AbstractDevice(kind, 1, platform)
-    return use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
-
-
 @pytest.mark.filterwarnings("ignore:.*Triton:DeprecationWarning")
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("axis", sampled([1, 0]))
 @pytest.mark.parametrize(
-    ("kind", "platform", "calls"),
+    ("kind", "platform", "call"),
     [
-        ("NVIDIA H100", "cuda", {"mosaic_gpu": 1, "xla.gpu.triton": 2}),
-        ("NVIDIA A100-SXM4-80GB", "cuda", {"mosaic_gpu": 0, "xla.gpu.triton": 3}),
-        ("TPU v5 lite", "tpu", {"tpu_custom_call": 3}),
+        *(
+            (gpu, "cuda", "mosaic_gpu" if has_mosaic_gpu() else "triton")
+            for gpu in ("h100", "a100")
+        ),
+        ("TPU v5 lite", "tpu", "tpu_custom_call"),
     ],
 )
-def test_lowering(kind, platform, calls, axis):
+def test_lowering(kind, platform, call, axis):
     def all_three(w, x):
         q = jaxq.quantize(w, "mxfp4", axis=axis, implementation="pallas")
         return jaxq.dequantize(q, implementation="pallas"), pallas_matmul(x, q.T if axis else q)
 
     w, x = (jax.ShapeDtypeStruct((n, 1024), jnp.bfloat16) for n in (1024, 8))
-    with on_device(kind, platform):
+    with tracing_for(kind):
         text = jax.jit(all_three).trace(w, x).lower(lowering_platforms=(platform,)).as_text()
     targets = [line.split("(")[0] for line in text.splitlines() if "custom_call" in line]
-    assert {name: sum(name in target for target in targets) for name in calls} == calls
+    assert sum(call in target for target in targets) == 3
+
+
+@needs_mosaic_gpu
+def test_without_triton_a_gpu_refuses_only_what_mosaic_does(monkeypatch):
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    monkeypatch.delitem(sys.modules, "jaxq._kernels.pallas.on_triton", raising=False)
+    x, q = normal(3, 96), jaxq.quantize(normal(96, 7), "mxfp4", axis=0, implementation="pallas")
+    assert_close(pallas_matmul(x, q), x @ jaxq.dequantize(q, implementation="pallas"))
+    six_bits = jaxq.quantize(normal(96, 7), "mxfp6", axis=0)
+    with tracing_for("h100"):
+        assert kernels_of(pallas_matmul, x, q, platform="cuda") == {"mosaic_matmul"}
+        with pytest.raises(ValueError, match=r"1, 2, 4 or 8 bits.*has no Triton"):
+            kernels_of(pallas_matmul, x, six_bits, platform="cuda")
 
 
 def test_an_old_gpu_is_refused_by_name_and_otherwise_takes_xla():
     x = jax.ShapeDtypeStruct((8, 64), jnp.float32)
-    with on_device("Tesla T4"):
+    with tracing_for("t4"):
         with pytest.raises(ValueError, match="Tesla T4"):
             jax.eval_shape(lambda x: jaxq.quantize(x, "mxfp4", implementation="pallas"), x)
         assert "pallas" not in str(jax.make_jaxpr(lambda x: jaxq.quantize(x, "mxfp4"))(x))
@@ -217,12 +271,14 @@ def test_an_old_gpu_is_refused_by_name_and_otherwise_takes_xla():
 def test_unsupported_cases_say_why():
     x = normal(64, 64)
     quantize = functools.partial(jaxq.quantize, implementation="pallas")
-    sharding = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:2], "m"), jax.P("m"))
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices("cpu")[:4], (2, 2)), ("manual", "auto"))
+    specs = {"in_specs": jax.P("manual"), "out_specs": jax.P("manual"), "axis_names": {"manual"}}
+    partly_manual = jax.jit(jax.shard_map(lambda x: quantize(x, "mxfp4"), mesh=mesh, **specs))
     for message, attempt in {
         "not 'int4-g32'": lambda: quantize(x, "int4-g32"),
         "nearest even": lambda: quantize(x, "mxfp4", rounding="toward_zero"),
         "along one axis": lambda: quantize(x[:8, :8], "mxfp4", axis=(0, 1)),
-        "shard_map": lambda: quantize(jax.device_put(x, sharding), "mxfp4"),
+        "every mesh axis manual": lambda: partly_manual(x),
         "not 'nvfp4'": lambda: jaxq.dequantize(jaxq.quantize(x, "nvfp4"), implementation="pallas"),
         "along the contracted axis": lambda: pallas_matmul(x, jaxq.quantize(x, "mxfp4")),
         "needs a QArray": lambda: pallas_matmul(x, x),
@@ -232,11 +288,7 @@ def test_unsupported_cases_say_why():
             attempt()
 
 
+@pytest.mark.thorough
 def test_the_accelerator_benchmark_runs(capsys):
     accelerator.main(quick=True)
     assert "speed / dense" in capsys.readouterr().out
-
-
-def test_the_accelerator_benchmark_sees_wrong_bits(monkeypatch):
-    monkeypatch.setitem(accelerator.mx_reference.ELEMENTS, "mxfp8", jnp.float8_e5m2)
-    assert not accelerator.check_bits(["xla"], accelerator.BIT_CASES[:1])

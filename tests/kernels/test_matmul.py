@@ -2,11 +2,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import FLOATS, VARIED, assert_close, normal, sampled, temporary_bytes
+from support import FLOATS, VARIED, assert_close, kernels_of, normal, sampled, temporary_bytes
 
 import jaxq
-from jaxq._kernels.dimensions import Dimensions
-from jaxq._kernels.portable import portable_dot
+from jaxq._kernels import native_library
+
+
+@pytest.fixture(autouse=True, scope="module", params=["native", "xla"])
+def installed_kernels(request):
+    """Every test runs as after an install with a compiler, and as after one without."""
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "xla":
+            patch.setattr(native_library, "library", lambda: native_library.Library(missing="no"))
+        jax.clear_caches()
+        yield
+    jax.clear_caches()
 
 
 @pytest.mark.parametrize("format", sampled(VARIED, 3))
@@ -29,7 +39,7 @@ def test_few_rows_times_a_weight_of_several_chunks(format):
     assert_close(q.T @ x.T, expected.T)
 
 
-@pytest.mark.parametrize("element", [*FLOATS, "uint2", "int6", "uint7"])
+@pytest.mark.parametrize("element", sampled([*FLOATS, "uint2", "int6", "uint7"]))
 def test_one_row_in_every_element(element):
     x, q = normal(64), jaxq.quantize(normal(64, 24, seed=1), f"{element}-g32", axis=0)
     assert_close(jnp.asarray(x) @ q, x @ np.asarray(q))
@@ -127,20 +137,11 @@ def test_no_float_weight_is_written(format):
     assert all(temporary_bytes(fn, x, q) < 4 * q.size / 3 for fn, x in uses)
 
 
-@pytest.mark.parametrize("format", ["int8", "int4", "fp8-tensor", "fp4-e4m3-2level", "mxfp4"])
-def test_the_form_for_accelerators(format):
-    x, q = normal(3, 4, 64), jaxq.quantize(normal(5, 64, 3, seed=1), format, axis=1)
-    dims = Dimensions((2,), (1,), (0,), (2,))
-    expected = np.einsum("bmk,nkb->bmn", x, np.asarray(q))
-    assert_close(portable_dot(jnp.asarray(x), q, dims, None, jnp.float32), expected)
-
-
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
 def test_cpu_forms_stay_off_accelerators(platform):
-    q = jaxq.quantize(normal(512, 512), "mxfp4", axis=0)
-    traced = jax.jit(jaxq.matmul).trace(normal(8, 512), q)
-    assert "while" in traced.lower(lowering_platforms=("cpu",)).as_text()
-    assert "while" not in traced.lower(lowering_platforms=(platform,)).as_text()
+    x, q = normal(8, 512), jaxq.quantize(normal(512, 512), "mxfp4", axis=0)
+    assert kernels_of(lambda x, q: x @ q, x, q) in ({"native"}, {"cpu_tiled"})
+    assert kernels_of(lambda x, q: x @ q, x, q, platform=platform) == {"portable"}
 
 
 def test_mismatched_shapes():

@@ -27,8 +27,6 @@ from support import (
 import jaxq
 from jaxq._formats.element import NF4_VALUES
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
-
 LENGTHS = st.sampled_from([32, 3, 64, 1, 8, 17, 2, 48, 33])
 
 
@@ -106,7 +104,7 @@ def test_training_sees_the_quantized_weights(weight):
     x, axes, q = weight
     y, pull_back = jax.vjp(jax.jit(lambda x: jaxq.fake_quantize(x, q.format, axis=axes)), x)
     assert_same_bits(y, np.asarray(q))
-    assert np.isin(floats(pull_back(jnp.ones_like(y))[0]), [0, 1]).all()
+    np.testing.assert_array_equal(floats(pull_back(jnp.ones_like(y))[0]), 1)
 
 
 @pytest.mark.thorough
@@ -137,6 +135,7 @@ def test_a_product_of_two_qarrays_is_that_of_their_values(formats, lengths):
     np.testing.assert_allclose(jaxq.matmul(a, b), floats(a) @ floats(b), rtol=0, atol=bound)
 
 
+@pytest.mark.thorough
 @given(weights())
 def test_packing_wastes_no_byte_and_loses_no_bit(weight):
     x, axes, q = weight
@@ -150,6 +149,7 @@ def test_packing_wastes_no_byte_and_loses_no_bit(weight):
     assert q.nbytes - scale_bytes in [-(-n * bits // 8) * (x.size // n) for n in x.shape]
 
 
+@pytest.mark.thorough
 @given(weights(), st.sampled_from(CONTAINERS), st.data())
 def test_saving_keeps_every_bit(weight, container, data):
     _, _, q = weight

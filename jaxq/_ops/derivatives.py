@@ -9,12 +9,13 @@ from jax.custom_derivatives import SymbolicZero
 
 def with_derivative_of(smooth: Callable[..., Any], fn: Callable[..., Any]) -> Callable[..., Any]:
     """`fn`, differentiated as `smooth` is, in just the leaves that have a tangent."""
-    with_rule = jax.custom_jvp(lambda *args: fn(*args))
+    # `fn` runs outside the rule, within which an export could not tell that a weight is constant.
+    with_rule = jax.custom_jvp(lambda result, args: result)
 
     def jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
-        leaves, tree = jax.tree.flatten(primals)
+        leaves, tree = jax.tree.flatten(primals[1])
         moving = {
-            i: t for i, t in enumerate(jax.tree.leaves(tangents)) if type(t) is not SymbolicZero
+            i: t for i, t in enumerate(jax.tree.leaves(tangents[1])) if type(t) is not SymbolicZero
         }
 
         def of_moving(changed: dict[int, jax.Array]) -> Any:
@@ -24,4 +25,4 @@ def with_derivative_of(smooth: Callable[..., Any], fn: Callable[..., Any]) -> Ca
         return with_rule(*primals), tangent
 
     with_rule.defjvp(jvp, symbolic_zeros=True)
-    return with_rule
+    return lambda *args: with_rule(fn(*jax.lax.stop_gradient(args)), args)

@@ -1,10 +1,11 @@
-"""Float rows times a packed matrix, which is decoded on chip one tile at a time.
+"""The fused matmul for a TPU and for Triton, which decodes a packed matrix one tile at a time.
 
 Interleaving the codes of a run would shuffle every weight. Instead each place in a run gets a
 product of its own, with the activations that belong to it.
 """
 
-import math
+import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -13,16 +14,17 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxq._formats.format import element_of, has_e8m0_scale
-from jaxq._kernels.pallas.backends import Backend
+from jaxq._kernels.decode import e8m0_factors, raw_unit, raw_values
+from jaxq._kernels.operations import Problem
+from jaxq._kernels.pallas import matmul_operands
+from jaxq._kernels.pallas.backends import Backend, backend_for, has_triton
 from jaxq._kernels.pallas.launch import launch
 from jaxq._kernels.pallas.tiled import Program, Tiled, power_of_two_tile
-from jaxq._kernels.weights import e8m0_factors, raw_unit, raw_values
 from jaxq._numerics import blocks, elements, packing
 from jaxq._numerics.scales import scale_value
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray
+from jaxq._qarray.qarray import QArray, layout_of, leaves_of, with_dtype
 
-_SMALLEST_GROUP = 8
 # Enough programs to keep several loads in flight on each multiprocessor of a large GPU.
 _PROGRAMS = 512
 
@@ -36,24 +38,36 @@ class Tiling(NamedTuple):
     splits: int = 1  # the programs that share one sum
 
 
-def check(q: QArray, axis: int) -> None:
-    bits = element_of(q.format).bits
-    if _group(q, axis) < _SMALLEST_GROUP or (bits < 8 and structure.packed_axis(q) != axis):
-        raise ValueError(
-            f"implementation='pallas' cannot multiply by {q!r} along axis {axis}; quantize it "
-            f"along the contracted axis, in blocks that are a multiple of {_SMALLEST_GROUP}, or "
-            "use implementation=None"
-        )
+def why_not(problem: Problem) -> str | None:
+    if problem.platform == "cuda" and not has_triton():
+        return f"JAX {jax.__version__} has no Triton"
+    return matmul_operands.why_not(problem)
 
 
-def fused_dot(
-    backend: Backend, x: jax.Array, q: QArray, axis: int, precision: Any, dtype: jnp.dtype
+def run(problem: Problem, x: jax.Array, w: QArray, backend: Backend | None = None) -> jax.Array:
+    backend, op = backend or _backend(problem), problem.op
+    tiling = problem.tiling or tilings(problem, backend)[0]
+    w = with_dtype(w, problem.weight_dtype)
+    form = functools.partial(_fused_dot, backend, tiling, op.precision, op.dtype)
+    x = x.astype(jnp.promote_types(x.dtype, w.dtype))
+    return matmul_operands.for_each_matrix(form, problem, x, w)
+
+
+def _backend(problem: Problem) -> Backend:
+    backend = backend_for(problem.platform)
+    return backend if backend.name == "tpu" else dataclasses.replace(backend, name="triton")
+
+
+def _fused_dot(
+    backend: Backend, tiling: Tiling, precision: Any, dtype: Any, x: jax.Array, q: QArray, axis: int
 ) -> jax.Array:
     """x [rows, K] times the matrix `q`, whose `axis` is K, accumulated in float32."""
     on_tpu, element = backend.name == "tpu", element_of(q.format)
     x = x.astype(jnp.float32) if on_tpu and x.dtype == jnp.float16 else x
+    has_dtype = q.dtype != jnp.float16 or not on_tpu or backend.interpret
+    rounded_to = q.dtype if has_dtype else jnp.float32
     (rows, length), channels = x.shape, q.shape[1 - axis]
-    run, tiling = packing.codes_per_run(element.bits), _tiling(backend, x, q, axis)
+    run = packing.codes_per_run(element.bits)
     steps = -(-length // tiling.depth) // tiling.splits
 
     def of_weight(row: Any, channel: Any, split: Any, step: Any) -> tuple[Any, Any, Any]:
@@ -70,6 +84,11 @@ def fused_dot(
             grid = grid.T if axis else grid
         return Tiled(grid[None], tile, of_weight, flipped=bool(axis) and not on_tpu)
 
+    def side_leaf(leaf: jax.Array) -> Tiled:
+        if leaf.size == 1 and leaf.shape != structure.grid_shape(q):
+            return Tiled(leaf[None], (1, 1), lambda *_: (0, 0, 0))
+        return per_group(jnp.broadcast_to(leaf, structure.grid_shape(q)))
+
     def of_place(place: int) -> Tiled:
         tile = tiling.rows, tiling.depth // run
         return Tiled(by_place, tile, lambda row, _, split, step: (place, row, split * steps + step))
@@ -78,7 +97,7 @@ def fused_dot(
         parts = dict(zip(grids, tiles[run:], strict=True))
         total = None
         for place, xs in enumerate(tiles[:run]):
-            w = _weights(data, place, q, parts, on_tpu).astype(xs.dtype)
+            w = _weights(data, place, q, parts, on_tpu).astype(rounded_to).astype(xs.dtype)
             # Tensor cores take only their left operand from registers, where the weights are.
             left, right, axes = (xs, w, ((1,), (0,))) if on_tpu else (w, xs, ((0,), (1,)))
             y = lax.dot_general(left, right, (axes, ((), ())), precision, jnp.float32)
@@ -87,12 +106,7 @@ def fused_dot(
         return [total]
 
     by_place = jnp.pad(x, ((0, 0), (0, -length % run))).reshape(rows, -1, run).transpose(2, 0, 1)
-    leaves = {"scale": q._scale, "zero_point": q._zero_point, "offset": q._offset}
-    grids = {name: per_group(leaf) for name, leaf in leaves.items() if leaf is not None}
-    if q._tensor_scale is not None and q._tensor_scale.size == 1:
-        grids["tensor_scale"] = Tiled(q._tensor_scale[None], (1, 1), lambda *_: (0, 0, 0))
-    elif q._tensor_scale is not None:
-        grids["tensor_scale"] = per_group(jnp.broadcast_to(q._tensor_scale, q._scale.shape))
+    grids = {name: side_leaf(leaf) for name, leaf in leaves_of(q).side.items()}
     data_tile, run_bytes = (
         (tiling.depth // run, tiling.channels),
         packing.bytes_per_run(element.bits),
@@ -107,7 +121,7 @@ def fused_dot(
         body,
         (-(-rows // tiling.rows), -(-channels // tiling.channels), tiling.splits, steps),
         [
-            Tiled(q._data[None], data_tile, of_weight, bool(axis), run_bytes),
+            Tiled(leaves_of(q).data[None], data_tile, of_weight, bool(axis), run_bytes),
             *map(of_place, range(run)),
             *grids.values(),
         ],
@@ -132,7 +146,7 @@ def _weights(
         values, unit = elements.decode(codes & (1 << element.bits) - 1, element), 1.0
     grids = {name: part[:, None] for name, part in parts.items()}
     w = values.reshape(len(parts["scale"]), -1, values.shape[1])
-    if q._layout.centered:
+    if layout_of(q).centered:
         w -= element.center
     elif "zero_point" in grids:
         w -= grids["zero_point"].astype(jnp.float32)
@@ -146,26 +160,29 @@ def _weights(
     return w.reshape(values.shape)
 
 
-def _group(q: QArray, axis: int) -> int:
-    """The longest power of two of entries that always share a scale."""
-    return math.gcd(q.block_shape[axis] if q._scale.shape[axis] > 1 else 0, 1 << 10)
+def tilings(problem: Problem, backend: Backend | None = None) -> list[Tiling]:
+    """The first is the default."""
+    first = _default_tiling(problem, backend or _backend(problem))
+    others = {"channels": 2 * first.channels}, {"rows": max(first.rows // 2, 16)}, {"splits": 1}
+    return list(dict.fromkeys([first, *(first._replace(**change) for change in others)]))
 
 
-def _tiling(backend: Backend, x: jax.Array, q: QArray, axis: int) -> Tiling:
-    (rows, length), channels = x.shape, q.shape[1 - axis]
-    run, group = packing.codes_per_run(element_of(q.format).bits), _group(q, axis)
+def _default_tiling(problem: Problem, backend: Backend) -> Tiling:
+    rows, length, channels, group = matmul_operands.sizes(problem)
+    run = packing.codes_per_run(element_of(problem.w.format).bits)
+    itemsize = jnp.promote_types(problem.x.dtype, problem.weight_dtype).itemsize
     if backend.name == "tpu":  # each stored tile must be a multiple of (8, 128)
         depth = power_of_two_tile(length, max(128 * run, 256), 1024)
         width = power_of_two_tile(channels, 128, 512)
         return Tiling(power_of_two_tile(rows, 16, 256), depth, width, min(group, depth // 8))
     if rows > 64:
         # Tall tiles decode each weight fewer times, as far as shared memory allows.
-        tallest = (512 if backend.name == "mosaic_gpu" else 256) // x.dtype.itemsize
+        tallest = (512 if backend.is_hopper else 256) // itemsize
         depth = max(64, 16 * run)
         tallest = tallest * 64 // depth
         return Tiling(power_of_two_tile(rows, 16, tallest), depth, 128, min(group, depth), warps=8)
     # Few rows only wait for memory, so the sum is split until the whole GPU is reading.
-    depth = power_of_two_tile(length, 16 * run, max(256 // x.dtype.itemsize, 16 * run))
+    depth = power_of_two_tile(length, 16 * run, max(256 // itemsize, 16 * run))
     steps, wanted = -(-length // depth), -(-_PROGRAMS // -(-channels // 64))
     splits = max(n for n in range(1, min(wanted, 8) + 1) if steps % n == 0)
     return Tiling(power_of_two_tile(rows, 16, 64), depth, 64, min(group, depth), splits=splits)

@@ -1,0 +1,220 @@
+"""The C++ CPU kernels: which problems they take, and the operands that they are called with."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq._formats.element import Element
+from jaxq._formats.format import Format, element_of, has_e8m0_scale
+from jaxq._kernels import narrow, native_library
+from jaxq._kernels.matrices import abstract_stack, as_matrices, as_stack, keeps_axis_order
+from jaxq._kernels.operations import Kernel, Problem
+from jaxq._numerics import blocks
+from jaxq._numerics.scales import total_scale
+from jaxq._qarray import structure
+from jaxq._qarray.leaves import Leaves
+from jaxq._qarray.qarray import QArray, layout_of, leaves_of
+from jaxq._qarray.views import View
+from jaxq.dtypes import _float32 as f32
+
+# The enums of native/product.h.
+_TYPES = ("other", "uint8", "int8", "int32", "float16", "bfloat16", "float32", "e8m0", "e4m3")
+_KINDS = ("table", "signed", "unsigned", "float")
+_SPECIALS = ("none", "ieee", "all ones", "negative zero")
+
+
+class Options(NamedTuple):
+    """As in native/multiply.h. A stream is the axis that codes are packed along."""
+
+    instruction_set: int
+    kind: int
+    bits: int
+    mantissa_bits: int
+    bias: int
+    specials: int
+    fraction_bits: int
+    twice_center: int
+    stride: int
+    stream_axis: int
+    contracted_axis: int
+    block: int
+    channel_block: int
+    byte_scale: int
+    rounding: int
+    group: int
+    x_block: int
+
+
+def _why_not(problem: Problem) -> str | None:
+    if problem.exported:
+        return "jax.export must stay portable, and this is a custom call"
+    if reason := problem.why_not_local:
+        return reason
+    if jnp.float64 in (problem.op.dtype, problem.x.dtype):
+        return "it sums in float32, and this product is float64"
+    if not problem.x.size or not problem.w.size:
+        return "the product is empty"
+    return native_library.library().missing
+
+
+def _why_not_integer(problem: Problem) -> str | None:
+    x, w, dims = problem.x, problem.w, problem.op.dims
+    if not narrow.are_integers(x, w):
+        return "both operands must be integers"
+    if reason := narrow.NARROW_DOT.why_not(problem) or _why_not(problem):
+        return reason
+    (rows, x_axis), (matrix, axis) = abstract_stack(x, dims.swapped), abstract_stack(w, dims)
+    in_order = list(dims.x_inputs) == sorted(dims.x_inputs)
+    if rows is None or matrix is None or not in_order or _group(rows, x_axis, matrix, axis) % 8:
+        return "the blocks must survive flattening the contracted axes"
+    if structure.packed_axis(matrix) not in (None, matrix.ndim - 2 + axis):
+        return "the codes must be packed along the contracted axis"
+    return None
+
+
+def _run(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
+    dims, rounding = problem.op.dims, w.dtype.name if problem.rounds_weight else "float32"
+    view = problem.view if keeps_axis_order(w, dims) else None
+    if abstract_stack(w, dims)[0] is None:  # with a scale for every entry, any axes can be merged
+        w, view = structure.split_blocks(w, range(w.ndim)), None
+
+    def form(rows: jax.Array, matrices: QArray, axis: int) -> jax.Array:
+        y = _call([_three_axes(rows), None, None], matrices, axis, view, rounding)
+        return y.reshape(*rows.shape[:-1], -1)
+
+    return as_matrices(form, x.astype(jnp.float32), w, dims)
+
+
+def _run_integer(problem: Problem, x: QArray, w: QArray) -> jax.Array:
+    dims = problem.op.dims
+    (rows, x_axis), (matrices, axis) = as_stack(x, dims.swapped), as_stack(w, dims)
+    assert rows is not None and matrices is not None
+    group = _group(rows, x_axis, matrices, axis)
+    if x_axis == 0:
+        rows = rows.transpose(*range(rows.ndim - 2), -1, -2)
+    is_int8 = dataclasses.replace(x.format, block=(0, 1)) == Format.parse("int8")
+    x_block = 0
+    if problem.unrounded is not None and is_int8 and x.format.block[1] == 1:
+        # The kernel quantizes them itself, which saves XLA two loops to compile and to run.
+        floats = problem.unrounded.transpose(*dims.x_batch, *dims.x_free(x.ndim), *dims.x_inputs)
+        operands = [f32.widen(floats).reshape(rows.shape), None, None]
+        x_block = min(rows.block_shape[-1], rows.shape[-1])
+    else:
+        operands = _values_and_grids(rows, group)
+    view = problem.view if keeps_axis_order(w, dims) else None
+    y = _call(jax.tree.map(_three_axes, operands), matrices, axis, view, "float32", group, x_block)
+    return y.reshape(problem.op.result_shape(x.shape, w.shape))
+
+
+NATIVE = Kernel("native", (None, "native"), ("cpu",), _why_not, _run)
+NATIVE_INTEGER = Kernel(
+    "native_integer", (None, "native"), ("cpu",), _why_not_integer, _run_integer, narrow=True
+)
+
+
+def _group(x: QArray, x_axis: int, w: QArray, w_axis: int) -> int:
+    """How many inputs in a row share a scale on both sides."""
+    sides = (x, x_axis - 2), (w, w_axis - 2)
+    extents = [q.block_shape[a] for q, a in sides if structure.grid_shape(q)[a] > 1]
+    return math.gcd(*extents) or 8 * w.shape[w_axis - 2]
+
+
+def _values_and_grids(rows: QArray, group: int) -> list[Any]:
+    """The int8 values, and a scale and any zero point for each group."""
+    values, zero_point = narrow.signed_bytes(rows)
+    shape = (*rows.shape[:-1], -(-rows.shape[-1] // group))
+    block = (*rows.block_shape[:-1], -(-rows.block_shape[-1] // group))
+    scale = total_scale(leaves_of(rows).scale, leaves_of(rows).tensor_scale, rows.format)
+    return [values, *jax.tree.map(lambda x: blocks.spread(x, block, shape), [scale, zero_point])]
+
+
+def _three_axes(x: jax.Array) -> jax.Array:
+    return x.reshape(-1, *x.shape[-2:])
+
+
+def _call(
+    x: list[Any],
+    q: QArray,
+    axis: int,
+    view: View | None,
+    rounding: str,
+    group: int = 0,
+    x_block: int = 0,
+) -> jax.Array:
+    element, packed = element_of(q.format), structure.packed_axis(q)
+    block = q.block_shape[-2:]
+    if packed is not None:
+        stream = packed - (q.ndim - 2)
+    else:  # bytes can be read along either axis, and scales are cheapest along their blocks
+        stream = 1 - axis if not group and block[axis] == 1 < block[1 - axis] else axis
+    sets = native_library.library().instruction_sets
+    options = Options(
+        instruction_set=native_library.INSTRUCTION_SETS.index(sets[-1]),
+        **_describe(element),
+        twice_center=int(2 * element.center) * layout_of(q).centered,
+        stride=8 if packed is None else element.bits,
+        stream_axis=stream,
+        contracted_axis=axis,
+        block=block[stream],
+        channel_block=block[1 - stream],
+        byte_scale=_TYPES.index("e8m0" if has_e8m0_scale(q.format) else "e4m3"),
+        rounding=_TYPES.index(rounding),
+        group=group,
+        x_block=x_block,
+    )
+    result = jax.ShapeDtypeStruct((*x[0].shape[:2], q.shape[-1 - axis]), jnp.float32)
+    return custom_call(result, [*x, *_weight_operands(q, view)], options, _table(element))
+
+
+def custom_call(
+    result: jax.ShapeDtypeStruct, operands: list[Any], options: Options, table: np.ndarray
+) -> jax.Array:
+    """Absent operands are None, and are left out, as each one costs time at every call."""
+    present = sum(1 << i for i, x in enumerate(operands) if x is not None)
+    call: Any = jax.ffi.ffi_call(native_library.TARGET, result)
+    return call(
+        *jax.tree.leaves(operands), options=np.array([*options, present], np.int64), table=table
+    )
+
+
+def _weight_operands(q: QArray, view: View | None) -> list[Any]:
+    """The codes, scales, zero points, offsets, tensor scales and indices."""
+    own, count, index = leaves_of(q), math.prod(q.shape[:-2]), None
+    if own.tensor_scale is not None and own.tensor_scale.shape[-2:] != (1, 1):  # joined weights
+        scale = total_scale(own.scale, own.tensor_scale, q.format)
+        own, view = own._replace(scale=scale, tensor_scale=None), None
+    tensor_scale = jax.tree.map(
+        lambda scale: jnp.broadcast_to(scale, (*q.shape[:-2], 1, 1)).reshape(count, 1, 1),
+        own.tensor_scale,
+    )
+    stored: Leaves = jax.tree.map(_three_axes, own._replace(tensor_scale=None))
+    if in_place := view and view.matrices(stored, structure.packed_axis(q) is not None):
+        stored, index = in_place[0], in_place[1].reshape(count, 1, 1)
+    stored = jax.tree.map(lambda x: x.astype("float32") if x.dtype == "float64" else x, stored)
+    return [stored.data, stored.scale, stored.zero_point, stored.offset, tensor_scale, index]
+
+
+def _describe(element: Element) -> dict[str, int]:
+    info, specials = element.floating, "none"
+    if info and info.nan_code is not None:
+        specials = "all ones" if info.has_negative_zero else "negative zero"
+    kind = "float" if info else "signed" if element.signed else "unsigned"
+    return {
+        "kind": _KINDS.index("table" if _table(element).size > 1 else kind),
+        "bits": element.bits,
+        "mantissa_bits": info.mantissa_bits if info else 0,
+        "bias": info.bias if info else 0,
+        "specials": _SPECIALS.index("ieee" if info and info.has_inf else specials),
+        "fraction_bits": -int(math.log2(element.unit)),
+    }
+
+
+def _table(element: Element) -> np.ndarray:
+    """Every value of an element that is looked up. Others get a placeholder."""
+    if element.floating and element.bits <= 4:
+        return np.arange(1 << element.bits, dtype=np.uint8).view(element.name).astype(np.float32)
+    return np.array(element.table or [0], np.float32)

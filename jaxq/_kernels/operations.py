@@ -1,0 +1,181 @@
+"""The products of activations `x` with a weight `w`, and what a kernel for them provides."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxq._numerics.blocks import Shape
+from jaxq._qarray.qarray import QArray, as_floats
+from jaxq._qarray.views import View
+
+Axes = tuple[int, ...]
+
+
+class Dimensions(NamedTuple):
+    """As in `lax.dot_general`: the result has the batch axes, then `x`'s free axes, then `w`'s."""
+
+    x_contracted: Axes
+    w_contracted: Axes
+    x_batch: Axes = ()
+    w_batch: Axes = ()
+
+    @property
+    def numbers(self) -> tuple[tuple[Axes, Axes], tuple[Axes, Axes]]:
+        return (self.x_contracted, self.w_contracted), (self.x_batch, self.w_batch)
+
+    @property
+    def swapped(self) -> "Dimensions":
+        return Dimensions(self.w_contracted, self.x_contracted, self.w_batch, self.x_batch)
+
+    def x_free(self, ndim: int) -> Axes:
+        return tuple(a for a in range(ndim) if a not in self.x_contracted + self.x_batch)
+
+    def w_free(self, ndim: int) -> Axes:
+        return self.swapped.x_free(ndim)
+
+    @property
+    def x_inputs(self) -> Axes:
+        """The contracted axes of `x`, in the order in which `w` stores its own."""
+        return tuple(a for _, a in sorted(zip(self.w_contracted, self.x_contracted, strict=True)))
+
+    def labels(self, x_ndim: int, w_ndim: int) -> tuple[Axes, Axes, Axes]:
+        """For the axes of `x`, `w` and the result, as in an einsum."""
+        pairs = zip(self.w_contracted + self.w_batch, self.x_contracted + self.x_batch, strict=True)
+        shared, free = dict(pairs), self.w_free(w_ndim)
+        w = tuple(shared.get(a, x_ndim + a) for a in range(w_ndim))
+        return tuple(range(x_ndim)), w, (*self.x_batch, *self.x_free(x_ndim), *(w[a] for a in free))
+
+    def unswap(self, x_ndim: int, w_ndim: int) -> Axes:
+        """The transposition from the result of the swapped product to the result of this one."""
+        batch, x_free, w_free = len(self.x_batch), self.x_free(x_ndim), self.w_free(w_ndim)
+        middle = batch + len(w_free)
+        return (*range(batch), *range(middle, middle + len(x_free)), *range(batch, middle))
+
+
+class Dot(NamedTuple):
+    dims: Dimensions
+    precision: Any
+    dtype: np.dtype
+
+    def result_shape(self, x: Shape, w: Shape) -> Shape:
+        rows = self.dims.x_batch + self.dims.x_free(len(x))
+        return (*(x[a] for a in rows), *(w[a] for a in self.dims.w_free(len(w))))
+
+    def on_floats(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        common = jnp.promote_types(x.dtype, w.dtype)
+        x, w = x.astype(common), w.astype(common)
+        return lax.dot_general(x, w, self.dims.numbers, self.precision, self.dtype)
+
+
+class Conv(NamedTuple):
+    """`params` are the items of the `conv_general_dilated` primitive's."""
+
+    params: tuple[tuple[str, Any], ...]
+    dtype: np.dtype
+
+    @property
+    def numbers(self) -> lax.ConvDimensionNumbers:
+        return dict(self.params)["dimension_numbers"]
+
+    def result_shape(self, x: Shape, w: Shape) -> Shape:
+        operands = (jax.ShapeDtypeStruct(shape, self.dtype) for shape in (x, w))
+        return jax.eval_shape(self.on_floats, *operands).shape
+
+    def on_floats(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        return lax.conv_general_dilated_p.bind(x, w.astype(x.dtype), **dict(self.params))
+
+
+class Problem(NamedTuple):
+    """All that the choice of a kernel depends on.
+
+    Attributes:
+        op: The product.
+        x: The abstract activations: floats, or a QArray if they are quantized too.
+        w: The abstract weight. Its blocks are not scattered.
+        platform: What it is being lowered for, or None while it is only traced.
+        partitioned: Whether XLA will spread it over devices. It is False for one device's shard.
+        exported: Whether it is going into a `jax.export` artifact.
+        view: For `run` only: where the weight lies in a stack, if it was taken from one.
+        unrounded: For `run` only: the floats of which `x` is `quantize` with default options, if
+            it is. XLA removes whichever of the two a kernel does not read.
+        tiling: For `run` only: one of the kernel's `tilings`, or None for the first.
+    """
+
+    op: Any
+    x: Any
+    w: QArray
+    platform: str | None = None
+    partitioned: bool = False
+    exported: bool = False
+    view: View | None = None
+    unrounded: jax.Array | None = None
+    tiling: Any = None
+
+    @property
+    def is_precise(self) -> bool:
+        """Whether the product asks for more than an accelerator's default precision."""
+        asked = self.op.precision if isinstance(self.op, Dot) else dict(self.op.params)["precision"]
+        return any(p not in (None, lax.Precision.DEFAULT) for p in jax.tree.leaves(asked))
+
+    @property
+    def weight_dtype(self) -> np.dtype:
+        """What to decode to. Beside bfloat16, an accelerator is much slower with float32."""
+        narrows = self.x.dtype == jnp.bfloat16 and self.w.dtype == jnp.float32
+        on_accelerator = self.platform not in ("cpu", None)
+        return self.x.dtype if narrows and on_accelerator and not self.is_precise else self.w.dtype
+
+    @property
+    def rounds_weight(self) -> bool:
+        """Whether `x` is precise enough to show that the weight dequantizes to a 16-bit float."""
+        return jnp.finfo(self.w.dtype).nmant < min(jnp.finfo(self.x.dtype).nmant, 23)
+
+    @property
+    def why_not_local(self) -> str | None:
+        """Why a kernel that loops over one device's arrays cannot serve, if it cannot."""
+        if self.partitioned:
+            return "it cannot be cut into shards here; make every mesh axis manual, or none"
+        if any(map(jax.export.is_symbolic_dim, self.x.shape + self.w.shape)):
+            return "it needs concrete shapes"
+        return None
+
+
+class Kernel(NamedTuple):
+    """One way to compute a product.
+
+    Attributes:
+        name: For errors, profiles and tests.
+        implementations: The values of `implementation=` that may take it.
+        platforms: Where it runs, or None for everywhere.
+        why_not: The reason that it cannot solve a problem, or None if it can.
+        run: `run(problem, x, w)`. The result may be wider than the problem's dtype.
+        op: The kind of product that it computes.
+        narrow: Whether it needs `x` as a QArray. Other kernels are given floats.
+        tilings: The named tuples that `autotune` may try as a problem's `tiling`.
+    """
+
+    name: str
+    implementations: tuple[str | None, ...]
+    platforms: tuple[str, ...] | None
+    why_not: Callable[[Problem], str | None]
+    run: Callable[[Problem, Any, QArray], jax.Array]
+    op: type | tuple[type, ...] = Dot
+    narrow: bool = False
+    tilings: Callable[[Problem], Sequence[Any]] = lambda _: [None]
+
+    def takes(self, problem: Problem) -> bool:
+        return isinstance(problem.op, self.op) and (
+            isinstance(problem.x, QArray) or not self.narrow
+        )
+
+    def solve(self, problem: Problem, x: Any, w: QArray) -> jax.Array:
+        with jax.named_scope(self.name):
+            return self.run(problem, x if self.narrow else as_floats(x), w)
+
+    def tiled(self, tiling: Any) -> "Kernel":
+        return self._replace(
+            run=lambda problem, *args: self.run(problem._replace(tiling=tiling), *args)
+        )

@@ -1,0 +1,275 @@
+"""The fused matmul in Mosaic GPU. Packed bytes stream through shared memory into registers.
+
+Tensor cores take only their left operand from registers, so this computes the transposed product,
+with a weight's channels as rows. A step multiplies the low code of every byte and then the high
+one, and XLA puts the activations in that order beforehand.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxq._formats.format import element_of
+from jaxq._kernels.devices import cuda_capability
+from jaxq._kernels.operations import Problem
+from jaxq._kernels.pallas import matmul_operands
+from jaxq._kernels.pallas.backends import Backend, backend_for, has_mosaic_gpu
+from jaxq._kernels.pallas.mosaic_decode import SMALLEST_GROUP_BYTES, TileDecoder
+from jaxq._kernels.pallas.on_mosaic_gpu import launch, plgpu
+from jaxq._kernels.pallas.tiled import power_of_two_tile
+from jaxq._numerics import blocks, packing
+from jaxq._numerics.meshes import shape_of
+from jaxq._qarray.qarray import QArray, leaves_of, with_dtype
+from jaxq.dtypes import _float32 as f32
+
+_FEW_ROWS = 64
+# Enough blocks to keep several loads in flight on each multiprocessor of a large GPU.
+_BLOCKS = 2048
+
+
+class Tiling(NamedTuple):
+    rows: int
+    channels: int  # for each warpgroup
+    depth: int  # the bytes of each channel in one step
+    stages: int
+    warpgroups: int = 1  # that share the activations. More than one get another to copy for them
+    splits: int = 1  # the blocks that share one sum
+
+
+def why_not(problem: Problem) -> str | None:
+    if not has_mosaic_gpu():
+        return "Mosaic GPU needs JAX 0.11.2 or later"
+    if reason := matmul_operands.why_not(problem):
+        return reason
+    bits = element_of(problem.w.format).bits
+    if packing.bytes_per_run(bits) > 1:
+        return "Mosaic GPU takes codes of 1, 2, 4 or 8 bits"
+    if matmul_operands.sizes(problem).group * bits < 8 * SMALLEST_GROUP_BYTES:
+        return f"Mosaic GPU takes groups in multiples of {8 * SMALLEST_GROUP_BYTES // bits}"
+    return None
+
+
+def tilings(problem: Problem, backend: Backend | None = None) -> list[Tiling]:
+    """The first is the default."""
+    backend = backend or backend_for(problem.platform)
+    rows, length, channels, _ = matmul_operands.sizes(problem)
+    run = packing.codes_per_run(element_of(problem.w.format).bits)
+    inputs = run * _arithmetic(problem).x_pieces  # in shared memory, for each row and each byte
+    if rows > _FEW_ROWS and inputs <= 2 and backend.is_hopper:
+        return [Tiling(256, 64, 64, 2, 2), Tiling(128, 128, 64, 3, 2), Tiling(128, 64, 64, 2)]
+    shortest = 8 if backend.is_hopper else max(32 // run, 8)  # `cp.async` needs 4 KB
+    tallest = min(pl.next_power_of_2(128 // inputs + 1) // 2, _FEW_ROWS)
+    tall = power_of_two_tile(rows, shortest, max(tallest, shortest))
+    if rows > _FEW_ROWS:
+        return [Tiling(tall, width, 64, 2) for width in (64, 128)]
+    found = []
+    for width, depth, programs in itertools.product((64, 128), (64, 128), (_BLOCKS, _BLOCKS // 4)):
+        if length % (depth * run) or max(width, tall * inputs, 32 * run) * depth > 8192:
+            depth = 64
+        steps, wanted = -(-length // (depth * run)), -(-programs * width // channels)
+        splits = max(n for n in range(1, min(wanted, 8, -(-steps // 4)) + 1) if steps % n == 0)
+        found.append(Tiling(tall, width, depth, 3 + (tall * inputs <= 32), splits=splits))
+    return list(dict.fromkeys(found))
+
+
+def run(problem: Problem, x: jax.Array, w: QArray, backend: Backend | None = None) -> jax.Array:
+    backend = backend or backend_for(problem.platform)
+    tiling = problem.tiling or tilings(problem, backend)[0]
+    form = functools.partial(_matmul, backend, tiling, _arithmetic(problem), problem.op.dtype)
+    return matmul_operands.for_each_matrix(form, problem, x, with_dtype(w, problem.weight_dtype))
+
+
+class _Arithmetic(NamedTuple):
+    """Registers cannot feed float32 to `wgmma`, so a wide operand is a sum of bfloat16 pieces."""
+
+    dtype: Any
+    x_pieces: int = 1
+    w_pieces: int = 1
+
+
+def _arithmetic(problem: Problem) -> _Arithmetic:
+    dtypes = problem.x.dtype, problem.weight_dtype
+    if dtypes == (jnp.float16, jnp.float16):
+        return _Arithmetic(jnp.float16)
+    # Two pieces are already finer than TF32, which is what a GPU gives float32 by default.
+    pieces = {"bfloat16": 1, "float16": 2, "float32": 3 if problem.is_precise else 2}
+    return _Arithmetic(jnp.bfloat16, *(pieces[dtype.name] for dtype in dtypes))
+
+
+def _split(x: jax.Array, count: int, dtype: Any) -> list[jax.Array]:
+    pieces = []
+    for _ in range(count - 1):  # XLA would drop a pair of casts
+        pieces.append(f32.from_bits(f32.to_bits(x.astype(jnp.float32)) & -0x10000))
+        x = x.astype(jnp.float32) - pieces[-1]
+    return [piece.astype(dtype) for piece in (*pieces, x)]
+
+
+def _matmul(
+    backend: Backend,
+    tiling: Tiling,
+    arithmetic: _Arithmetic,
+    dtype: Any,
+    x: jax.Array,
+    q: QArray,
+    axis: int,
+) -> jax.Array:
+    """x [rows, K] times the matrix `q`, whose `axis` is K."""
+    rows, channels, data, grids = len(x), q.shape[1 - axis], leaves_of(q).data, leaves_of(q).side
+    run = packing.codes_per_run(element_of(q.format).bits)
+    width = tiling.channels * tiling.warpgroups
+    x = _padded(x, (tiling.rows, tiling.depth * run))
+    x = x.reshape(len(x), -1, tiling.depth, run).mT.reshape(x.shape)
+    data = _padded(data, (width, tiling.depth) if axis else (tiling.depth, width))
+    padded = data.shape[1 - axis]
+
+    def per_channel(grid: jax.Array) -> jax.Array:
+        if grid.size == 1:
+            return grid
+        block = [1 if a == axis else q.block_shape[a] for a in range(2)]
+        shape = [grid.shape[a] if a == axis else channels for a in range(2)]
+        grid = blocks.spread(grid, tuple(block), tuple(shape))
+        return _padded(grid, (padded, 1) if axis else (1, padded))
+
+    steps = data.shape[axis] // tiling.depth // tiling.splits
+    final = tiling.splits == 1 and dtype in (arithmetic.dtype, jnp.float32)
+    options = {"num_threads": tiling.warpgroups + 1, "thread_name": "warpgroup"}
+    turned = (tiling.warpgroups, tiling.depth, tiling.channels)
+    (y,) = launch(
+        backend,
+        _Kernel(backend, tiling, arithmetic, shape_of(q), axis, steps),
+        [data, _split(x, arithmetic.x_pieces, arithmetic.dtype), jax.tree.map(per_channel, grids)],
+        [jax.ShapeDtypeStruct((tiling.splits, len(x), padded), dtype if final else jnp.float32)],
+        (tiling.splits, padded // width, len(x) // tiling.rows),
+        [] if axis else [plgpu.SMEM(turned, jnp.int16, transforms=_swizzled(128, 2))],
+        **options if tiling.warpgroups > 1 else {},
+    )
+    return y[:, :rows, :channels].sum(0, dtype=y.dtype).astype(dtype)
+
+
+def _padded(x: jax.Array, tile: Sequence[int]) -> jax.Array:
+    return jnp.pad(x, [(0, -length % size) for length, size in zip(x.shape, tile, strict=True)])
+
+
+def _swizzled(swizzle: int, itemsize: int) -> tuple[Any, ...]:
+    return plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kernel:
+    backend: Backend
+    tiling: Tiling
+    arithmetic: _Arithmetic
+    q: QArray  # abstract
+    axis: int
+    steps: int
+
+    def __call__(
+        self, place: Sequence[Any], data: Any, xs: Any, grids: Any, y: Any, turned: Any = None
+    ) -> None:
+        (split, channel_tile, row_tile), tiling = place, self.tiling
+        warpgroup = lax.axis_index("warpgroup") if tiling.warpgroups > 1 else 0
+        width = tiling.channels
+        own = pl.ds(warpgroup * width, width)
+        channels = pl.ds((channel_tile * tiling.warpgroups + warpgroup) * width, width)
+        first = split * self.steps
+        accumulator: list[Any] = []
+        decoder = TileDecoder(self.q, self.axis, tiling.channels, tiling.depth, self._layout)
+
+        def load_bytes(tile: Any) -> jax.Array:
+            if self.axis:
+                return plgpu.load(tile.at[own], layout=self._layout)
+            wide = turned.at[warpgroup]  # `ldmatrix` can transpose only 16-bit numbers
+            wide[...] = plgpu.load(tile.at[:, own], layout=plgpu.Layout.WGMMA).astype(jnp.int16)
+            return plgpu.load(wide.T, layout=self._layout)
+
+        def step(indices: Any, tile: Any, *rest: Any) -> Any:
+            *x_tiles, (scales, total) = rest
+            ahead = decoder.load_scales(grids, channels, first + indices[0] + 1)
+            w = decoder.weights(load_bytes(tile), scales)
+            total = self._accumulate(accumulator[0] if accumulator else total, w, x_tiles)
+            if cuda_capability() >= (9, 0):
+                plgpu.commit_smem()  # orders these reads before TMA's next write
+            return ahead, total
+
+        def compute(pipeline: Callable[..., Any]) -> None:
+            scales, shape = decoder.load_scales(grids, channels, first), (width, tiling.rows)
+
+            def on_hopper(total: Any) -> jax.Array:
+                accumulator.append(total)
+                pipeline((scales, None))
+                return total[...]
+
+            if self.backend.is_hopper:
+                total = pl.run_scoped(on_hopper, plgpu.ACC(shape, jnp.float32))
+            else:
+                zeros = jnp.zeros(shape, jnp.float32)
+                layout = plgpu.Layout.MMA_ACC(self.arithmetic.dtype)
+                _, total = pipeline((scales, plgpu.layout_cast(zeros, layout)))
+            result = y.at[split, pl.ds(row_tile * tiling.rows, tiling.rows), channels]
+            result.T[...] = plgpu.layout_cast(total.astype(y.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+
+        options = {
+            "grid": (self.steps,),
+            "in_specs": self._tiles(first, channel_tile, row_tile),
+            "max_concurrent_steps": tiling.stages,
+        }
+        if tiling.warpgroups == 1:
+            compute(lambda carry: plgpu.emit_pipeline(step, init_carry=carry, **options)(data, *xs))
+        else:
+            plgpu.emit_pipeline_warp_specialized(
+                step,
+                memory_registers=40,
+                wg_axis="warpgroup",
+                num_compute_wgs=tiling.warpgroups,
+                compute_context=compute,
+                **options,
+            )(data, *xs)
+
+    @property
+    def _layout(self) -> Any:
+        """Of the tensor cores' left operand."""
+        layouts = plgpu.Layout
+        return layouts.WGMMA if self.backend.is_hopper else layouts.MMA_LHS(self.arithmetic.dtype)
+
+    def _tiles(self, first: Any, channel_tile: Any, row_tile: Any) -> list[Any]:
+        tiling, order = self.tiling, 1 if self.axis else -1
+        inputs = tiling.depth * packing.codes_per_run(element_of(self.q.format).bits)
+        data = plgpu.BlockSpec(
+            (tiling.channels * tiling.warpgroups, tiling.depth)[::order],
+            lambda step: (channel_tile, first + step)[::order],
+            transforms=_swizzled(tiling.depth if self.axis else tiling.channels, 1),
+        )
+        x = plgpu.BlockSpec(
+            (tiling.rows, inputs),
+            lambda step: (row_tile, first + step),
+            transforms=_swizzled(128, 2),
+        )
+        return [data, *[x] * self.arithmetic.x_pieces]
+
+    def _accumulate(self, total: Any, w: jax.Array, x_tiles: Sequence[Any]) -> jax.Array | None:
+        """Adds to Hopper's accumulator in place, and returns any other's sum."""
+        dtype, x_pieces, w_pieces = self.arithmetic
+        pairs = [
+            (piece, x_tile.T)
+            for i, piece in enumerate(_split(w, w_pieces, dtype))
+            for x_tile in x_tiles[: max(x_pieces, w_pieces) - i]  # the rest are negligible
+        ]
+        if self.backend.is_hopper:
+            for pair in pairs:
+                plgpu.wgmma(total, *pair)
+            plgpu.wgmma_wait(0)  # before the pipeline overwrites the tiles
+            return None
+        for left, tile in pairs:
+            right = plgpu.load(tile, layout=plgpu.Layout.MMA_RHS(dtype))
+            if self.backend.interpret:  # which has no `mma`
+                total += jnp.dot(left, right, preferred_element_type=jnp.float32)
+            else:
+                total = plgpu.mma(total, left, right)
+        return total

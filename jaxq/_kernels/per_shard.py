@@ -1,0 +1,109 @@
+"""Runs a kernel on each device's shards, once XLA has decided how its operands are sharded."""
+
+import hashlib
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend import core
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, use_abstract_mesh
+
+from jaxq._kernels.shard_axes import Labelled, choose_axes, prime_mesh
+from jaxq._numerics.meshes import shape_of
+from jaxq._qarray.sharding import own_shard, shardings_for_cut
+from jaxq._version import __version__
+
+# A shard's type has the caller's mesh. An Explicit one would put constraints in the shard's code.
+_without_mesh_p = core.Primitive("without_mesh")
+_without_mesh_p.def_abstract_eval(lambda x: jax.core.ShapedArray(x.shape, x.dtype))
+mlir.register_lowering(_without_mesh_p, lambda _, x: [x])
+
+
+def per_shard(
+    on_shards: Callable[..., Any],
+    on_whole: Callable[..., Any],
+    operands: Sequence[Any],
+    labels: Sequence[Sequence[int]],
+    mesh_shape: Sequence[int],
+    description: str,
+    whole_blocks: bool = False,
+) -> Any:
+    """`on_whole(*operands)`, for arrays or QArrays. The last operand is moved only for FSDP.
+
+    Args:
+        on_shards: The same function, for one device's part.
+        on_whole: Gives the result's shape.
+        operands: QArrays among them have no scattered blocks.
+        labels: For the axes of each operand and then of the result, as in an einsum.
+        mesh_shape: The sizes of the mesh's axes, if known, or else the number of devices.
+        description: Tells this from other work on the same arrays. JAX's persistent cache cannot
+            see into the functions.
+        whole_blocks: Whether no block may straddle two shards.
+    """
+    leaves, tree = jax.tree.flatten(list(operands))
+    result = jax.eval_shape(on_whole, *operands)
+    values = [
+        Labelled(*pair, whole_blocks)
+        for pair in zip(shape_of([*operands, result]), labels, strict=True)
+    ]
+    firsts = [0, *itertools.accumulate(len(jax.tree.leaves(x)) for x in operands)]
+
+    def partition(_: Any, inputs: Sequence[Any], outputs: Sequence[Any]) -> Any:
+        mesh, given = prime_mesh(inputs[0], mesh_shape), [*inputs, *outputs]
+        axes = choose_axes(mesh, values, [given[first] for first in firsts])
+        cuts = [jax.P(*map(axes.get, value.labels)) for value in values]
+        summed = tuple(name for label in axes if label not in labels[-1] for name in axes[label])
+
+        def run(*leaves: jax.Array) -> tuple[jax.Array, ...]:
+            with use_abstract_mesh(AbstractMesh((), ())):
+                local = jax.tree.unflatten(tree, map(_without_mesh_p.bind, leaves))
+                parts = zip(local, values, cuts, strict=False)
+                y = on_shards(*(own_shard(x, whole.value, mesh, cut) for x, whole, cut in parts))
+                return lax.psum(tuple(jax.tree.leaves(y)), summed)
+
+        *taken, made = (
+            shardings_for_cut(whole.value, mesh, cut)
+            for whole, cut in zip(values, cuts, strict=True)
+        )
+        return mesh, run, tuple(made), tuple(itertools.chain(*taken))
+
+    @custom_partitioning
+    def call(*leaves: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(jax.tree.leaves(on_whole(*jax.tree.unflatten(tree, leaves))))
+
+    rule, sizes = _sharding_rule(values, math.prod(mesh_shape))
+    call.def_partition(partition, decode_shardings=False, sharding_rule=rule, **sizes)
+    digest = hashlib.sha256(f"{__version__} {description} {tree}".encode()).hexdigest()
+    with set_xla_metadata(jaxq=digest):
+        return jax.tree.unflatten(jax.tree.structure(result), call(*leaves))
+
+
+def _sharding_rule(values: Sequence[Labelled], devices: int) -> tuple[str, dict[str, Any]]:
+    """For Shardy. Leaves differ in length along an axis, so they share only a factor of it."""
+    shared: dict[int, int] = {}
+    for x, labels, _ in values:
+        for label, length in zip(labels, jax.tree.leaves(x)[0].shape, strict=True):
+            shared[label] = math.gcd(shared.get(label, devices), length)
+    sizes, alone, fresh = {}, set(), itertools.count()
+
+    def factors(label: int, length: int) -> str:
+        common, own = f"shared{label}", f"own{next(fresh)}"
+        if shared[label] == 1 or length % shared[label]:
+            return own
+        if length == shared[label]:
+            alone.add(common)
+            return common
+        sizes.update({common: shared[label], own: length // shared[label]})
+        return f"({common} {own})"
+
+    *inputs, outputs = (
+        ", ".join(" ".join(map(factors, labels, leaf.shape)) for leaf in jax.tree.leaves(x))
+        for x, labels, _ in values
+    )
+    return f"{', '.join(inputs)} -> {outputs}", {k: n for k, n in sizes.items() if k not in alone}

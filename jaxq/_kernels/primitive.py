@@ -1,0 +1,166 @@
+"""The quantized product as a JAX primitive.
+
+Its kernel is chosen when it is lowered: only then are the platform, the number of devices and
+`jax.export` known. So no kernel needs rules of its own for derivatives or `vmap`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from jaxq._kernels.lowering import lower
+from jaxq._kernels.operations import Conv, Dimensions, Dot, Problem
+from jaxq._kernels.registry import Implementation, choose, for_derivative, is_named
+from jaxq._kernels.stablehlo.product import exported_product
+from jaxq._numerics.by_export import UNCACHED, is_exporting, operands_of
+from jaxq._numerics.meshes import is_distributed, is_in_shard_map, match_varying_axes, shape_of
+from jaxq._qarray.qarray import QArray, as_floats, is_qarray, to_array
+from jaxq._qarray.views import View
+
+product_p = core.Primitive("quantized_product")
+# What that lowers to outside an export. JAX lowers equal ones once, as it must not in an export.
+_kernel_p = core.Primitive("quantized_kernel")
+
+
+def product(
+    op: Dot | Conv,
+    x: Any,
+    w: QArray,
+    implementation: Implementation,
+    view: View | None = None,
+    unrounded: jax.Array | None = None,
+) -> jax.Array:
+    """`op` on floats or a QArray `x`, and a weight without scattered blocks.
+
+    `view` and `unrounded` are as in `Problem`.
+    """
+    if not x.size or not w.size:  # there is nothing for a kernel to do
+        implementation = for_derivative(implementation)
+    if is_named(implementation):  # refuse now what no device could run
+        partitioned = is_distributed((x, w)) and is_in_shard_map((x, w))
+        choose(Problem(op, shape_of(x), shape_of(w), partitioned=partitioned), implementation)
+    leaves, tree = jax.tree.flatten((x, unrounded, w, view))
+    leaves = match_varying_axes(leaves)
+    return product_p.bind(*leaves, tree=tree, op=op, implementation=implementation)
+
+
+@functools.partial(jax.jit, static_argnames=("tree", "op", "implementation"))
+def _compiled(*leaves: jax.Array, **params: Any) -> jax.Array:
+    return product_p.bind(*leaves, **params)
+
+
+@product_p.def_impl
+def _run_now(*leaves: jax.Array, **params: Any) -> jax.Array:
+    with jax.disable_jit(False):
+        return _compiled(*leaves, **params)
+
+
+def _result_type(*avals: Any, tree: Any, op: Dot | Conv, implementation: Implementation) -> Any:
+    x, _, w, _ = tree.unflatten(avals)
+    like = max(avals, key=lambda aval: not aval.sharding.mesh.empty)
+    sharding = like.sharding.update(spec=jax.P())
+    return like.update(
+        shape=op.result_shape(x.shape, w.shape), dtype=op.dtype, weak_type=False, sharding=sharding
+    )
+
+
+def _lower(ctx: Any, *args: Any, tree: Any, op: Any, implementation: Implementation) -> Any:
+    if is_exporting(ctx) and not isinstance(implementation, str):
+        x, _, w, _ = operands_of(ctx, args, tree)
+        return [exported_product(ctx, op, x, w, implementation).ir]
+    kernel = functools.partial(_kernel_p.bind, tree=tree, op=op, implementation=implementation)
+    return mlir.lower_fun(kernel, multiple_results=False)(ctx, *args)
+
+
+product_p.def_abstract_eval(_result_type)
+_kernel_p.def_abstract_eval(_result_type)
+mlir.register_lowering(product_p, _lower, **UNCACHED)
+for _platform in (None, "cpu", "cuda", "tpu"):
+    mlir.register_lowering(_kernel_p, functools.partial(lower, _platform), _platform)
+
+
+def _jvp(
+    primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any, op: Any, implementation: Any
+) -> tuple[jax.Array, Any]:
+    """The product is linear in each operand's floats."""
+    (x, _, w, view), terms = tree.unflatten(primals), []
+    split, end = _boundaries(tree)
+
+    def change_in(operand: Any, changes: Sequence[Any]) -> jax.Array | None:
+        if all(type(change) is ad.Zero for change in changes):
+            return None
+        change = jax.tree.unflatten(jax.tree.structure(operand), map(ad.instantiate_zeros, changes))
+        return jax.jvp(to_array, (operand,), (change,))[1] if is_qarray(operand) else change
+
+    if (dx := change_in(x, tangents[: len(jax.tree.leaves(x))])) is not None:
+        if isinstance(op, Dot):
+            terms.append(product(op, dx, w, for_derivative(implementation), view))
+        else:
+            terms.append(jax.checkpoint(lambda dx, w: op.on_floats(dx, to_array(w)))(dx, w))
+    if (dw := change_in(w, tangents[split:end])) is not None:
+        terms.append(op.on_floats(as_floats(x), dw))
+    y = product_p.bind(*primals, tree=tree, op=op, implementation=implementation)
+    return y, sum(terms[1:], terms[0])
+
+
+def _transpose(
+    cotangent: Any, x: Any, *leaves: Any, tree: Any, op: Dot, implementation: Any
+) -> list[Any]:
+    if type(cotangent) is ad.Zero:
+        return [None] * (1 + len(leaves))
+    _, _, w, view = tree.unflatten([x, *leaves])
+    dims, ndim = op.dims, x.aval.ndim
+    kept = dims.x_batch + dims.x_free(ndim)
+    outputs, batch = range(len(kept), cotangent.ndim), range(len(dims.x_batch))
+    back = Dimensions(tuple(outputs), dims.w_free(w.ndim), tuple(batch), dims.w_batch)
+    dx = product(Dot(back, op.precision, x.aval.dtype), cotangent, w, implementation, view)
+    return [dx.transpose(np.argsort([*kept, *dims.x_inputs])), *[None] * len(leaves)]
+
+
+def _batch(
+    leaves: Sequence[Any], axes: Sequence[int | None], *, tree: Any, op: Any, implementation: Any
+) -> tuple[jax.Array, int]:
+    """More activations are more rows. More weights are a batch axis."""
+    pairs = list(zip(leaves, axes, strict=True))
+    size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
+    split, end = _boundaries(tree)
+    maps_weight = any(axis is not None for axis in axes[split:])
+    x, unrounded, w, view = tree.unflatten(
+        batching.bdim_at_front(leaf, axis, size) if i < (end if maps_weight else split) else leaf
+        for i, (leaf, axis) in enumerate(pairs)
+    )
+    if view is not None and maps_weight:  # its index is the last leaf
+        index, maps_stack = batching.bdim_at_front(*pairs[-1], size), set(axes[end:-1]) != {None}
+        view = None if maps_stack else dataclasses.replace(view, index=index)
+    if isinstance(op, Conv):
+        if maps_weight:
+            return jax.vmap(op.on_floats)(x, to_array(w)), 0
+        before, after = op.numbers.lhs_spec[0], op.numbers.out_spec[0]
+        images = lax.collapse(jnp.moveaxis(x, 0, before), before, before + 2)
+        y = product(op, images, w, implementation)
+        return y.reshape(*y.shape[:after], size, x.shape[before + 1], *y.shape[after + 1 :]), after
+    x_contracted, w_contracted, x_batch, w_batch = (tuple(a + 1 for a in part) for part in op.dims)
+    if maps_weight:
+        dims, axis = Dimensions(x_contracted, w_contracted, (0, *x_batch), (0, *w_batch)), 0
+    else:
+        dims, axis = op.dims._replace(x_contracted=x_contracted, x_batch=x_batch), len(x_batch)
+    return product(op._replace(dims=dims), x, w, implementation, view, unrounded), axis
+
+
+def _boundaries(tree: Any) -> tuple[int, int]:
+    """Where the weight's leaves start and end."""
+    x, unrounded, w, _ = (child.num_leaves for child in tree.children())
+    return x + unrounded, x + unrounded + w
+
+
+ad.primitive_jvps[product_p] = _jvp
+ad.primitive_transposes[product_p] = _transpose
+batching.primitive_batchers[product_p] = _batch

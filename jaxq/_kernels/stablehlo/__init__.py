@@ -1,0 +1,1 @@
+"""What `jax.export` holds: StableHLO's own narrow types, for compilers other than XLA to read."""

@@ -1,0 +1,1 @@
+"""Checking and timing the kernels on the user's own device."""

@@ -1,0 +1,207 @@
+"""The native kernels as a user meets them. Their arithmetic is in test_native_handler.py."""
+
+import concurrent.futures
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import (
+    VARIED,
+    assert_close,
+    assert_same_bits,
+    floats,
+    kernels_of,
+    kernels_solving,
+    needs_native,
+    normal,
+    sampled,
+    temporary_bytes,
+)
+
+import jaxq
+from jaxq._kernels import native_library
+
+pytestmark = needs_native
+native = functools.partial(jaxq.matmul, implementation="native")
+xla = functools.partial(jaxq.matmul, implementation="xla")
+
+
+@pytest.mark.parametrize("format", sampled(VARIED, 3))
+def test_either_axis_and_either_side(format):
+    x, w = normal(3, 150), normal(150, 150, seed=1)
+    qs = [jaxq.quantize(w, format, axis=axis) for axis in (0, 1)]
+    results = jax.jit(lambda x, qs: [(native(x, q), native(q, x.T)) for q in qs])(x, qs)
+    assert_close(results, [(x @ floats(q), floats(q) @ x.T) for q in qs])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_activations_are_exact_and_the_sum_is_rounded_once(dtype):
+    x = normal(2, 256).astype(dtype)
+    q = jaxq.quantize(normal(256, 70, seed=1).astype(dtype), "mxfp4", axis=0)
+    y, expected = native(x, q), floats(x).astype(np.float64) @ floats(q)
+    assert y.dtype == dtype
+    np.testing.assert_allclose(floats(y), expected, rtol=float(jnp.finfo(dtype).eps) / 2, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("activations", "format"),
+    sampled(
+        [
+            ("int8-g32", "int4-g32-f16"),
+            ("int8", "int8"),
+            ("uint8-asym", "uint4-g64-asym"),
+            ("int8-tensor", "int3-g16"),
+            ("int4-g64", "uint8-g32x4"),
+        ]
+    ),
+)
+def test_integer_activations_give_the_xla_result(activations, format):
+    x, w = jaxq.quantize(normal(5, 200), activations), normal(200, 70, seed=1)
+    q, rows_first = jaxq.quantize(w, format, axis=0), jaxq.quantize(w.T, format)
+    assert kernels_of(jaxq.matmul, x, q) == {"native_integer"}
+    assert kernels_of(jaxq.matmul, rows_first, x.T) == {"native_integer"}
+    assert_close(native(x, q), xla(x, q), 1e-6)
+    assert_close(native(rows_first, x.T), xla(rows_first, x.T), 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("format", "dtype"), [("int8-g32", "float32"), ("int8", "float32"), ("int8-g64", "bfloat16")]
+)
+def test_activations_that_the_kernel_quantizes_have_the_bits_of_quantize(format, dtype):
+    sizes = np.float32([[1], [0], [1e-39], [3e-38], [1e-36], [1e37], [1], [1], [1]])
+    x = sizes * normal(9, 200)
+    x[6, 3], x[7, 199], x[8] = np.nan, np.inf, np.arange(200) % 32 - 127.5 + 112 * (x[8] > 0)
+    x[8, ::32] = 127  # the rest are ties
+    x, eye = x.astype(dtype), np.eye(200, dtype=np.int8)
+    q = jaxq.QArray.from_parts(eye, np.ones((1, 200), "f4"), "int8", axis=0)
+    fused = jaxq.with_qarrays(jnp.matmul, activations=format)
+    assert "s8[1,9,200]" not in jax.jit(fused).lower(x, q).compile().as_text()
+    np.testing.assert_array_equal(fused(x, q), jaxq.quantize(x, format) @ q)
+
+
+def test_it_is_the_default_on_one_cpu_and_for_each_shard():
+    x, q = normal(8, 64), jaxq.quantize(normal(64, 16), "int4-g32", axis=0)
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "m")
+    columns = jax.NamedSharding(mesh, jax.P(None, "m"))
+    per_shard = jax.shard_map(
+        jaxq.matmul, mesh=mesh, in_specs=(jax.P(), columns.spec), out_specs=columns.spec
+    )
+    backward = jax.grad(lambda x, q: jnp.sin(x @ q).sum())
+    assert all(kernels_of(fn, x, q) == {"native"} for fn in (jaxq.matmul, per_shard, backward))
+    assert_close(jax.jit(per_shard)(x, q), x @ floats(q))
+    with kernels_solving() as solved:
+        jax.jit(jaxq.matmul, in_shardings=(None, columns)).lower(x, q).compile()
+    assert ("native", (q.shape[0], q.shape[1] // 2)) in solved
+    assert_close(native(x, jax.device_put(q, columns)), x @ floats(q))
+
+
+def test_exports_and_xla_do_not_contain_it():
+    x, q = normal(8, 64), jaxq.quantize(normal(64, 16), "int4-g32", axis=0)
+    assert native_library.TARGET in jax.jit(jaxq.matmul).lower(x, q).as_text()
+    assert native_library.TARGET not in jax.jit(xla).lower(x, q).as_text()
+    assert native_library.TARGET not in jax.export.export(jax.jit(jaxq.matmul))(x, q).mlir_module()
+    with pytest.raises(ValueError, match=r"jax\.export must stay portable"):
+        jax.export.export(jax.jit(native))(x, q)
+
+
+def test_what_it_refuses():
+    x, q = normal(8, 64), jaxq.quantize(normal(64, 16), "int4-g32", axis=0)
+    with pytest.raises(ValueError, match="runs on cpu, not on cuda"):
+        kernels_of(native, x, q, platform="cuda")
+    with jax.enable_x64(), pytest.raises(ValueError, match="float64"):
+        native(x.astype(np.float64), q)
+    with pytest.raises(ValueError, match="only products"):
+        jaxq.quantize(x, "mxfp4", implementation="native")
+
+
+@pytest.mark.parametrize(("content", "reason"), [(None, "built without"), (b"?", "does not load")])
+def test_without_the_library(content, reason, tmp_path, monkeypatch):
+    monkeypatch.setattr(native_library, "_PATH", tmp_path / "library.so")
+    monkeypatch.setattr(native_library, "library", native_library.library.__wrapped__)
+    if content:
+        native_library._PATH.write_bytes(content)
+    x, q = normal(8, 64), jaxq.quantize(normal(64, 11), "int4-g32", axis=0)
+    assert kernels_of(lambda x, q: x @ q, x, q) == {"cpu_tiled"}
+    with pytest.raises(ValueError, match=rf"{reason}.*install a C\+\+17 compiler"):
+        native(x, q)
+
+
+def layers(x, w, step=jnp.matmul):
+    return lax.scan(lambda x, w: (jnp.tanh(step(x, w) / 9), None), x, w)[0]
+
+
+def as_halves(w):
+    return w.reshape(2, -1, *w.shape[1:])
+
+
+STACK_USES = {
+    "scan": lambda x, w, i: layers(x, w),
+    "index": lambda x, w, i: x @ w[2] + x @ w[i[0]],
+    "gather": lambda x, w, i: jnp.einsum("tk,tkn->tn", x, w[i]),
+    "transposed": lambda x, w, i: layers(x, w, lambda x, w: x @ w.T),
+    "backward": lambda x, w, i: jax.grad(lambda x: layers(x, w).sum())(x),
+    "unstack": lambda x, w, i: sum(x @ each for each in jnp.unstack(w)),
+    "vmap": lambda x, w, i: jax.vmap(lambda x, i: x @ w[i])(x, i),
+    "remat": lambda x, w, i: layers(x, w, jax.checkpoint(jnp.matmul)),
+    "nested": lambda x, w, i: lax.scan(lambda x, w: (layers(x, w), None), x, as_halves(w))[0],
+    "layer's expert": lambda x, w, i: layers(x, as_halves(w), lambda x, w: x @ w[i[1]]),
+    "loop": lambda x, w, i: lax.fori_loop(0, i[0], lambda j, x: jnp.tanh(x @ w[j] / 9), x),
+}
+
+
+@pytest.mark.parametrize(
+    ("format", "activations"),
+    sampled([("int4-g32-asym", None), ("int8", "int8"), ("nvfp4", None)], 3),
+)
+@pytest.mark.parametrize("use", STACK_USES)
+def test_a_piece_of_a_stack_is_read_in_place(use, format, activations):
+    x, i = normal(2, 512), np.int32([3, 1])
+    q = jaxq.quantize(normal(4, 512, 512, seed=1), format, axis=1)
+    fast, plain = (
+        jax.jit(jaxq.with_qarrays(STACK_USES[use], activations=activations, implementation=name))
+        for name in ("native", "xla")
+    )
+    assert_close(fast(x, q, i), plain(x, q, i), 2e-2 if activations else 2e-5)
+    assert temporary_bytes(fast, x, q, i) < 512 * 512 / 2 < temporary_bytes(plain, x, q, i)
+
+
+@pytest.mark.parametrize("mode", ["fill", "clip"])
+def test_an_index_out_of_range_does_what_jax_does(mode):
+    def experts(x, w, i):
+        return jnp.einsum("tk,tkn->tn", x, w.at[i].get(mode=mode)), x @ w[i[0]]
+
+    x, i = normal(3, 64), np.int32([9, -1, -9])
+    q = jaxq.quantize(normal(4, 64, 8, seed=1), "mxfp4", axis=1)
+    assert_close(jax.jit(jaxq.with_qarrays(experts))(x, q, i), experts(x, jaxq.dequantize(q), i))
+
+
+def test_concurrent_calls_give_the_same_bits():
+    x, q = normal(3, 2048), jaxq.quantize(normal(2048, 1024, seed=1), "int4-g32", axis=0)
+    # XLA runs independent products at once, on the same pool that each of them asks for helpers.
+    run = jax.jit(lambda x, q: [(x * 2**i) @ q / 2**i for i in range(8)])
+    expected = [x @ q] * 8
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        for result in pool.map(lambda _: jax.block_until_ready(run(x, q)), range(24), timeout=120):
+            assert_same_bits(result, expected)
+
+
+def test_quick_products_between_collectives_and_callbacks():
+    """Such a run moves the rest of each device's program onto the pool that its helpers are in."""
+    mesh = jax.sharding.Mesh(jax.devices("cpu"), "m")
+    x, q = normal(8, 512), jaxq.quantize(normal(512, 512, seed=1) / 22, "int8", axis=0)
+
+    def program(x, w):
+        def step(_, x):
+            for _ in range(6):
+                x = jnp.tanh(x @ w) + 0.1
+            return jax.pure_callback(np.negative, jax.typeof(x), x) + lax.pmean(x, "m") / 4
+
+        return lax.fori_loop(0, 20, step, x)
+
+    specs = {"in_specs": (jax.P("m"), jax.P()), "out_specs": jax.P("m"), "check_vma": False}
+    run = jax.jit(jax.shard_map(program, mesh=mesh, **specs))
+    assert kernels_of(run, x, q) == {"native"}
+    assert_close(run(x, q), run(x, jaxq.dequantize(q)), 1e-3)
