@@ -2,21 +2,25 @@
 
 from jaxq import compat, dtypes
 from jaxq._calibration.calibrate import calibrate
-from jaxq._calibration.plan import plan
+from jaxq._calibration.statistics import Calibration
 from jaxq._checkpoints.store import load, save
 from jaxq._formats.format import Format
+from jaxq._models.fake_quantize_tree import fake_quantize_tree
+from jaxq._models.fit import fit
+from jaxq._models.plan import plan
+from jaxq._models.quantize_tree import quantize_tree
+from jaxq._models.rearrange import rearrange
+from jaxq._models.with_qarrays import with_qarrays
 from jaxq._numerics.swizzle import swizzle_scales, unswizzle_scales
 from jaxq._ops.matmul import matmul
 from jaxq._ops.quantize import dequantize, fake_quantize, quantize
 from jaxq._qarray.qarray import QArray
 from jaxq._report.build import report
 from jaxq._report.report import Report
-from jaxq._transforms.fake_quantize_tree import fake_quantize_tree
-from jaxq._transforms.quantize_tree import quantize_tree
-from jaxq._transforms.rules import Rule
-from jaxq._transforms.rules_file import load_rules, save_rules
-from jaxq._transforms.statistics import Calibration
-from jaxq._transforms.with_qarrays import with_qarrays
+from jaxq._trees.rules import Rule
+from jaxq._trees.rules_file import load_rules, save_rules
+from jaxq._tuning.autotune import autotune
+from jaxq._tuning.tuning import Tuning
 from jaxq._version import __version__ as __version__
 
 __all__ = [
@@ -25,18 +29,22 @@ __all__ = [
     "QArray",
     "Report",
     "Rule",
+    "Tuning",
+    "autotune",
     "calibrate",
     "compat",
     "dequantize",
     "dtypes",
     "fake_quantize",
     "fake_quantize_tree",
+    "fit",
     "load",
     "load_rules",
     "matmul",
     "plan",
     "quantize",
     "quantize_tree",
+    "rearrange",
     "report",
     "save",
     "save_rules",

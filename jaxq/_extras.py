@@ -7,7 +7,7 @@ from typing import Any
 EXTRAS = {
     "gguf": ("gguf", "gguf>=0.19"),
     "huggingface_hub": ("hub", "huggingface_hub>=1"),
-    "matplotlib": ("plot", "matplotlib>=3.7"),
+    "matplotlib": ("plot", "matplotlib>=3.8.4"),
 }
 
 

@@ -1,100 +1,194 @@
-"""The tap that adds up the activations that meet a weight."""
+"""The handler that adds up the activations that meet each weight."""
 
-import dataclasses
 import math
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq._kernels.dimensions import Dimensions
+from jaxq._calibration.ranges import Ranges, joins_inputs, widen
+from jaxq._calibration.rows import AsRows, Labels, flat_labels
+from jaxq._interpreter.sites import Handler, Phase, Site
+from jaxq._interpreter.weight import Weight
+from jaxq._kernels.operations import Conv, Dot
 from jaxq._numerics.blocks import Shape
-from jaxq._numerics.meshes import is_explicitly_sharded
-from jaxq._transforms.jaxprs import Equation
-from jaxq._transforms.primitives import product_of
-from jaxq._transforms.taps import Tap, Tapped
+from jaxq._numerics.hadamard import rotate_activations
+from jaxq._numerics.meshes import replicated
+from jaxq._ops import rotated
+from jaxq._qarray.qarray import as_floats
 
 
 class Sums(NamedTuple):
-    """Running totals for each matrix of a stack, as arrays or as references to them."""
+    """Running totals for each matrix of a stack, and `Ranges.bounds`. Arrays, or references."""
 
     count: Any
     minimum: Any
     maximum: Any
     products: Any
+    bounds: Any
 
     @classmethod
-    def empty(cls, matrices: int, inputs: int) -> "Sums":
+    def empty(cls, matrices: int, inputs: int, ranges: Ranges, hessians: bool) -> "Sums":
         return cls(
             jnp.zeros(matrices, jnp.int32),
             jnp.full((matrices, inputs), jnp.inf, jnp.float32),
             jnp.full((matrices, inputs), -jnp.inf, jnp.float32),
-            jnp.zeros((matrices, inputs, inputs), jnp.float32),
+            jnp.zeros((matrices, inputs, inputs), jnp.float32) if hessians else None,
+            jnp.array(ranges.bounds),
         )
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Recorder(Tap):
-    """References let it record from inside any loop or branch."""
+class Target(NamedTuple):
+    """What to record for one parameter. Its weight has the labels leaf, part, matrix and input.
 
-    sums: Sums
+    Attributes:
+        axes: The contracted axes that its Hessian is over.
+        ranges: Its parts.
+        uses: The number of the matmul at each position. Any other counts for them all.
+        sums: References, so that they can be written from inside any loop or branch.
+    """
+
     axes: Shape
-    records: bool = True
-
-    def observe(self, x: jax.Array, w: Tapped, eqn: Equation, *, swapped: bool) -> None:
-        x = (jax.reshard(x, jax.P()) if is_explicitly_sharded(x) else x).astype(jnp.float32)
-        if product := product_of(eqn):
-            self._record(x, w, product.dims.swapped if swapped else product.dims)
-        elif eqn.params.get("feature_group_count") == eqn.params.get("batch_group_count") == 1:
-            inputs = tuple(eqn.params["dimension_numbers"].rhs_spec[1:])
-            patches = _patches(x, [w.weight.shape[a] for a in inputs], eqn.params)
-            self._record(patches, w, Dimensions(tuple(range(1, patches.ndim)), inputs))
-
-    def _record(self, x: jax.Array, w: Tapped, dims: Dimensions) -> None:
-        """Skips a product that contracts other axes than the first one did, or only a slice."""
-        length, view = math.prod(x.shape[a] for a in dims.x_contracted), w.view
-        if view.select(dims.w_contracted).sources != self.axes:
-            return
-        if length != self.sums.products.shape[-1] or x.size == 0:
-            return
-        pairs = zip(dims.w_contracted, dims.x_contracted, strict=True)
-        inputs = [x_axis for *_, x_axis in sorted((view.axes[a], a, x_axis) for a, x_axis in pairs)]
-        batch = [x.shape[a] for a in dims.x_batch]
-        rows = x.transpose(*dims.x_batch, *dims.x_free(x.ndim), *inputs)
-        rows = rows.reshape(math.prod(batch), -1, length)
-
-        others = [a for a in range(w.matrix.ndim) if a not in dims.w_batch]
-        matrices = w.matrix.transpose(*dims.w_batch, *others)
-        matrices = jnp.broadcast_to(matrices, (*batch, *matrices.shape[len(batch) :]))
-        matrices = matrices.reshape(len(rows), -1)
-        if self.sums.count.shape == (1,):
-            return self._add(lax.collapse(rows, 0, 2), 0)
-
-        def add_one(i: jax.Array, _: None) -> None:
-            self._add(rows[i // matrices.shape[1]], matrices.ravel()[i])
-
-        lax.fori_loop(0, matrices.size, add_one, None)
-
-    def _add(self, rows: jax.Array, matrix: int | jax.Array) -> None:
-        count, minimum, maximum, products = self.sums
-        count[matrix] += len(rows)
-        minimum[matrix] = jnp.minimum(minimum[matrix], rows.min(0))
-        maximum[matrix] = jnp.maximum(maximum[matrix], rows.max(0))
-        products[matrix] += jnp.matmul(rows.T, rows, precision=lax.Precision.HIGHEST)
+    ranges: Ranges
+    uses: dict[tuple[int, ...], int]
+    sums: Sums
 
 
-def _patches(x: jax.Array, shape: list[int], params: Any) -> jax.Array:
-    """[positions, channels, *window]: what each output of a convolution multiplies."""
-    numbers = params["dimension_numbers"]
-    patches = lax.conv_general_dilated_patches(
-        x,
-        shape[1:],
-        params["window_strides"],
-        params["padding"],
-        params["lhs_dilation"],
-        params["rhs_dilation"],
-        numbers,
-        lax.Precision.HIGHEST,
-    )
-    return jnp.moveaxis(patches, numbers.out_spec[1], -1).reshape(-1, *shape)
+class Recorder(Handler):
+    observes = True
+
+    def __init__(
+        self, targets: dict[int, Target], inner: Handler, mask: jax.Array | None, unmasked: set[int]
+    ) -> None:
+        """`unmasked` collects the leaves whose rows do not have the shape of `mask`."""
+        self._targets, self._inner, self._mask, self._unmasked = targets, inner, mask, unmasked
+
+    def observe(self, site: Site, x: Any, w: Weight) -> None:
+        is_forward = site.phase in (Phase.FORWARD, Phase.JVP)
+        if is_forward and isinstance(site.op, Dot | Conv) and x.size and w.value.size:
+            self._record(site, replicated(jnp.asarray(as_floats(x), jnp.float32)), w)
+
+    def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
+        return self._inner.product(site, x, w)
+
+    def fork(self, leaves: Sequence[int]) -> tuple[Handler, Callable[[], Any]]:
+        targets = {}
+        for leaf in leaves:
+            target = self._targets[leaf]
+            matrices, inputs = target.sums.minimum.shape
+            empty = Sums.empty(matrices, inputs, target.ranges, target.sums.products is not None)
+            targets[leaf] = target._replace(sums=jax.tree.map(jax.new_ref, empty))
+        refs = {leaf: target.sums for leaf, target in targets.items()}
+        return Recorder(targets, self._inner, self._mask, self._unmasked), lambda: jax.tree.map(
+            jax.freeze, refs
+        )
+
+    def join(self, state: dict[int, Sums]) -> None:
+        merges = jnp.add, jnp.minimum, jnp.maximum, jnp.add, _wider
+        for leaf, sums in state.items():
+            for ref, new, merge in zip(self._targets[leaf].sums, sums, merges, strict=True):
+                if ref is not None:
+                    ref[...] = merge(ref[...], new)  # type: ignore[operator]
+
+    def _record(self, site: Site, x: jax.Array, w: Weight) -> None:
+        as_rows, flat = AsRows.at(site, w), flat_labels(site, w)
+        if self._mask is not None and not as_rows.fits(x.shape, self._mask.shape):
+            self._unmasked.update(w.leaves)
+
+        def rows(x: jax.Array) -> tuple[jax.Array, Labels]:
+            x = as_rows(x, self._mask)
+            is_shared = all(len(label) == 1 for label in flat.values())
+            return _from_every_shard(x.reshape(1, -1, x.shape[2]) if is_shared else x, flat)
+
+        axis = rotated.input_axis(site.op, w.value) if isinstance(site.op, Dot) else None
+        turned = None if axis is None else rotate_activations(x, w.value.format.rotation, axis)
+        x, labels = rows(x)
+        rounded = x if turned is None else rows(turned)[0]  # what a static scale will see
+        targets = {leaf: self._targets[leaf] for leaf in w.leaves}
+        bounds = jnp.stack([rounded.min(1), rounded.max(1)], -1)[:, :, None]
+        if not joins_inputs(site, w, {leaf: target.ranges for leaf, target in targets.items()}):
+            bounds = widen(bounds, [1])
+        for leaf, target in targets.items():
+            mine = labels["leaf"] == leaf
+            if isinstance(site.op, Dot):
+                use = target.uses.get(site.position, slice(None))
+                _add_bounds(target.sums.bounds, use, jnp.where(mine, labels["part"], -1), bounds)
+            axes = {a for o in w.origins if o.leaf == leaf for a in o.sources(site.contracted)}
+            if axes and axes <= set(target.axes):
+                _add_rows(target.sums, x, jnp.where(mine, labels["matrix"], -1), labels["input"])
+
+
+def _from_every_shard(x: jax.Array, labels: Labels) -> tuple[jax.Array, Labels]:
+    """Inside `shard_map`, each device records all that every device multiplies."""
+    for name in jax.sharding.get_abstract_mesh().manual_axes:
+        splits_inputs = name in jax.typeof(labels["input"]).manual_axis_type.varying
+        axis = int(splits_inputs)
+
+        def gathered(y: jax.Array, name: str = name) -> jax.Array:
+            if name not in jax.typeof(y).manual_axis_type.varying:
+                y = lax.pcast(y, name, to="varying")
+            return lax.all_gather(y, name, to="invarying")
+
+        def whole(label: jax.Array, axis: int = axis, x: jax.Array = x) -> jax.Array:
+            shape = (
+                (len(x), *label.shape[1:])
+                if axis == 0
+                else (len(label), x.shape[2], *label.shape[2:])
+            )
+            return jnp.broadcast_to(label, shape)
+
+        xs, labels = gathered(x), {key: gathered(whole(y)) for key, y in labels.items()}
+        if not splits_inputs:  # shards of the outputs share their rows, which count once
+            same = (y[1:] == y[:-1] for y in (xs, *labels.values()))
+            repeats = jnp.stack(
+                [y.reshape(len(y), math.prod(y.shape[1:])).all(1) for y in same]
+            ).all(0)
+            xs = xs.at[1:].multiply(~repeats[:, None, None, None])
+        x = jnp.concatenate(xs, 2 * axis)
+        labels = {key: jnp.concatenate(y, axis) for key, y in labels.items()}
+    return x, labels
+
+
+def _add_bounds(ref: Any, use: int | slice, parts: jax.Array, bounds: jax.Array) -> None:
+    bounds = widen(bounds, [a for a in (0, 1) if parts.shape[a] == 1])
+    parts = jnp.broadcast_to(parts, jnp.broadcast_shapes(parts.shape, bounds.shape[:-1]))
+    zeros = jnp.zeros(ref.shape[1], jnp.float32).at[parts]
+    low = zeros.min(bounds[..., 0], mode="drop", wrap_negative_indices=False)
+    high = zeros.max(bounds[..., 1], mode="drop", wrap_negative_indices=False)
+    ref[use] = _wider(ref[use], jnp.stack([low, high], -1))
+
+
+def _wider(a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.stack([jnp.minimum(a[..., 0], b[..., 0]), jnp.maximum(a[..., 1], b[..., 1])], -1)
+
+
+def _add_rows(sums: Sums, x: jax.Array, matrices: jax.Array, inputs: jax.Array) -> None:
+    """Each matrix that is among an entry of the batch gets that entry's rows, once."""
+    count, length = sums.minimum.shape
+
+    def add(b: Any, m: Any) -> None:
+        own = matrices[jnp.minimum(b, len(matrices) - 1)] == m
+        own, places = jnp.broadcast_arrays(own, inputs[jnp.minimum(b, len(inputs) - 1)])
+        column = own.any(0).argmax()
+        # No one Hessian describes outputs that take their inputs in different orders.
+        is_consistent = (~own | (places == places[:, column, None])).all()
+        places = jnp.where(own[:, column] & is_consistent, places[:, column], length)
+        places = jnp.broadcast_to(places, x.shape[2:])
+        columns = jnp.zeros((length, x.shape[1]), x.dtype).at[places].add(x[b].T, mode="drop")
+        is_data = (columns != 0).any(0)  # routing and padding leave rows of zeros
+        columns = jnp.where(jnp.isnan(columns), jnp.inf, columns)  # a maximum may drop NaN
+        seen = jnp.zeros(length, bool).at[places].set(True, mode="drop")[:, None] & is_data
+        sums.count[m] += is_data.sum(dtype=jnp.int32)
+        sums.minimum[m] = jnp.minimum(sums.minimum[m], jnp.where(seen, columns, jnp.inf).min(1))
+        sums.maximum[m] = jnp.maximum(sums.maximum[m], jnp.where(seen, columns, -jnp.inf).max(1))
+        if sums.products is not None:
+            sums.products[m] += jnp.matmul(columns, columns.T, precision=lax.Precision.HIGHEST)
+
+    if len(x) == matrices.size == 1:
+        return add(0, jnp.maximum(matrices[0, 0, 0], 0))
+    pairs = jnp.zeros((len(x), count), bool).at[jnp.arange(len(x))[:, None, None], matrices]
+    present = pairs.set(True, mode="drop", wrap_negative_indices=False)
+    entries, numbers = jnp.nonzero(present, size=min(present.size, len(x) * matrices[0].size))
+    lax.fori_loop(0, present.sum(), lambda i, _: add(entries[i], numbers[i]), None)

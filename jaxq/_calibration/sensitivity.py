@@ -6,17 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import PyTreeDef
 
-from jaxq._transforms.paths import Leaf
-from jaxq._transforms.statistics import Calibration, warn_of_no_data
-from jaxq._transforms.with_qarrays import with_qarrays
+from jaxq._calibration.statistics import Calibration, warn_of_no_data
+from jaxq._interpreter.call import open_call, run_call
+from jaxq._interpreter.sites import Multiply
+from jaxq._trees.paths import Leaf, Structure
 
 
 def fisher_diagonal(
     calibration: Calibration,
     leaves: Sequence[Leaf],
-    structure: PyTreeDef,
+    structure: Structure,
     wanted: Sequence[int],
 ) -> dict[int, jax.Array]:
     """For each entry of the wanted leaves, the mean square of its effect on the output.
@@ -31,7 +31,9 @@ def fisher_diagonal(
         def probed(weights: Any) -> jax.Array:
             values = others | weights
             tree = structure.unflatten(values.get(i, leaf.value) for i, leaf in enumerate(leaves))
-            return _probe(with_qarrays(calibration._fn)(tree, batch), key)
+            return _probe(
+                run_call(open_call(calibration._fn, (tree, batch), {}), lambda _: Multiply()), key
+            )
 
         gradients = jax.grad(probed)(weights)
         return jax.tree.map(lambda t, g: t + g.astype(jnp.float32) ** 2, total, gradients)

@@ -2,18 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxq._qarray.qarray import QArray
+from jaxq._interpreter.survey import survey_tree
+from jaxq._qarray.qarray import QArray, layout_of
 from jaxq._report.powers import decibels, measure_powers
 from jaxq._report.report import Report
 from jaxq._report.row import Row
-from jaxq._report.usage import trace_usage
-from jaxq._transforms.conventions import uses_by_convention
-from jaxq._transforms.paths import Leaf, flatten
+from jaxq._trees.conventions import classify
+from jaxq._trees.paths import Leaf, flatten
 
 
 def report(
@@ -47,10 +47,10 @@ def report(
 
 
 def _compare(qtree: Any, reference: Any) -> Report:
-    originals = {leaf.keys: leaf.value for leaf in flatten(reference)[0] if leaf.is_array}
+    originals = {leaf.keys: leaf.value for leaf in _stored(flatten(reference)[0]).values()}
     powers = {
         leaf.keys: measure_powers(leaf.value, _original(leaf, originals.get(leaf.keys)))
-        for leaf in flatten(qtree)[0]
+        for leaf in _stored(flatten(qtree)[0]).values()
         if isinstance(leaf.value, QArray)
     }
     return summarize(qtree, powers, sum(map(_nbytes, originals.values())), {})
@@ -63,31 +63,38 @@ def summarize(
     notes: Mapping[tuple[str, ...], str],
 ) -> Report:
     """A report that reads no weights. `powers` and `notes` are by a leaf's keys."""
-    leaves = [leaf for leaf in flatten(qtree)[0] if leaf.is_array]
+    leaves = list(_stored(flatten(qtree)[0]).values())
     rows = []
-    for leaf, use in zip(leaves, uses_by_convention(leaves), strict=True):
+    for leaf, kind in zip(leaves, classify(leaves), strict=True):
         x = leaf.value
         if not isinstance(x, QArray):
-            note = notes.get(leaf.keys, f"left alone: {use.role.value}")
+            note = notes.get(leaf.keys, f"left alone: {kind.role.value}")
             rows.append(Row(leaf.path, x.shape, str(x.dtype), _nbytes(x), False, None, note))
             continue
         sqnr_db = decibels(powers[leaf.keys]) if leaf.keys in powers else None
-        note = f"axis guessed: block {x.block_shape}" if x._layout.axis_guessed else ""
+        note = f"axis guessed: block {x.block_shape}" if layout_of(x).axis_guessed else ""
         rows.append(Row(leaf.path, x.shape, str(x.format), x.nbytes, True, sqnr_db, note))
     total = decibels(np.sum(list(powers.values()), axis=0)) if powers else None
     return Report(tuple(rows), total, reference_nbytes)
 
 
 def _with_usage(result: Report, qtree: Any, trace: Callable[[Any], Any]) -> Report:
+    leaves, structure = flatten(qtree)
+    findings = survey_tree(trace, leaves, structure)
     rows = [
         dataclasses.replace(
             row,
-            consumed_by=tuple(sorted(seen.consumed_by)),
-            fallbacks=tuple(sorted(seen.fallbacks)),
+            consumed_by=tuple(sorted(findings[i].consumed_by)),
+            fallbacks=tuple(sorted(findings[i].fallbacks)),
         )
-        for row, seen in zip(result.rows, trace_usage(qtree, trace), strict=True)
+        for row, i in zip(result.rows, _stored(leaves), strict=True)
     ]
     return dataclasses.replace(result, rows=tuple(rows), traced=True)
+
+
+def _stored(leaves: Sequence[Leaf]) -> dict[int, Leaf]:
+    """The arrays by index. An NNX variable at several paths counts once."""
+    return {i: leaf for i, leaf in enumerate(leaves) if leaf.is_array and leaf.shares is None}
 
 
 def _nbytes(x: Any) -> int:

@@ -11,12 +11,12 @@ def fold(rows: Sequence[Row], most: int | None) -> tuple[list[Group], list[Row]]
     """At most `most` groups of like tensors, in order, and the tensors that found no place."""
     if most is None or len(rows) <= most:
         return [[row] for row in rows], []
-    alike: dict[object, Group] = {}
+    similar: dict[object, Group] = {}
     for row in rows:
         text = tuple(split_at_numbers(row.path)[::2])
         key = text, row.shape, row.format, row.note, row.consumed_by, row.fallbacks
-        alike.setdefault(key, []).append(row)
-    groups = list(alike.values())
+        similar.setdefault(key, []).append(row)
+    groups = list(similar.values())
     places = range(len(groups))
     largest = sorted(places, key=lambda i: -sum(row.nbytes for row in groups[i]))
     measured = [i for i in places if groups[i][0].sqnr_db is not None]

@@ -1,6 +1,5 @@
 """The power of a weight and of its error."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -11,19 +10,32 @@ import numpy as np
 from jaxq._formats.format import element_of
 from jaxq._ops.quantize import dequantize
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray, relayout
+from jaxq._qarray.qarray import (
+    QArray,
+    layout_of,
+    leaves_of,
+    relayout,
+    rotated_axis_of,
+    with_leaves,
+)
 
 _SAMPLED_SHARE, _FEWEST_SAMPLED, _ENOUGH_RUNS = 1 / 64, 1 << 15, 512
 
 
 def estimate_powers(q: QArray, original: Any) -> np.ndarray:
     """From a random sample of rows, as measuring them all takes longer than quantizing them."""
-    runs = [length // structure.alignment(q, axis) for axis, length in enumerate(q.shape)]
+    steps = [
+        math.lcm(
+            structure.alignment(q, axis), q.format.rotation if axis == rotated_axis_of(q) else 1
+        )
+        for axis in range(q.ndim)
+    ]
+    runs = [length // step for length, step in zip(q.shape, steps, strict=True)]
     axis = max(range(q.ndim), key=lambda a: min(runs[a], _ENOUGH_RUNS), default=0)
     share = max(_SAMPLED_SHARE, _FEWEST_SAMPLED / max(q.size, 1))
-    if share >= 1 or runs[axis] < 2 or q._order is not None:
+    if share >= 1 or runs[axis] < 2 or leaves_of(q).order is not None:
         return measure_powers(q, original)
-    step, count = structure.alignment(q, axis), math.ceil(runs[axis] * share)
+    step, count = steps[axis], math.ceil(runs[axis] * share)
     chosen = np.sort(np.random.default_rng(0).choice(runs[axis], count, replace=False))
 
     def sample(x: Any, per_run: int) -> np.ndarray:  # in NumPy, so as to compile nothing more
@@ -31,12 +43,10 @@ def estimate_powers(q: QArray, original: Any) -> np.ndarray:
         return np.asarray(x) if x.shape[axis] == 1 else np.asarray(x).take(indices, axis)
 
     is_packed = axis == structure.packed_axis(q)
-    grids = jax.tree.map(
-        lambda x: sample(x, step // q.block_shape[axis]), dataclasses.replace(q, _data=None)
-    )
-    data = sample(q._data, step * element_of(q.format).bits // 8 if is_packed else step)
-    part = dataclasses.replace(grids, _data=data)
-    part = relayout(part, spare_bits=0) if is_packed else part
+    stored, per_run = leaves_of(q), step // q.block_shape[axis]
+    data = sample(stored.data, step * element_of(q.format).bits // 8 if is_packed else step)
+    part = with_leaves(q, data=data, **{k: sample(x, per_run) for k, x in stored.side.items()})
+    part = relayout(part, spare_bits=0 if is_packed else layout_of(q).spare_bits)
     return measure_powers(part, sample(original, step)) * q.size / part.size
 
 

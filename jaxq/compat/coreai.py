@@ -19,8 +19,8 @@ from jaxq._numerics.blocks import Shape, per_block
 from jaxq._ops.quantize import float_array
 from jaxq._qarray.layout import Layout
 from jaxq._qarray.qarray import QArray, assemble
-from jaxq._transforms.conventions import Role, Use, module_of, uses_by_convention
-from jaxq._transforms.paths import Leaf, flatten
+from jaxq._trees.conventions import LeafKind, Role, classify, module_of
+from jaxq._trees.paths import Leaf, flatten
 from jaxq.dtypes import _float32 as f32
 
 __all__ = ["CompressionGranularity", "DType", "QScheme", "quantize_weight", "quantize_weights"]
@@ -130,14 +130,14 @@ def quantize_weights(
     config = _Config.of(dtype, qscheme, granularity, block_size, scale_dtype)
     leaves, structure = flatten(params)
     values = [leaf.value for leaf in leaves]
-    for i, (leaf, use) in enumerate(zip(leaves, uses_by_convention(leaves), strict=True)):
+    for i, (leaf, kind) in enumerate(zip(leaves, classify(leaves), strict=True)):
         if (
-            use.role not in (Role.WEIGHT, Role.EMBEDDING)
+            kind.role not in (Role.WEIGHT, Role.EMBEDDING)
             or leaf.value.size <= weight_num_threshold
             or "transpose" in module_of(leaf)
         ):
             continue
-        axes = _layer_axes(leaf, use)
+        axes = _layer_axes(leaf, kind)
         if problem := config.misfit(leaf.value.shape, axes):
             warnings.warn(f"{leaf.path!r} is left unquantized: {problem}", stacklevel=2)
         else:
@@ -155,9 +155,9 @@ class _Axes:
     other_outputs: Shape = ()
 
 
-def _layer_axes(leaf: Leaf, use: Use) -> _Axes:
+def _layer_axes(leaf: Leaf, kind: LeafKind) -> _Axes:
     rank = leaf.value.ndim
-    contracted = blocks.normalize_axes(use.axes, leaf.value.shape)
+    contracted = blocks.normalize_axes(kind.axes, leaf.value.shape)
     *other_outputs, outputs = (a for a in range(rank) if a not in contracted)
     inputs = contracted[0] if outputs < contracted[0] else contracted[-1]
     heads = contracted[:-1] if module_of(leaf) == "out" else ()  # attention's [heads, dim, out]

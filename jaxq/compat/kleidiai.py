@@ -15,7 +15,7 @@ from jaxq._numerics import blocks, elements, exact, packing, scales
 from jaxq._numerics.blocks import Shape, per_block
 from jaxq._ops.quantize import dequantize, float_array
 from jaxq._qarray.layout import Layout
-from jaxq._qarray.qarray import QArray, assemble, codes_of
+from jaxq._qarray.qarray import QArray, assemble, codes_of, leaves_of
 from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._rounding import Rounding
 
@@ -79,6 +79,15 @@ class _LinearQuantizer:
 
     def pack(self, q: QArray) -> jax.Array:
         """KleidiAI's data bytes, as uint8: low bits first, with each row padded to whole bytes."""
+        stored, wanted = leaves_of(q), self._format
+        kind = q.format.element, q.format.asymmetric, q.format.rotation
+        if kind != (wanted.element, wanted.asymmetric, 0) or any(
+            leaf is not None for leaf in (stored.offset, stored.tensor_scale, stored.order)
+        ):
+            raise ValueError(
+                f"this quantizer packs {wanted}, and cannot pack {q!r}; pass the result of its "
+                "own quantize or dynamic_quantize"
+            )
         codes, bits = codes_of(q), element_of(q.format).bits
         return packing.pack(codes, bits, -1) if bits < 8 else codes.astype(jnp.uint8)
 

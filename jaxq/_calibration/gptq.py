@@ -1,0 +1,165 @@
+"""GPTQ (Frantar et al., 2022): each input's rounding error is made up for by later inputs.
+
+Scales are fixed first. Rows are then sorted by the Hessian's diagonal (act-order), and still leave
+a QArray whose blocks are contiguous.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxq._formats.format import Format, without_rotation
+from jaxq._numerics import blocks, exact, hadamard
+from jaxq._numerics.blocks import Shape
+from jaxq._numerics.coding import Coder
+from jaxq._numerics.scales import Scales, Scaling
+from jaxq._numerics.search import fit_scales
+from jaxq._qarray.layout import Layout
+from jaxq._qarray.qarray import QArray, assemble, with_dtype, with_rotation
+from jaxq._qarray.sharding import named_sharding, sharded_as
+from jaxq.dtypes import _float32 as f32
+
+_DAMPING = 0.01  # of the Hessian's mean diagonal entry, added to each
+_ROWS = 64  # the inputs that are rounded between two matrix products
+_HIGHEST = lax.Precision.HIGHEST
+
+
+class _Recipe(NamedTuple):
+    stack: Shape
+    inputs: Shape
+    format: Format
+    axes: Shape
+    scaling: Scaling
+
+
+def gptq(
+    w: jax.Array,
+    hessians: jax.Array,
+    stack: Shape,
+    inputs: Shape,
+    format: Format,
+    axes: Shape,
+    scaling: Scaling,
+) -> QArray:
+    """Quantizes `w` in blocks along `axes`, for the least error in its products.
+
+    `hessians` is [*stack, K, K], where K counts the entries on the `inputs` axes of `w`.
+    """
+    return _compiled(w, hessians, _Recipe(stack, inputs, format, axes, scaling), named_sharding(w))
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _compiled(w: jax.Array, hessians: jax.Array, recipe: _Recipe, sharding: Any) -> QArray:
+    return sharded_as(sharding, functools.partial(_gptq, recipe=recipe), w, hessians)
+
+
+def _gptq(w: jax.Array, hessians: jax.Array, recipe: _Recipe) -> QArray:
+    stack, inputs, format, axes, scaling = recipe
+    if format.rotation:
+        return _rotated_gptq(w, hessians, recipe)
+    coder, dtype, x = Coder(format, scaling), w.dtype, f32.widen(lax.stop_gradient(w))
+    block = blocks.block_shape(x.shape, axes, format.block)
+    order = (*stack, *inputs, *(a for a in range(x.ndim) if a not in stack + inputs))
+    ordered, back = [x.shape[a] for a in order], [order.index(a) for a in range(x.ndim)]
+    length = math.prod(x.shape[a] for a in inputs)
+    hessians = hessians.reshape(-1, length, length)
+
+    def as_matrices(grid: jax.Array, block: Shape) -> jax.Array:
+        entries = blocks.spread(grid, block, x.shape)
+        return entries.transpose(order).reshape(len(hessians), length, -1)
+
+    diagonal = jnp.diagonal(hessians, axis1=1, axis2=2)
+    mean = jnp.maximum(diagonal.mean(1, keepdims=True), f32.SMALLEST_NORMAL)
+    leading = len(stack + inputs)
+    importance = (diagonal / mean + _DAMPING).reshape(ordered[:leading] + [1] * (x.ndim - leading))
+    scales = fit_scales(x, format, block, scaling, dtype, importance.transpose(back))
+    each = jax.tree.map(lambda grid: as_matrices(grid, block), scales._replace(tensor_scale=None))
+    tensor_scale = None if scales.tensor_scale is None else scales.tensor_scale.reshape(1)
+
+    def solve(operands: tuple[jax.Array, jax.Array, Scales]) -> jax.Array:
+        return _solve(*operands, tensor_scale, coder, dtype)
+
+    matrices = x.transpose(order).reshape(len(hessians), length, -1)
+    codes = lax.map(solve, (matrices, hessians / mean[..., None], each))
+    codes = blocks.to_blocks(codes.reshape(ordered).transpose(back), block)
+    return assemble(
+        codes, x.shape, scales, Layout(format, dtype, block, centered=coder.centered), axes
+    )
+
+
+def _rotated_gptq(w: jax.Array, hessians: jax.Array, recipe: _Recipe) -> QArray:
+    size, inputs = recipe.format.rotation, recipe.inputs
+    axis = hadamard.rotated_axis(w.shape, recipe.axes, size) + w.ndim
+    if axis in inputs:
+        lengths = [w.shape[a] for a in inputs]
+        hessians, place = hessians.reshape(-1, *lengths, *lengths), 1 + inputs.index(axis)
+        for side in (place, place + len(inputs)):
+            hessians = hadamard.rotate_activations(hessians, size, side)
+    plain = recipe._replace(format=without_rotation(recipe.format))
+    stored = _gptq(hadamard.rotate(w, size, axis), hessians, plain)
+    return with_rotation(with_dtype(stored, w.dtype), size, axis)
+
+
+def _solve(
+    w: jax.Array,
+    hessian: jax.Array,
+    scales: Scales,
+    tensor_scale: jax.Array | None,
+    coder: Coder,
+    dtype: jnp.dtype,
+) -> jax.Array:
+    """The codes for a matrix [K, N], given a scale for each of its entries."""
+    order, length = jnp.argsort(-jnp.diagonal(hessian)), len(w)
+    spare = -length % _ROWS
+
+    def in_groups(rows: jax.Array) -> jax.Array:
+        return jnp.pad(rows, ((0, spare), (0, 0))).reshape(-1, _ROWS, rows.shape[1])
+
+    feedback = jnp.pad(_feedback(hessian[order][:, order]), ((0, 0), (0, spare)))
+    rows, row_scales = jax.tree.map(lambda matrix: in_groups(matrix[order]), (w, scales))
+
+    def round_group(errors: jax.Array, group: tuple) -> tuple[jax.Array, jax.Array]:
+        first, rows, row_scales, feedback = group
+
+        def round_row(recent: jax.Array, row: tuple) -> tuple[jax.Array, jax.Array]:
+            i, wanted, owed, scales, feedback = row
+            scales = scales._replace(tensor_scale=tensor_scale)
+            codes = coder.encode(
+                wanted + owed + jnp.dot(feedback, recent, precision=_HIGHEST), scales
+            )
+            error = wanted - exact.rounded(dtype, coder.decode(codes, scales))
+            # A block with NaN or Inf decodes to NaN, and must not spoil the blocks after it.
+            return recent.at[i].set(jnp.where(jnp.isfinite(error), error, 0)), codes
+
+        owed = jnp.dot(feedback, errors, precision=_HIGHEST)
+        within = lax.dynamic_slice_in_dim(feedback, first, _ROWS, axis=1)
+        operands = jnp.arange(_ROWS), rows, owed, row_scales, within
+        recent, codes = lax.scan(round_row, jnp.zeros_like(rows), operands)
+        return lax.dynamic_update_slice_in_dim(errors, recent, first, axis=0), codes
+
+    groups = jnp.arange(len(rows)) * _ROWS, rows, row_scales, in_groups(feedback)
+    _, codes = lax.scan(round_group, jnp.zeros((length + spare, w.shape[1]), w.dtype), groups)
+    return lax.collapse(codes, 0, 2)[jnp.argsort(order)]
+
+
+def _feedback(hessian: jax.Array) -> jax.Array:
+    """How much of each earlier input's error goes to each input: a strictly lower triangle.
+
+    Factoring the reversed Hessian gives this with no inverse. Damping makes up for dead inputs and
+    too few rows, and grows if rounding still leaves the matrix indefinite.
+    """
+    identity = jnp.eye(len(hessian), dtype=hessian.dtype)
+
+    def failed(state: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return jnp.isnan(state[1]).any() & (state[0] < 1e6)
+
+    def factor(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        return 10 * state[0], jnp.linalg.cholesky(hessian[::-1, ::-1] + state[0] * identity)
+
+    _, lower = lax.while_loop(failed, factor, (jnp.float32(_DAMPING), identity * jnp.nan))
+    upper = lower[::-1, ::-1]
+    return jnp.tril((upper / jnp.diagonal(upper)[None]).T, -1)

@@ -1,0 +1,196 @@
+"""Takes the float and the quantized model through a jaxpr together, stopping at each product.
+
+`replay` traces a whole model at once. This unrolls the scans over layers instead, so that each
+weight can be quantized before the next one's inputs are computed.
+"""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend import core
+
+from jaxq._calibration.streams import Constant, Pair, Stream, Streams
+from jaxq._interpreter import jaxprs, primitives
+from jaxq._interpreter.equations import Scope, evaluate, sites_of
+from jaxq._interpreter.jaxprs import AnyJaxpr, Equation
+from jaxq._interpreter.replay import INLINABLE
+from jaxq._interpreter.sites import FloatOp, Multiply, Site
+from jaxq._interpreter.weight import Weight, is_weight
+from jaxq._kernels.operations import Dot
+
+
+class Visitor(typing.Protocol):
+    def product(self, site: Site, x: Stream, w: Weight) -> tuple[Stream, Pair]:
+        """What to multiply. `x` is computed, and the pair need not be complete until `settle`."""
+
+    def residual(self, weights: Pair, stream: Stream) -> None:
+        """The result of the product with these weights is added to a computed stream."""
+
+    def settle(self) -> None:
+        """Called before any product is computed."""
+
+    def escaped(self, w: Weight) -> None:
+        """It may be in a product that cannot be stopped at."""
+
+
+class Lockstep:
+    def __init__(self, visitor: Visitor, batches: int) -> None:
+        self._visitor, self._streams = visitor, Streams(batches)
+        self._moves: dict[int, Any] = {}
+
+    def run(self, jaxpr: AnyJaxpr, args: list[Any]) -> None:
+        """Each argument is a `Weight`, a `Stream`, a `Pair` or an array. It empties the list."""
+        self._walk(jaxpr, args, returns=False)
+        self._visitor.settle()
+
+    def _walk(self, closed: AnyJaxpr, args: list[Any], returns: bool = True) -> list[Any]:
+        jaxpr, consts = jaxprs.open_jaxpr(closed)
+        outvars = jaxpr.outvars if returns else []
+        last_uses = {id(x): i for i, eqn in enumerate(jaxpr.eqns) for x in eqn.invars}
+        last_uses |= {id(x): -1 for x in outvars}
+        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+        args.clear()
+
+        def read(atom: Any) -> Any:
+            return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+        def step(index: int, eqn: Equation) -> None:
+            operands, wanted = (
+                list(map(read, eqn.invars)),
+                [id(y) in last_uses for y in eqn.outvars],
+            )
+            for atom in eqn.invars:
+                if last_uses[id(atom)] == index and not isinstance(atom, core.Literal):
+                    values.pop(atom, None)
+            results = zip(eqn.outvars, self._equation(eqn, operands, wanted), wanted, strict=True)
+            values.update({var: y for var, y, is_wanted in results if is_wanted})
+
+        for index, eqn in enumerate(jaxpr.eqns):
+            step(index, eqn)
+        return list(map(read, outvars))
+
+    def _equation(self, eqn: Equation, operands: list[Any], wanted: list[bool]) -> Sequence[Any]:
+        if not any(map(is_weight, operands)):
+            return self._plain(eqn, operands)
+        if eqn.primitive.name in INLINABLE:
+            return self._walk(jaxprs.body_of(eqn), operands)
+        is_scan = eqn.primitive.name == "scan" and eqn.params["length"]
+        if is_scan and any(map(is_weight, operands[sum(jaxprs.scan_counts(eqn)) :])):
+            return self._unrolled(eqn, operands, wanted)
+        sites = sites_of(eqn, operands)
+        for side, site in sites.items():
+            if isinstance(operands[1 - side], Stream) and not isinstance(site.op, FloatOp):
+                return self._product(site, side, operands)
+        is_shared = not any(isinstance(x, Stream | Pair) for x in operands)
+        if is_shared and primitives.rearrangement_of(eqn):
+            return self._rearranged(eqn, operands)
+        if sites or any(True for _ in core.jaxprs_in_params(eqn.params)):
+            for w in filter(is_weight, operands):
+                self._visitor.escaped(w)
+        return self._plain(eqn, [x.floats() if is_weight(x) else x for x in operands])
+
+    def _product(self, site: Site, side: int, operands: list[Any]) -> Sequence[Any]:
+        if operands[1 - side].arrays is None:
+            self._visitor.settle()
+            self._streams.compute()
+        x, weights = self._visitor.product(site, operands[1 - side], operands[side])
+        (y,) = self._plain(site.eqn, [x, weights] if side else [weights, x])
+        y.source = weights if side and isinstance(site.op, Dot) else None
+        return [y]
+
+    def _rearranged(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        """Compiled, so that the labels are never as large as the weight."""
+        move = functools.partial(evaluate, eqn, Scope(Multiply()))
+        with jaxprs.context_of(eqn):
+            result = self._moves.setdefault(id(eqn), jax.jit(move))(operands)
+        return result if eqn.primitive.multiple_results else [result]
+
+    def _plain(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        def run(*operands: Any) -> Sequence[Any]:
+            with jaxprs.context_of(eqn):
+                result = jaxprs.bind(eqn, operands)
+            return result if eqn.primitive.multiple_results else [result]
+
+        if any(isinstance(x, Stream) for x in operands):
+            operands = list(map(_compiled_in, eqn.invars, operands))
+        key = eqn.primitive, *eqn.params.items()
+        results = self._applied(key, run, operands, len(eqn.outvars))
+        self._follow_result(eqn, operands, results)
+        return results
+
+    def _applied(self, key: Any, run: Any, operands: Sequence[Any], count: int) -> Sequence[Any]:
+        if any(isinstance(x, Stream) for x in operands):
+            return self._streams.add(key, run, operands, count)
+        exact = run(*(x.exact if isinstance(x, Pair) else x for x in operands))
+        if not any(isinstance(x, Pair) for x in operands):
+            return exact
+        quantized = run(*(x.quantized if isinstance(x, Pair) else x for x in operands))
+        return list(map(Pair, exact, quantized))
+
+    def _follow_result(self, eqn: Equation, operands: list[Any], results: Sequence[Any]) -> None:
+        """From a product, through its bias, to the residual stream."""
+        name, streams = eqn.primitive.name, [x for x in operands if isinstance(x, Stream)]
+        keeps_order = name in ("add", "convert_element_type", "reshape", "sharding_constraint")
+        if not streams or not keeps_order or eqn.params.get("dimensions"):
+            return
+        sizes = {
+            jaxprs.operand_of(eqn, i).size for i, x in enumerate(operands) if isinstance(x, Stream)
+        }
+        if sizes != {jaxprs.result_of(eqn).size}:
+            return
+        if len(streams) == 1:
+            results[0].source = streams[0].source
+        for y, other in (streams, streams[::-1]) if len(streams) == 2 else ():
+            if y.source and y.arrays is None and other.arrays:
+                self._visitor.residual(y.source, other)
+
+    def _unrolled(self, eqn: Equation, operands: list[Any], wanted: list[bool]) -> list[Any]:
+        const_count, count = jaxprs.scan_counts(eqn)
+        consts, carry = operands[:const_count], operands[const_count : const_count + count]
+        xs, length = operands[const_count + count :], eqn.params["length"]
+        operands.clear()
+        body = jaxprs.open_jaxpr(jaxprs.body_of(eqn))[0]
+        inputs = {id(var): x for var, x in zip(body.invars[const_count + count :], xs, strict=True)}
+        # NNX returns a layer's parameters, which must not be copied.
+        results = {i: inputs.get(id(body.outvars[i])) for i in range(count, len(wanted))}
+        ys: dict[int, list[Any]] = {i: [] for i, x in results.items() if x is None and wanted[i]}
+        order = -1 if eqn.params["reverse"] else 1
+        for index in range(length)[::order]:
+            carry = [*consts, *carry, *(self._layer(x, index) for x in xs)]
+            carry = self._walk(jaxprs.body_of(eqn), carry)
+            for i, layers in ys.items():
+                layers.append(carry[i].floats() if is_weight(carry[i]) else carry[i])
+            del carry[count:]
+        for i, layers in ys.items():
+            (results[i],) = self._applied("stack", lambda *y: [jnp.stack(y)], layers[::order], 1)
+        return [*carry, *results.values()]
+
+    def _layer(self, x: Any, index: int) -> Any:
+        if not is_weight(x):
+            return self._applied("layer", _indexed, [x, np.int32(index)], 1)[0]
+        axes = [[a] for a in range(1, x.value.ndim)]
+        return dataclasses.replace(
+            x,
+            value=_indexed(x.value, index)[0],
+            labels={name: y[min(index, len(y) - 1)] for name, y in x.labels.items()},
+            origins=tuple(origin.moved(axes) for origin in x.origins),
+        )
+
+
+def _compiled_in(atom: Any, x: Any) -> Any:
+    is_scalar = isinstance(atom, core.Literal) and not np.ndim(x)
+    return Constant(np.asarray(x).item(), atom.aval.dtype) if is_scalar else x
+
+
+def _indexed(x: Any, index: Any) -> list[Any]:
+    """A stack on the host stays there."""
+    if isinstance(x, np.ndarray):
+        return [x[index]]
+    return [lax.dynamic_index_in_dim(x, index, keepdims=False)]

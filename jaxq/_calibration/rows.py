@@ -1,0 +1,98 @@
+"""Any product as rows [B, rows, K] times matrices [B, K, N]."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxq._interpreter.sites import Site
+from jaxq._interpreter.weight import Weight
+from jaxq._kernels.operations import Conv, Dimensions
+from jaxq._numerics.blocks import Shape
+from jaxq._numerics.meshes import replicated
+
+Labels = dict[str, jax.Array]
+
+
+class AsRows(NamedTuple):
+    """Equal for products that make the same rows of one input.
+
+    Attributes:
+        batch: The axes of a dot's input along which each matrix has rows of its own.
+        contracted: Those that it sums over.
+        conv: A convolution, whose rows are its patches.
+        patch: Its kernel's shape on the contracted axes.
+    """
+
+    batch: Shape = ()
+    contracted: Shape = ()
+    conv: Conv | None = None
+    patch: Shape = ()
+
+    @classmethod
+    def at(cls, site: Site, w: Weight) -> "AsRows":
+        if isinstance(site.op, Conv):
+            return cls(conv=site.op, patch=tuple(w.value.shape[a] for a in site.contracted))
+        return cls(site.op.dims.x_batch, site.op.dims.x_contracted)
+
+    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
+        """Rows that the mask leaves out are zeros, if it fits."""
+        if self.conv is not None:
+            rows = _patches(x, self.patch, dict(self.conv.params))
+        else:
+            rows = x.transpose(*self.batch, *self._free(x.ndim), *self.contracted)
+        entries = math.prod(x.shape[a] for a in self.batch)
+        rows = rows.reshape(
+            entries, -1, math.prod(self.patch or [x.shape[a] for a in self.contracted])
+        )
+        if mask is None or not self.fits(x.shape, mask.shape):
+            return rows
+        return jnp.where(replicated(mask).reshape(1, -1, 1), rows, 0)
+
+    def fits(self, x: Shape, mask: Shape) -> bool:
+        """Whether the rows of a dot have the mask's shape, or are its entries on one axis."""
+        rows, entries = (
+            [n for n in s if n != 1] for s in ([x[a] for a in self._free(len(x))], mask)
+        )
+        return self.conv is None and rows in (entries, [math.prod(entries)])
+
+    def _free(self, ndim: int) -> list[int]:
+        return [a for a in range(ndim) if a not in self.batch + self.contracted]
+
+
+def matrix_axes(site: Site, ndim: int) -> tuple[Shape, Shape, Shape]:
+    """The weight's axes that make B, K and N."""
+    dims = Dimensions((), site.contracted, (), site.batch)
+    return site.batch, site.contracted, dims.w_free(ndim)
+
+
+def flat_labels(site: Site, w: Weight) -> Labels:
+    """Integers that broadcast to [B, K, N]. NaN becomes -1."""
+    groups = matrix_axes(site, w.value.ndim)
+
+    def flat(label: jax.Array) -> jax.Array:
+        kept = [a for axes in groups if any(label.shape[a] != 1 for a in axes) for a in axes]
+        shape = [n if a in kept else 1 for a, n in enumerate(w.value.shape)]
+        label = jnp.broadcast_to(replicated(label), shape).transpose(sum(groups, ()))
+        label = label.reshape([math.prod(shape[a] for a in axes) for axes in groups])
+        return jnp.nan_to_num(label, nan=-1).astype(jnp.int32)
+
+    return {name: flat(jnp.asarray(label)) for name, label in w.labels.items()}
+
+
+def _patches(x: jax.Array, shape: Shape, params: Any) -> jax.Array:
+    """[*positions, channels and window]: what each output of a convolution multiplies (im2col)."""
+    numbers = params["dimension_numbers"]
+    patches = lax.conv_general_dilated_patches(
+        x,
+        shape[1:],
+        params["window_strides"],
+        params["padding"],
+        params["lhs_dilation"],
+        params["rhs_dilation"],
+        numbers,
+        lax.Precision.HIGHEST,
+    )
+    return jnp.moveaxis(patches, numbers.out_spec[1], -1)

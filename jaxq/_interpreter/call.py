@@ -1,0 +1,175 @@
+"""Calls a function that was written for floats, with QArrays anywhere in its arguments."""
+
+import dataclasses
+import functools
+import itertools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxq._interpreter.replay import replay
+from jaxq._interpreter.sites import Handler
+from jaxq._interpreter.survey import Findings, survey
+from jaxq._interpreter.weight import Weight, is_weight
+from jaxq._qarray.qarray import as_floats, float_type, is_qarray
+from jaxq._trees.paths import Leaf, flatten, is_nnx_node
+
+# prepare(survey) gives the handler. It may call survey() to see how each QArray will be used.
+Prepare = Callable[[Callable[[], dict[int, Findings]]], Handler]
+
+_TAG = "jaxq.with_qarrays"
+
+
+def open_call(fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The call as a pytree that shows the weights held by a partial or a method's object."""
+    if isinstance(fn, functools.partial):
+        return open_call(fn.func, fn.args + args, fn.keywords | kwargs)
+    if isinstance(fn, types.MethodType):
+        return open_call(fn.__func__, (fn.__self__, *args), kwargs)
+    return fn, args, kwargs
+
+
+def qarrays_of(call: Any) -> list[Leaf]:
+    """In the order that numbers them, each with its path within the argument that holds it."""
+    fn, args, kwargs = call
+    found: list[Leaf] = []
+    firsts: dict[int, int] = {}
+    for tree in (fn, *args, *(kwargs[name] for name in sorted(kwargs))):
+        for leaf in flatten(tree)[0]:
+            if is_qarray(leaf.value):
+                first = (
+                    firsts.setdefault(id(leaf.box), len(found)) if is_nnx_node(leaf.box) else None
+                )
+                found.append(
+                    dataclasses.replace(leaf, shares=None if first == len(found) else first)
+                )
+    return found
+
+
+def run_call(call: Any, prepare: Prepare, converts: bool = False) -> Any:
+    """NNX objects are split for the call, and afterwards given the state that it changed.
+
+    A function that `converts` may take its arguments apart, as by `pop`, to build its result.
+    """
+    nodes, others, join = _partition(call)
+    if not nodes:
+        return _run(lambda call: (_invoke(call, converts), None), call, None, prepare)[0]
+    from flax import nnx
+
+    untouched, join_result = False, join
+
+    def pure(arguments: Any) -> tuple[Any, Any]:
+        nonlocal untouched, join_result
+        state, others = arguments
+        with nnx.merge_context(_TAG, True) as context:
+            inner = context.merge(graphdef, state)
+        before = _snapshot(inner)
+        returned, rest, join_result = _partition(_invoke(join(inner, others), converts))
+        untouched = not returned and _same(before, _snapshot(inner))
+        with nnx.split_context(_TAG) as context:
+            return rest, context.split((inner, returned))
+
+    with nnx.update_context(_TAG):
+        with nnx.split_context(_TAG) as context:
+            graphdef, state = context.split(nodes)
+        rest, after = _run(pure, (state, others), _indices(call, state), prepare)
+        if untouched:  # an enclosing jit or grad may forbid writing, even of the same values
+            return join_result([], rest)
+        with nnx.merge_context(_TAG, False) as context:
+            _, returned = context.merge(*after)
+    return join_result(returned, rest)
+
+
+def _invoke(call: Any, converts: bool) -> Any:
+    fn, args, kwargs = call
+    before, structure = jax.tree.flatten((args, kwargs), is_leaf=is_nnx_node)
+    result = fn(*args, **kwargs)
+    after, new_structure = jax.tree.flatten((args, kwargs), is_leaf=is_nnx_node)
+    is_changed = (structure, *map(id, before)) != (new_structure, *map(id, after))
+    if is_changed and (not converts or (result is None and len(after) >= len(before))):
+        raise ValueError(
+            f"the function given to {'rearrange' if converts else 'with_qarrays'} changed a "
+            "container among its arguments, but it only has a copy; return the new value instead"
+        )
+    return result
+
+
+def _run(
+    function: Callable[[Any], Any], inputs: Any, indices: Sequence[int] | None, prepare: Prepare
+) -> tuple[Any, Any]:
+    """Traces `function` with floats for the QArrays, and replays it with the QArrays."""
+    leaves, structure = jax.tree.flatten(inputs, is_leaf=is_qarray)
+    qarrays = {i: leaf for i, leaf in enumerate(leaves) if is_qarray(leaf)}
+    given = set(map(id, leaves))
+    outputs: list[Any] = []
+    computed: list[int] = []
+    output_structure = structure
+
+    def on_floats(*floats: jax.Array) -> list[Any]:
+        nonlocal output_structure
+        standins = dict(zip(qarrays, floats, strict=True))
+        result = function(
+            jax.tree.unflatten(structure, (dict(enumerate(leaves)) | standins).values())
+        )
+        outputs[:], output_structure = jax.tree.flatten(result)
+        computed[:] = [
+            i for i, y in enumerate(outputs) if isinstance(y, jax.Array) and id(y) not in given
+        ]
+        tracers = [outputs[i] for i in computed]
+        for i in computed:  # none may outlive the trace
+            outputs[i] = None
+        return tracers
+
+    jaxpr = jax.make_jaxpr(on_floats)(*map(float_type, qarrays.values()))
+    numbered = list(zip(indices or range(len(qarrays)), qarrays.values(), strict=True))
+    handler = prepare(lambda: survey(jaxpr, [Weight.of(*pair) for pair in numbered]))
+    weights = [Weight.of(index, q, handler.labels(index, q.ndim)) for index, q in numbered]
+    results = replay(jaxpr, weights, handler)
+    for i in reversed(computed):
+        y = results.pop()
+        outputs[i] = handler.returned(y) if is_weight(y) else jnp.asarray(y)
+    result, state = jax.tree.unflatten(output_structure, outputs)
+    if handler.converts:
+        return result, state
+    return jax.tree.map(
+        lambda y: y if id(y) in given else as_floats(y), result, is_leaf=is_qarray
+    ), state
+
+
+def _indices(call: Any, state: Any) -> list[int]:
+    """The index in the call of each QArray in NNX's state, then of each that is outside it."""
+    in_nodes: dict[tuple[str, ...], int] = {}
+    outside, index, node = [], itertools.count(), itertools.count()
+    for x in jax.tree.leaves(call, is_leaf=lambda x: is_nnx_node(x) or is_qarray(x)):
+        if is_qarray(x):
+            outside.append(next(index))
+        elif is_nnx_node(x):
+            key, leaves = str(next(node)), flatten(x)[0]
+            in_nodes |= {(key, *leaf.keys): next(index) for leaf in leaves if is_qarray(leaf.value)}
+    return [in_nodes[leaf.keys] for leaf in flatten(state)[0] if is_qarray(leaf.value)] + outside
+
+
+def _partition(tree: Any) -> tuple[list[Any], list[Any], Callable[[list[Any], list[Any]], Any]]:
+    """The NNX objects in a tree, its other leaves, and a function that joins the two again."""
+    leaves, structure = jax.tree.flatten(tree, is_leaf=lambda x: is_nnx_node(x) or is_qarray(x))
+    flags = list(map(is_nnx_node, leaves))
+
+    def join(nodes: list[Any], others: list[Any]) -> Any:
+        sources = {True: iter(nodes), False: iter(others)}
+        return jax.tree.unflatten(structure, [next(sources[flag]) for flag in flags])
+
+    return list(filter(is_nnx_node, leaves)), [x for x in leaves if not is_nnx_node(x)], join
+
+
+def _snapshot(nodes: list[Any]) -> tuple[Any, list[Any]]:
+    from flax import nnx
+
+    graphdef, state = nnx.split(nodes, graph=True)
+    return graphdef, jax.tree.leaves(state)
+
+
+def _same(before: tuple[Any, list[Any]], after: tuple[Any, list[Any]]) -> bool:
+    return before[0] == after[0] and list(map(id, before[1])) == list(map(id, after[1]))

@@ -1,0 +1,176 @@
+"""Runs one array equation that has a weight among its operands."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxq._interpreter import jaxprs, primitives, rotations
+from jaxq._interpreter.jaxprs import Equation
+from jaxq._interpreter.primitives import Rearrangement, with_traced_shardings
+from jaxq._interpreter.sites import FloatOp, Handler, Phase, Site
+from jaxq._interpreter.views import views_after
+from jaxq._interpreter.weight import Weight, is_weight
+from jaxq._kernels.operations import Dot
+from jaxq._numerics.meshes import match_varying_axes, replicated
+
+
+class Scope(NamedTuple):
+    """The handler, and what a `Site` will say of where it is."""
+
+    handler: Handler
+    position: tuple[int, ...] = ()
+    phase: Phase = Phase.FORWARD
+    is_differentiated: bool = False
+
+    def at(self, index: int) -> "Scope":
+        return self._replace(position=(*self.position, index))
+
+
+def evaluate(eqn: Equation, scope: Scope, operands: Sequence[Any]) -> Any:
+    if sites := sites_of(eqn, operands):
+        return _product(scope, sites, operands)
+    if row := primitives.rearrangement_of(eqn):
+        moved = operands if row.join_axis else operands[:1]
+        if all(map(is_weight, moved)):
+            return _rearrange(eqn, scope.handler, row, moved, operands[len(moved) :])
+    if scope.handler.converts and _overwrites_all(eqn) and is_weight(operands[2]):
+        return operands[2]
+    return jaxprs.bind(eqn, to_floats(operands, eqn, scope))
+
+
+def _overwrites_all(eqn: Equation) -> bool:
+    """As NNX's `param[...] = value` does."""
+    if eqn.primitive.name != "scatter":
+        return False
+    target, indices, update = (jaxprs.operand_of(eqn, i) for i in range(3))
+    return indices.shape == (0,) and update.shape == target.shape
+
+
+def to_floats(values: Sequence[Any], eqn: Equation, scope: Scope) -> list[Any]:
+    for w in filter(is_weight, values):
+        scope.handler.note("lost", w, eqn)
+    return dequantized(values, eqn, scope)
+
+
+def dequantized(values: Sequence[Any], eqn: Equation, scope: Scope) -> list[Any]:
+    return [_dequantized(x, eqn, scope.handler) if is_weight(x) else x for x in values]
+
+
+def _dequantized(w: Weight, eqn: Equation, handler: Handler) -> jax.Array:
+    if w.is_packed:
+        handler.note("dequantized", w, eqn)
+    return w.floats()
+
+
+def sites_of(eqn: Equation, operands: Sequence[Any]) -> dict[int, Site]:
+    """By the side that holds a weight, with the right one first."""
+    row = primitives.PRODUCTS.get(eqn.primitive.name)
+    if row is None or not jnp.issubdtype(jaxprs.result_of(eqn).dtype, jnp.floating):
+        return {}
+    sites = {}
+    for side in (1, 0):
+        w, other = operands[side], operands[1 - side]
+        if not is_weight(w) or (site := row(eqn, side, *operands[2:])) is None:
+            continue
+        origin = w.origins[0]
+        is_contracted = not set(origin.gathered).isdisjoint(origin.sources(site.contracted))
+        meets_weight = is_weight(other) and not other.is_lookup
+        if not w.is_lookup or (not meets_weight and (side == 1 or is_contracted)):
+            sites[side] = site
+    return sites
+
+
+def _product(scope: Scope, sites: dict[int, Site], operands: Sequence[Any]) -> jax.Array:
+    handler, results = scope.handler, []
+    for side, site in list(sites.items())[: 2 if handler.observes else 1]:
+        x, w, eqn, op = operands[1 - side], operands[side], site.eqn, site.op
+        site = site._replace(phase=scope.phase, position=scope.position, input_id=id(x))
+        if is_weight(x):
+            x = x.operand if isinstance(op, Dot) else _dequantized(x, eqn, handler)
+        if isinstance(op, FloatOp):
+            w = w.holding(_dequantized(w, eqn, handler))
+        handler.observe(site, x, w)
+
+        def run(x: Any, w: Weight, side: int = side, site: Site = site) -> jax.Array:
+            y = handler.product(site, x, w)
+            if side == 0 and isinstance(site.op, Dot):
+                return y.transpose(site.op.dims.swapped.unswap(w.value.ndim, x.ndim))
+            return y
+
+        is_plain = isinstance(op, FloatOp)
+        results.append(run(x, w) if is_plain else with_traced_shardings(run, eqn, (x, w)))
+    return results[0]
+
+
+def _rearrange(
+    eqn: Equation, handler: Handler, row: Rearrangement, moved: Sequence[Weight], others: Any
+) -> Any:
+    first, result = moved[0], None
+    if handler.converts:
+        result = handler.move(eqn, moved, others)
+    elif all(w.is_packed and w.casts == first.casts for w in moved):
+        packed = functools.partial(rotations.moved, eqn, row, row.packed)
+        result = with_traced_shardings(packed, eqn, [[w.value for w in moved], others])
+    is_operand, casts = (
+        result is not None and not handler.converts,
+        () if result is None else first.casts,
+    )
+    if result is None:
+        result = jaxprs.bind(eqn, [*(_dequantized(w, eqn, handler) for w in moved), *others])
+    elif is_operand and (dtype := jaxprs.result_of(eqn).dtype) != jaxprs.operand_of(eqn).dtype:
+        casts += (dtype,)
+    if row.axes is None:
+        return dataclasses.replace(first, value=result, casts=casts)
+    views = views_after(eqn, first, row.axes(eqn), others) if is_operand else None
+
+    origins = [origin for w in moved for origin in w.origins]
+    if eqn.primitive.name == "gather":
+        indexed = eqn.params["dimension_numbers"].start_index_map
+        origins = [o._replace(gathered=(*o.gathered, *o.sources(indexed))) for o in origins]
+    origins = list(dict.fromkeys(origin.moved(row.axes(eqn)) for origin in origins))
+    labels = {
+        name: _moved_label(eqn, row, [w.labels[name] for w in moved], others)
+        for name in first.labels
+    }
+    weights = [
+        Weight(
+            value,
+            {name: each[i] for name, each in labels.items()},
+            tuple(origins),
+            casts,
+            views[i] if views else None,
+        )
+        for i, value in enumerate(result if eqn.primitive.multiple_results else [result])
+    ]
+    if weights[0].is_lookup and not first.is_lookup:
+        handler.note("lookup", weights[0], eqn)
+    return weights if eqn.primitive.multiple_results else weights[0]
+
+
+def _moved_label(eqn: Equation, row: Rearrangement, labels: list[Any], others: Any) -> list[Any]:
+    """Applies the equation to a label. XLA fuses the broadcast away, and never writes it."""
+    assert row.axes is not None
+    first, axis_map = labels[0], row.axes(eqn)
+    if first.size == 1 and all(label is first or _are_equal(label, first) for label in labels):
+        return [first.reshape((1,) * len(axis_map))] * len(eqn.outvars)
+    varies = [any(label.shape[a] != 1 for label in labels for a in axes) for axes in axis_map]
+    if row.join_axis:
+        varies[row.join_axis(eqn)] = True
+    whole = [jnp.broadcast_to(x, jaxprs.operand_of(eqn, i).shape) for i, x in enumerate(labels)]
+    moved = jaxprs.bind(eqn, match_varying_axes([*whole, *others]))
+    return [
+        lax.slice(
+            y, [0] * y.ndim, [n if v else min(n, 1) for n, v in zip(y.shape, varies, strict=True)]
+        )
+        for y in map(replicated, moved if eqn.primitive.multiple_results else [moved])
+    ]
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.array_equal(a, b)

@@ -1,0 +1,322 @@
+"""The jaxpr walker: replays what was traced on floats, with `Weight`s for some of the inputs."""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.sharding import NamedSharding, Sharding
+
+from jaxq._interpreter import jaxprs
+from jaxq._interpreter.equations import Scope, dequantized, evaluate, to_floats
+from jaxq._interpreter.jaxprs import AnyJaxpr, Equation
+from jaxq._interpreter.sites import Handler, Phase
+from jaxq._interpreter.views import can_view
+from jaxq._interpreter.weight import Weight, is_weight
+from jaxq._numerics.meshes import divisible_sharding
+from jaxq._ops.derivatives import with_derivative_of
+from jaxq._qarray import structure
+from jaxq._qarray.qarray import rotated_axis_of
+from jaxq._qarray.sharding import leaf_shardings, whole_blocks_per_shard
+from jaxq._qarray.views import view_of
+
+
+def replay(jaxpr: AnyJaxpr, args: Sequence[Any], handler: Handler) -> list[Any]:
+    """An output that is one of the inputs comes back as that very object."""
+    return _replay(jaxpr, Scope(handler), *args)
+
+
+def _replay(closed: AnyJaxpr, outer: Scope, *args: Any) -> list[Any]:
+    jaxpr, consts = jaxprs.open_jaxpr(closed)
+    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
+
+    def read(atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+    @functools.cache
+    def transposes() -> int:
+        return max(jaxprs.transforms_of(eqn).count("transpose(") for eqn in jaxpr.eqns)
+
+    converts = outer.handler.converts
+    order = jaxprs.depth_first(jaxpr) if converts else range(len(jaxpr.eqns))
+    last_uses = {id(atom): index for index in order for atom in jaxpr.eqns[index].invars}
+    last_uses |= {id(atom): -1 for atom in jaxpr.outvars}
+    for index in order:
+        eqn = jaxpr.eqns[index]
+        operands = [read(atom) for atom in eqn.invars]
+        with jaxprs.context_of(eqn):
+            if not any(map(is_weight, operands)):
+                result = (_fold_indices if converts else jaxprs.bind)(eqn, operands)
+            else:
+                scope = _scope_of(eqn, outer.at(index), transposes)
+                call = _CALLS.get(eqn.primitive.name)
+                result = call(eqn, scope, *operands) if call else evaluate(eqn, scope, operands)
+        results = result if eqn.primitive.multiple_results else [result]
+        values.update(zip(eqn.outvars, results, strict=True))
+        for atom in eqn.invars:  # outside `jit`, this frees its memory
+            if last_uses[id(atom)] == index and not isinstance(atom, core.Literal):
+                values.pop(atom, None)
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _fold_indices(eqn: Equation, operands: Sequence[Any]) -> Any:
+    """Constant indices stay concrete under `jit`, so that results have the same layout there."""
+    is_constant = not eqn.effects and not any(isinstance(x, jax.core.Tracer) for x in operands)
+    if is_constant and all(
+        getattr(y.dtype, "kind", "") in ("b", "i", "u") for y in jaxprs.results_of(eqn)
+    ):
+        with jax.ensure_compile_time_eval():
+            return jaxprs.bind(eqn, operands)
+    return jaxprs.bind(eqn, operands)
+
+
+def _scope_of(eqn: Equation, scope: Scope, transposes: Callable[[], int]) -> Scope:
+    """Differentiating leaves its mark only in the equations' names."""
+    names, phase = jaxprs.transforms_of(eqn), scope.phase
+    if "rematted_computation" in names:
+        phase = Phase.RECOMPUTED
+    elif "transpose(" in names:
+        phase = Phase.BACKWARD
+    elif phase is Phase.FORWARD and "jvp(" in names and names.count("jvp(") > transposes():
+        phase = Phase.JVP
+    return scope._replace(phase=phase, is_differentiated=scope.is_differentiated or "jvp(" in names)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _PassedThrough:
+    """Stands for an output that is the input at `index`.
+
+    NNX's transforms return all of a module's state. Its weights must come back as they went in,
+    neither copied nor dequantized.
+    """
+
+    index: int
+
+
+def _withhold(outputs: list[Any], inputs: Sequence[Any]) -> list[Any]:
+    places = {id(x): _PassedThrough(i) for i, x in enumerate(inputs) if is_weight(x)}
+    return [places.get(id(y), y) for y in outputs]
+
+
+def _put_back(outputs: list[Any], inputs: Sequence[Any]) -> list[Any]:
+    return [inputs[y.index] if isinstance(y, _PassedThrough) else y for y in outputs]
+
+
+def _replay_as_floats(eqn: Equation, body: AnyJaxpr, scope: Scope, *args: Any) -> list[Any]:
+    """Under `grad`, a weight that a body returns is a residual, for backward products only."""
+    convert = dequantized if scope.is_differentiated else to_floats
+    return convert(_replay(body, scope, *args), eqn, scope)
+
+
+_COMPILED: "weakref.WeakKeyDictionary[AnyJaxpr, Callable[..., Any]]" = weakref.WeakKeyDictionary()
+
+
+def _jit(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
+    """Inlined into an enclosing trace. Otherwise it is compiled, once, as the user asked."""
+    body = jaxprs.body_of(eqn)
+    shardings = eqn.params.get("in_shardings"), eqn.params.get("out_shardings")
+    if scope.handler.converts and any(
+        isinstance(each, Sharding) for each in jax.tree.leaves(shardings)
+    ):
+        _note_placed(eqn, scope, args)
+    if (
+        scope.handler.observes
+        or scope.handler.converts
+        or isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer)
+    ):
+        return _inline(body, scope, shardings, args)
+    if body not in _COMPILED:
+        reference = weakref.ref(body)
+
+        def run(scope: Scope, shardings: Any, args: Any) -> list[Any]:
+            return _withhold(_inline(reference(), scope, shardings, args), args)
+
+        _COMPILED[body] = jax.jit(run, static_argnums=(0, 1))
+    return _put_back(_COMPILED[body](scope, shardings, args), args)
+
+
+def _inline(body: AnyJaxpr, scope: Scope, shardings: Any, args: Any) -> list[Any]:
+    def constrain(x: Any, sharding: Any) -> Any:
+        if not isinstance(sharding, Sharding):
+            return x
+        if is_weight(x):
+            each = leaf_shardings(x.value, sharding)
+            return x.holding(jax.tree.map(constrain, x.value, each))
+        if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
+            return jax.reshard(x, sharding)
+        return lax.with_sharding_constraint(x, sharding)
+
+    inputs, outputs = shardings
+    results = _replay(body, scope, *map(constrain, args, inputs or [None] * len(args)))
+    return list(map(constrain, results, outputs or [None] * len(results)))
+
+
+def _note_placed(eqn: Equation, scope: Scope, args: Sequence[Any]) -> None:
+    for w in filter(is_weight, args):
+        scope.handler.note("placed", w, eqn)
+
+
+def _device_put(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
+    def put(x: Any, place: Any) -> Any:
+        if place is None:
+            return x
+        if not is_weight(x):
+            return jax.device_put(x, place)
+        _note_placed(eqn, scope, [x])
+        each = leaf_shardings(x.value, place) if isinstance(place, Sharding) else place
+        return x.holding(jax.device_put(x.value, each))
+
+    return list(map(put, args, eqn.params["devices"]))
+
+
+def _remat(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
+    if scope.handler.observes:
+        return _replay(jaxprs.body_of(eqn), scope, *args)
+
+    def body(*args: Any) -> list[Any]:
+        return _withhold(_replay(jaxprs.body_of(eqn), scope, *args), args)
+
+    prevent_cse = eqn.params["prevent_cse"]
+    prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
+    if eqn.params["differentiated"] and prevent_cse:  # this is the recomputation itself
+        return _put_back(body(*lax.optimization_barrier(args)), args)
+    checkpointed = jax.checkpoint(body, prevent_cse=prevent_cse, policy=eqn.params["policy"])
+    return _put_back(checkpointed(*args), args)
+
+
+def _scan(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
+    const_count, carry_count = jaxprs.scan_counts(eqn)
+    consts, first_x = args[:const_count], const_count + carry_count
+    xs = [_scannable(x, eqn, scope) if is_weight(x) else x for x in args[first_x:]]
+
+    views = {
+        i: view
+        for i, w in enumerate(args[first_x:])
+        if is_weight(w) and can_view(xs[i]) and w.value.ndim > 2
+        if (view := view_of(w.value, w.view, 1, lambda index: index))
+    }
+
+    def step(carry: list[Any], layer: Any) -> tuple[list[Any], list[Any]]:
+        x, indices = list(layer[0]), layer[1]
+        for i, index in indices.items():
+            x[i] = x[i].holding(x[i].value, dataclasses.replace(views[i], index=index))
+        outputs = _replay(jaxprs.body_of(eqn), scope, *consts, *carry, *x)
+        return to_floats(outputs[:carry_count], eqn, scope), _withhold(outputs[carry_count:], x)
+
+    options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
+    layers = xs, {i: view.index for i, view in views.items()}
+    carry, ys = lax.scan(step, to_floats(args[const_count:first_x], eqn, scope), layers, **options)
+    return carry + _put_back([_stacked(y) if is_weight(y) else y for y in ys], args[first_x:])
+
+
+def _scannable(w: Weight, eqn: Equation, scope: Scope) -> Weight:
+    """Ready for `scan` to slice its leaves."""
+    if w.is_packed and rotated_axis_of(w.value) == 0:
+        w = w.holding(*dequantized([w], eqn, scope))
+    length, ndim = w.value.shape[0], w.value.ndim
+    return dataclasses.replace(
+        w.holding(structure.split_blocks(w.value, [0]) if w.is_packed else w.value),
+        labels={name: jnp.broadcast_to(x, (length, *x.shape[1:])) for name, x in w.labels.items()},
+        origins=tuple(origin.moved([[a] for a in range(1, ndim)]) for origin in w.origins),
+    )
+
+
+def _stacked(w: Weight) -> Weight:
+    """`scan` has given its leaves a new first axis."""
+    axes = [(), *([a] for a in range(w.value.ndim - 1))]
+    origins = tuple(origin.moved(axes) for origin in w.origins)
+    return dataclasses.replace(w, origins=origins, view=None)
+
+
+def _shard_map(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
+    options = jaxprs.shard_map_options(eqn)
+    operands, specs = [], []
+    for x, spec in zip(args, options.pop("in_specs"), strict=True):
+        if is_weight(x):
+            sharding = NamedSharding(options["mesh"], spec)
+            whole = whole_blocks_per_shard(x.value, sharding)
+            x = x.holding(dequantized([x], eqn, scope)[0] if whole is None else whole)
+            each = jax.tree.map(lambda leaf, s=sharding: divisible_sharding(s, leaf.shape), x)
+            x = jax.reshard(x, each) if sharding.mesh.explicit_axes else x
+            spec = jax.tree.map(lambda sharding: sharding.spec, each)
+        operands.append(x)
+        specs.append(spec)
+
+    def body(*args: Any) -> tuple[tuple[Any, ...], Any]:
+        handler, state = scope.handler.fork([i for w in filter(is_weight, args) for i in w.leaves])
+        inner = scope._replace(handler=handler)
+        return tuple(_replay_as_floats(eqn, jaxprs.body_of(eqn), inner, *args)), state()
+
+    options["out_specs"] = tuple(options["out_specs"]), jax.P()
+    results, state = jax.shard_map(body, in_specs=tuple(specs), **options)(*operands)
+    scope.handler.join(state)
+    return list(results)
+
+
+def _while(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
+    test_end = eqn.params["cond_nconsts"]
+    body, body_end = eqn.params["body_jaxpr"], test_end + eqn.params["body_nconsts"]
+
+    def test(carry: list[Any]) -> jax.Array:
+        return _replay(eqn.params["cond_jaxpr"], scope.at(0), *args[:test_end], *carry)[0]
+
+    def step(state: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
+        running, old = state
+        new = _replay_as_floats(eqn, body, scope.at(1), *args[test_end:body_end], *old)
+        if running.ndim:  # under `vmap`, each example stops on its own
+            masks = (lax.broadcast_in_dim(running, x.shape, range(running.ndim)) for x in new)
+            new = list(map(lax.select, masks, new, old))
+        return test(new), new
+
+    carry = to_floats(args[body_end:], eqn, scope)
+    return lax.while_loop(lambda state: jnp.any(state[0]), step, (test(carry), carry))[1]
+
+
+def _cond(eqn: Equation, scope: Scope, index: jax.Array, *args: Any) -> list[Any]:
+    branches = [
+        functools.partial(_replay_as_floats, eqn, branch, scope.at(i))
+        for i, branch in enumerate(eqn.params["branches"])
+    ]
+    platforms = eqn.params.get("branches_platforms")
+    if platforms is None:
+        return lax.switch(index, branches, *args)
+    by_platform = {
+        name: branch
+        for names, branch in zip(platforms, branches, strict=True)
+        for name in names or ["default"]
+    }
+    return lax.platform_dependent(*args, **by_platform)
+
+
+def _custom_derivative(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
+    """The value always takes the quantized path. A derivative takes the user's rule, on floats."""
+    if scope.handler.observes:
+        return _replay_as_floats(eqn, jaxprs.body_of(eqn), scope, *args)
+
+    def on_floats(*args: Any) -> list[Any]:
+        return list(jaxprs.bind(eqn, [x.floats() if is_weight(x) else x for x in args]))
+
+    quantized = functools.partial(_replay_as_floats, eqn, jaxprs.body_of(eqn), scope)
+    return with_derivative_of(on_floats, quantized)(*args)
+
+
+# The primitives that hold a jaxpr, or pass several operands through.
+_CALLS: dict[str, Callable[..., list[Any]]] = {
+    **dict.fromkeys(["jit", "closed_call"], _jit),
+    **dict.fromkeys(["remat2", "checkpoint"], _remat),
+    **dict.fromkeys(["custom_jvp_call", "custom_vjp_call"], _custom_derivative),
+    "device_put": _device_put,
+    "scan": _scan,
+    "while": _while,
+    "cond": _cond,
+    "shard_map": _shard_map,
+    "optimization_barrier": lambda eqn, scope, *args: list(lax.optimization_barrier(args)),
+}
+# Those whose value is that of their body, run once.
+INLINABLE = {name for name, call in _CALLS.items() if call in (_jit, _remat, _custom_derivative)}

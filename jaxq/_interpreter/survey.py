@@ -1,0 +1,150 @@
+"""Finds how a model uses each weight, by replaying it on shapes alone."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxq._interpreter import jaxprs
+from jaxq._interpreter.jaxprs import AnyJaxpr, Equation
+from jaxq._interpreter.replay import replay
+from jaxq._interpreter.sites import Event, Handler, Multiply, Phase, Site
+from jaxq._interpreter.weight import Weight, is_weight
+from jaxq._kernels.operations import Dot
+from jaxq._numerics.blocks import Shape
+from jaxq._qarray.qarray import float_type
+from jaxq._trees.paths import Leaf, Structure
+
+
+class Use(NamedTuple):
+    """A parameter at one product, in its own axes.
+
+    Attributes:
+        site: The product.
+        contracted: The axes that are summed over.
+        stack: The axes that tell whole matrices apart, as layers or experts do.
+        apart: Those, and any others along which the inputs differ.
+    """
+
+    site: Site
+    contracted: Shape
+    stack: Shape
+    apart: Shape
+
+
+@dataclasses.dataclass
+class Findings:
+    """What became of one parameter.
+
+    Attributes:
+        products: Those of the forward pass, in order.
+        recomputed: Those that `jax.checkpoint` runs again.
+        lookup_axes: If its rows are looked up, the axis along each.
+        consumed_by: The primitives that took it as a QArray.
+        fallbacks: The primitives for which it was dequantized.
+        lost_at: The primitives past which it could not be followed.
+    """
+
+    products: list[Use] = dataclasses.field(default_factory=list)
+    recomputed: list[Site] = dataclasses.field(default_factory=list)
+    lookup_axes: Shape | None = None
+    consumed_by: set[str] = dataclasses.field(default_factory=set)
+    fallbacks: set[str] = dataclasses.field(default_factory=set)
+    lost_at: set[str] = dataclasses.field(default_factory=set)
+
+    def dot_numbers(self) -> dict[tuple[int, ...], int]:
+        """Numbers its matmuls. A recomputed one gets its original's number, if that is clear."""
+        sites = {u.site.position: u.site for u in self.products if isinstance(u.site.op, Dot)}
+        numbers = {position: number for number, position in enumerate(sites)}
+        for again in self.recomputed:
+            source = jaxprs.source_of(again.eqn)
+            originals = [p for p, site in sites.items() if jaxprs.source_of(site.eqn) == source]
+            if len(originals) == 1:
+                numbers[again.position] = numbers[originals[0]]
+        return numbers
+
+
+class _Surveyor(Handler):
+    observes = True
+
+    def __init__(self) -> None:
+        self.findings: dict[int, Findings] = collections.defaultdict(Findings)
+
+    def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
+        free = [a for a in range(w.value.ndim) if a not in site.contracted + site.batch]
+        for origin in w.origins:
+            found, contracted = self.findings[origin.leaf], origin.sources(site.contracted)
+            if w.is_lookup:  # its rows were a weight after all
+                found.lookup_axes = None
+            if w.is_packed:
+                found.consumed_by.add(site.eqn.primitive.name)
+            if site.phase is Phase.RECOMPUTED:
+                found.recomputed.append(site)
+            elif site.phase is not Phase.BACKWARD and contracted:
+                # An axis that was gathered, or cut to one entry, has chosen among matrices.
+                channels = set(origin.sources(free)) - set(contracted)
+                whole = set(origin.sources([a for a in free if w.value.shape[a] != 1]))
+                channels = (channels & whole) - set(origin.gathered) or channels
+                others = set(range(len(origin.shape))) - channels - set(contracted)
+                stack = tuple(a for a in sorted(others) if origin.shape[a] > 1)
+                apart = tuple(sorted({*stack, *origin.sources(site.batch)}))
+                found.products.append(Use(site, contracted, stack, apart))
+        return Multiply().product(site, x, w)
+
+    def note(self, event: Event, w: Weight, eqn: Equation) -> None:
+        for origin in w.origins:
+            found, name = self.findings[origin.leaf], eqn.primitive.name
+            if event == "lookup":
+                found.lookup_axes = tuple(a for a in (0, 1) if a not in origin.gathered)
+                found.consumed_by |= {name} if w.is_packed else set()
+            elif event != "placed" and not w.is_lookup:
+                (found.fallbacks if event == "dequantized" else found.lost_at).add(name)
+
+
+def survey(jaxpr: AnyJaxpr, args: Sequence[Any]) -> dict[int, Findings]:
+    """By the `leaf` of each `Weight` among the arguments. Nothing is computed."""
+    surveyor = _Surveyor()
+
+    def run(*args: Any) -> None:
+        untouched = set(map(id, args))
+        for y in replay(jaxpr, args, surveyor):
+            if is_weight(y) and y.is_packed and not y.is_lookup and id(y) not in untouched:
+                for leaf in y.leaves:
+                    surveyor.findings[leaf].fallbacks.add("return")
+
+    jax.eval_shape(run, *args)
+    return surveyor.findings
+
+
+def survey_tree(
+    trace: Callable[[Any], Any], leaves: Sequence[Leaf], structure: Structure
+) -> dict[int, Findings]:
+    """What `trace(tree)` does with each leaf of floats, by its index."""
+    arrays = {i: leaf.value for i, leaf in enumerate(leaves) if leaf.is_array}
+    weights = [
+        Weight.of(i, x) if jnp.issubdtype(x.dtype, jnp.floating) else x for i, x in arrays.items()
+    ]
+    return survey(trace_on_floats(trace, leaves, structure, arrays), weights)
+
+
+def trace_on_floats(
+    trace: Callable[..., Any],
+    leaves: Sequence[Leaf],
+    structure: Structure,
+    arrays: dict[int, Any],
+    *args: Any,
+) -> AnyJaxpr:
+    """`trace(tree, *args)` as a function of the leaves with these indices, and of those of `args`.
+
+    It takes QArrays as floats.
+    """
+
+    def flat(values: list[jax.Array], *args: Any) -> list[jax.Array]:
+        standins = dict(zip(arrays, values, strict=True))
+        tree = structure.unflatten(standins.get(i, leaf.value) for i, leaf in enumerate(leaves))
+        return [y for y in jax.tree.leaves(trace(tree, *args)) if isinstance(y, jax.Array)]
+
+    return jax.make_jaxpr(flat)([*map(float_type, arrays.values())], *args)

@@ -1,0 +1,1 @@
+"""The functions that quantize and run whole models."""

@@ -1,0 +1,235 @@
+"""The handler that quantizes the activations that meet each weight."""
+
+import dataclasses
+import functools
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq._calibration.ranges import Ranges, check_rotation, joins_inputs, widen
+from jaxq._calibration.statistics import Calibration, ranges_for
+from jaxq._formats.format import Format, without_rotation
+from jaxq._interpreter.sites import Handler, Phase, Site
+from jaxq._interpreter.survey import Findings
+from jaxq._interpreter.weight import Weight, leaf_label
+from jaxq._kernels.operations import Dimensions, Dot
+from jaxq._numerics.hadamard import rotate_activations
+from jaxq._ops import rotated
+from jaxq._ops.derivatives import with_derivative_of
+from jaxq._ops.quantize import quantize
+from jaxq._qarray.qarray import QArray, as_floats, unrotated, untransposed
+from jaxq._trees.conventions import Role
+from jaxq._trees.paths import Leaf
+from jaxq._trees.rules import Rule, Rules, as_entries, assign_rules, format_of
+
+
+def check_activations(activations: Rules | None, calibration: Calibration | None) -> None:
+    if activations is None:
+        if calibration is not None:
+            raise ValueError("a calibration only sets activations' scales; pass activations too")
+        return
+    for entry in as_entries(activations):
+        rule = entry if isinstance(entry, Rule) else Rule("*", entry)
+        if (format := format_of(rule)) is None:
+            continue
+        if rule.axis is not None or rule.rounding == "stochastic":
+            raise ValueError(
+                f"rule {rule.pattern!r}: activations take their axis from each product, and have "
+                "no key for stochastic rounding; leave those out"
+            )
+        if format.rotation:
+            raise ValueError(
+                f"rule {rule.pattern!r}: activations take their rotation from each weight; give "
+                f"the weights -h{format.rotation}, and the activations '{without_rotation(format)}'"
+            )
+        if calibration is not None and (format.block[0] or format.two_level or rule.scaling):
+            raise ValueError(
+                f"a calibration gives each weight's activations one static scale, from their "
+                f"range, which does not suit '{format}' with scaling={rule.scaling!r}; use a "
+                "format such as 'int8' or 'fp8', or drop the calibration for dynamic scales"
+            )
+
+
+class Setting(NamedTuple):
+    """For one weight's activations.
+
+    Attributes:
+        path: The weight's.
+        rule: How to round them, or None not to.
+        ranges: For static scales.
+        uses: The (position, number) of each matmul, if the calibration's can be told apart.
+    """
+
+    path: str
+    rule: Rule | None
+    ranges: Ranges | None = None
+    uses: tuple[tuple[tuple[int, ...], int], ...] = ()
+
+
+def settings_for(
+    weights: Sequence[Leaf],
+    rules: Rules,
+    calibration: Calibration | None,
+    survey: Callable[[], dict[int, Findings]],
+) -> tuple[Setting, ...]:
+    """By the first rule that matches each QArray's path."""
+    if not weights:
+        raise ValueError(
+            "activations are quantized where they meet a QArray, but the arguments hold none; "
+            "quantize the weights first"
+        )
+    settings, survey = [], functools.cache(survey)
+    assigned = assign_rules(rules, weights, [Role.WEIGHT] * len(weights))
+    for index, (leaf, rule) in enumerate(zip(weights, assigned, strict=True)):
+        rule = dataclasses.replace(rule, pattern="*") if rule and rule.format else None
+        ranges = ranges_for(calibration, leaf.path, leaf.value.shape) if rule else None
+        check_rotation(leaf.path, ranges, leaf.value.format.rotation)
+        uses: dict[tuple[int, ...], int] = {}
+        if ranges and (ranges.seen.sum(0) > 1).any():
+            uses = survey()[index].dot_numbers()
+            if uses and (count := max(uses.values()) + 1) != len(ranges.bounds):
+                warnings.warn(
+                    f"{leaf.path!r} is in {count} matmuls here and was in {len(ranges.bounds)} in "
+                    "the calibration, so they share its widest range; calibrate this function",
+                    stacklevel=2,
+                )
+                uses = {}
+        settings.append(Setting(leaf.path, rule, ranges, tuple(uses.items())))
+    return tuple(settings)
+
+
+@dataclasses.dataclass(frozen=True)
+class RoundActivations(Handler):
+    """Gradients pass straight through (STE), whether `grad` is outside the model or inside."""
+
+    inner: Handler
+    settings: tuple[Setting, ...]
+    is_static: bool
+
+    def labels(self, index: int, ndim: int) -> dict[str, np.ndarray]:
+        ranges, labels = self.settings[index].ranges, {"leaf": leaf_label(index, ndim)}
+        if self.is_static:
+            labels["part"] = ranges.label if ranges else leaf_label(0, ndim)
+        return labels
+
+    def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
+        by_rule: dict[Rule | None, list[int]] = {}
+        for leaf in w.leaves:
+            by_rule.setdefault(self.settings[leaf].rule, []).append(leaf)
+        applies = isinstance(site.op, Dot) and site.contracted and site.phase is not Phase.BACKWARD
+        if not applies or not any(by_rule) or not jnp.issubdtype(x.dtype, jnp.floating):
+            return self.inner.product(site, x, w)
+        x = as_floats(x)  # such as rows from a quantized embedding
+        if (axis := rotated.input_axis(site.op, w.value)) is not None:
+            x = rotate_activations(x, w.value.format.rotation, axis)
+            w = w.holding(unrotated(w.value), w.view)
+        if len(by_rule) == 1:
+            return self._rounded_product(site, x, w, w.leaves)
+        return sum(self._part_of_joined(site, x, w, leaves) for leaves in by_rule.values())  # type: ignore[return-value]
+
+    def _part_of_joined(self, site: Site, x: jax.Array, w: Weight, leaves: list[int]) -> jax.Array:
+        """The product with only these parameters, where the others have another rule."""
+        dims, mask = site.op.dims, jnp.isin(w.labels["leaf"], np.array(leaves, np.float32))
+        free = dims.w_free(mask.ndim)
+        if all(any(mask.shape[a] != 1 for a in axes) for axes in (free, dims.w_contracted)):
+            w = w.holding(jnp.where(mask, w.floats(), 0))
+        x = jnp.where(_like_x(mask.any(free, keepdims=True), dims, x.ndim), x, 0)
+        y = self._rounded_product(site, x, w, leaves)
+        outputs = mask.transpose(*dims.w_batch, *free, *dims.w_contracted)
+        outputs = outputs.any(range(mask.ndim - len(dims.w_contracted), mask.ndim))
+        rows = range(len(dims.w_batch), y.ndim - len(free))
+        return jnp.where(jnp.expand_dims(outputs, rows), y, 0)
+
+    def _rounded_product(
+        self, site: Site, x: jax.Array, w: Weight, leaves: Sequence[int]
+    ) -> jax.Array:
+        rule, dims = self.settings[leaves[0]].rule, site.op.dims
+        if rule is None or (format := format_of(rule)) is None or not x.size:
+            return self.inner.product(site, x, w)
+
+        def rounded(x: jax.Array, w: Weight) -> jax.Array:
+            if self.is_static:
+                q = _quantize_static(x, dims, format, rule, self._bounds(site, x, w, leaves))
+                return self.inner.product(site, q, w)
+            if dims.x_batch and (format.block[1] != 1 or format.two_level):
+                return self.inner.product(*_quantize_each(site, x, format, rule), w)
+            is_plain = rule.scaling in (None, "range") and rule.rounding == "nearest_even"
+            plain = site._replace(unrounded=x) if is_plain else site
+            return self.inner.product(plain, _quantize(x, dims.x_contracted, format, rule), w)
+
+        unrounded = functools.partial(self.inner.product, site)
+        if not (transposed := w.is_packed and untransposed(w.value)):
+            return with_derivative_of(unrounded, rounded)(x, w)
+        source, order = transposed  # transposed again inside, where a product can skip the copy
+
+        def of_source(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+            return lambda x, w: fn(x, w.holding(w.value.transpose(order), w.view))
+
+        stored = w.holding(source, w.view)
+        return with_derivative_of(of_source(unrounded), of_source(rounded))(x, stored)
+
+    def _bounds(self, site: Site, x: jax.Array, w: Weight, leaves: Sequence[int]) -> jax.Array:
+        """The calibrated range for each entry of `x`, shaped to broadcast: [..., 2]."""
+        dims, bounds, all_ranges = site.op.dims, jnp.float32(0), {}
+        for leaf in leaves:
+            path, _, ranges, uses = self.settings[leaf]
+            if ranges is None or not ranges.seen.any(0).all():
+                raise ValueError(
+                    f"{path!r}, or part of it, saw no data in the calibration, so its activations "
+                    "have no static scale; calibrate on batches that reach it, with the same "
+                    "paths, or give it an activation rule of format None"
+                )
+            table = jnp.asarray(ranges.at(dict(uses).get(site.position)))
+            own = table[jnp.asarray(w.labels["part"]).astype(jnp.int32)]
+            bounds = jnp.where((w.labels["leaf"] == leaf)[..., None], own, bounds)
+            all_ranges[leaf] = ranges
+        merged = dims.w_free(w.value.ndim)
+        merged += () if joins_inputs(site, w, all_ranges) else dims.w_contracted
+        ends = jnp.unstack(widen(bounds, merged), axis=-1)
+        return jnp.stack([_like_x(end, dims, x.ndim) for end in ends], -1)
+
+
+def _like_x(y: jax.Array, dims: Dimensions, ndim: int) -> jax.Array:
+    """From the weight's axes, of which the free ones have length 1, to those of the activations."""
+    shared = y.transpose(*dims.w_batch, *dims.w_contracted, *dims.w_free(y.ndim))
+    kept, free = dims.x_batch + dims.x_contracted, dims.x_free(ndim)
+    return shared.reshape(shared.shape[: len(kept)] + (1,) * len(free)).transpose(
+        np.argsort(kept + free)
+    )
+
+
+def _quantize(x: jax.Array, axes: tuple[int, ...], format: Format, rule: Rule) -> QArray:
+    return quantize(x, format, axis=axes, scaling=rule.scaling, rounding=rule.rounding)
+
+
+def _quantize_each(site: Site, x: jax.Array, format: Format, rule: Rule) -> tuple[Site, QArray]:
+    """For a scale that spans rows, but must not span the inputs of different matrices."""
+    dims = site.op.dims
+    order = [*dims.x_batch, *(a for a in range(x.ndim) if a not in dims.x_batch)]
+    batch, contracted = range(len(dims.x_batch)), tuple(map(order.index, dims.x_contracted))
+    each = functools.partial(
+        _quantize, axes=tuple(a - x.ndim for a in contracted), format=format, rule=rule
+    )
+    for _ in batch:
+        each = jax.vmap(each)  # type: ignore[assignment]
+    dims = dims._replace(x_contracted=contracted, x_batch=tuple(batch))
+    return site._replace(op=site.op._replace(dims=dims)), each(x.transpose(order))
+
+
+def _quantize_static(
+    x: jax.Array, dims: Dimensions, format: Format, rule: Rule, bounds: jax.Array
+) -> QArray:
+    ends = quantize(bounds, dataclasses.replace(format, block=(0, 1)), scaling="range")
+    is_uniform = math.prod(bounds.shape[a] for a in dims.x_contracted) == 1
+    grid = [1 if is_uniform and a in dims.x_contracted else n for a, n in enumerate(x.shape)]
+    scale, zero_point = jax.tree.map(
+        lambda y: jnp.broadcast_to(y[..., 0], grid), (ends.scale, ends.zero_point)
+    )
+    format = dataclasses.replace(format, block=(0 if is_uniform else 1, 1))
+    axes, rounding = dims.x_contracted, rule.rounding
+    return quantize(x, format, axis=axes, rounding=rounding, scale=scale, zero_point=zero_point)

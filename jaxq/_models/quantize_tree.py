@@ -1,0 +1,85 @@
+"""`quantize_tree`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from jaxq._calibration.statistics import (
+    Calibration,
+    check_calibration,
+    statistics_for,
+    warn_of_no_data,
+)
+from jaxq._models.steps import Step, keyed, steps_for, warn_of_costly_guesses
+from jaxq._trees.conventions import LeafKind
+from jaxq._trees.paths import flatten
+from jaxq._trees.rules import Rules
+
+
+def quantize_tree(
+    tree: Any,
+    rules: Rules,
+    *,
+    trace: Callable[[Any], Any] | None = None,
+    key: jax.Array | None = None,
+    method: Literal["round", "gptq"] = "round",
+    calibration: Calibration | None = None,
+) -> Any:
+    """Quantizes the weights in Linen variables, NNX state, a module or any other pytree.
+
+    The result has the same containers and boxes, with QArrays in place of some leaves.
+
+    Args:
+        tree: The parameters. They are not changed.
+        rules: One format, or a sequence of `Rule`s of which the first match wins. A bare format,
+            alone or last in the sequence, takes matmul and convolution weights but no bias, norm
+            or embedding.
+        trace: A function of the tree that runs the model. It is traced, never run, to see which
+            axes each weight contracts. Without it they follow from names, ranks and biases.
+        key: A PRNG key, for rules with stochastic rounding.
+        method: "round" rounds each weight on its own. "gptq" makes the errors cancel on the data
+            that `calibration` saw, and searches for scales unless a rule names its `scaling`. It
+            warns about any weight that saw no data, and rounds that.
+        calibration: From `calibrate`, for GPTQ. It settles the contracted axes too.
+
+    Raises:
+        ValueError: A rule matches nothing, or cannot be applied to a leaf.
+
+    >>> import jax.numpy as jnp, jaxq
+    >>> params = {"dense": {"kernel": jnp.ones((64, 8)), "bias": jnp.zeros(8)}}
+    >>> jaxq.quantize_tree(params, "int4-g32")["dense"]["kernel"]
+    QArray(float32[64, 8] as int4-g32, block=(32, 1))
+    """
+    check_calibration(calibration)
+    if method not in ("round", "gptq"):
+        raise ValueError(f"unknown method {method!r}; choose from round, gptq")
+    if (method == "gptq") != (calibration is not None):
+        raise ValueError(
+            "method='gptq' and a calibration go together; pass both, with "
+            "calibration=jaxq.calibrate(fn, tree, batches), or neither"
+        )
+    leaves, structure = flatten(tree)
+    steps = steps_for(leaves, structure, rules, trace)
+    if calibration is not None:
+        steps = _with_statistics(steps, calibration)
+    warn_of_costly_guesses(steps)
+    return structure.unflatten(step.apply(step_key) for step, step_key in keyed(steps, key))
+
+
+def _with_statistics(steps: Sequence[Step], calibration: Calibration) -> list[Step]:
+    calibrated, unseen = [], []
+    for step in steps:
+        if step.quantizes:
+            seen = statistics_for(calibration, step.leaf.path, np.shape(step.leaf.value))
+            if seen is None or not np.asarray(seen.count).all():
+                unseen.append(step.leaf.path)
+            if seen is not None and seen.second_moments is None:
+                raise ValueError("GPTQ needs Hessians; calibrate without hessians=False")
+            if seen is not None:
+                step = Step(step.leaf, LeafKind(step.kind.role, seen.axes), step.rule, seen)
+        calibrated.append(step)
+    if unseen:
+        warn_of_no_data(unseen, "are rounded without GPTQ there", 2)
+    return calibrated

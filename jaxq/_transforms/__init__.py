@@ -1,1 +1,0 @@
-"""Quantizing trees, and running unmodified functions on them."""

@@ -1,0 +1,92 @@
+"""Random programs against dequantizing, and against an account of them in NumPy."""
+
+import jax
+import numpy as np
+import pytest
+from programs import SHAPES, Program
+from support import assert_close, sampled
+
+import jaxq
+from jaxq import Rule, with_qarrays
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
+FORMATS = ["int4-g16-asym", "nvfp4", "int8", "mxfp6", "fp8-tensor", "uint3-g8"]
+each_seed = pytest.mark.parametrize("seed", sampled(range(12), 6))
+
+
+def quantized(program, format):
+    return jaxq.quantize_tree(program.params, Rule("*", format, axis=-2))
+
+
+def pulled_back(fn):
+    """The results, and their gradient in the activations."""
+
+    def both(params, inputs):
+        y, pull_back = jax.vjp(lambda xs: fn(params, (xs, inputs[1])), inputs[0])
+        return y, pull_back(y)
+
+    return both
+
+
+def assert_each_matrix_close(actual, expected, tolerance=2e-5):
+    """A stack's matrices differ in size, and the small ones count too."""
+    for a, b in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
+        assert_close(*(list(np.reshape(y, (-1, *y.shape[-2:]))) for y in (a, b)), tolerance)
+
+
+@each_seed
+def test_values_and_gradients_are_those_of_dequantizing(seed):
+    program = Program(seed)
+    q = quantized(program, FORMATS[seed % len(FORMATS)])
+    expected = jax.jit(pulled_back(program))(jaxq.dequantize(q), program.inputs)
+    for fn in (pulled_back(with_qarrays(program)), with_qarrays(pulled_back(program))):
+        assert_each_matrix_close(jax.jit(fn)(q, program.inputs), expected)
+
+
+@pytest.mark.parametrize("seed", sampled(range(12), 4))
+def test_rotated_weights_give_the_values_and_gradients_of_dequantizing(seed):
+    program = Program(300 + seed)
+    formats = ["int4-g16-h16", "mxfp4-h32", "int8-h8", "nvfp4-h16"]
+    # Two rotations, so that some programs join weights that differ in it.
+    rules = [Rule("v", formats[seed // 3], axis=-2), Rule("*", formats[seed % 4], axis=-2)]
+    q = jaxq.quantize_tree(program.params, rules)
+    expected = jax.jit(pulled_back(program))(jaxq.dequantize(q), program.inputs)
+    for fn in (pulled_back(with_qarrays(program)), with_qarrays(pulled_back(program))):
+        assert_each_matrix_close(jax.jit(fn)(q, program.inputs), expected)
+
+
+@each_seed
+def test_calibration_sees_what_numpy_does(seed):
+    program = Program(100 + seed)
+    calibration = jaxq.calibrate(program, program.params, [program.inputs], progress=False)
+    expected = program.rows_seen()
+    assert set(calibration) == {name for name, _ in expected}
+    for name, seen in calibration.items():
+        assert (seen.axes, seen.stack) == ((len(SHAPES[name]) - 2,), (0,) * (name in "st"))
+        for layer in np.ndindex(seen.count.shape):
+            rows = expected.get((name, sum(layer)), np.zeros((0, 32)))
+            assert seen.count[layer] == len(rows)
+            filled = np.nan_to_num(rows)
+            assert_close(
+                seen.second_moments[layer], np.float32(filled.T @ filled / max(len(rows), 1))
+            )
+            np.testing.assert_allclose(seen.minimum[layer], np.fmin.reduce(rows, initial=np.inf))
+            np.testing.assert_allclose(seen.maximum[layer], np.fmax.reduce(rows, initial=-np.inf))
+
+
+@each_seed
+def test_static_activations_round_as_numpy_does(seed):
+    program = Program(200 + seed)
+    q = quantized(program, FORMATS[seed % len(FORMATS)])
+
+    def model(params, inputs):  # a stack needs data for all its layers, and this gives it some
+        return program(params, inputs), [np.ones(32, "f4") @ params[name] for name in "st"]
+
+    calibration = jaxq.calibrate(model, program.params, [program.inputs], progress=False)
+    options = {"activations": "int8", "calibration": calibration}
+    outside = jax.jit(pulled_back(with_qarrays(model, **options)))(q, program.inputs)
+    expected = program.with_static_int8(jax.tree.map(np.asarray, jaxq.dequantize(q)))
+    assert_each_matrix_close(outside[0][0], expected)
+    inside = jax.jit(with_qarrays(pulled_back(model), **options))(q, program.inputs)
+    assert_each_matrix_close((inside[0][0], inside[1]), (outside[0][0], outside[1]))

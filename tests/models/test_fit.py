@@ -1,0 +1,291 @@
+"""`fit`, against GPTQ on what NumPy says reaches each layer, and against one pass."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from support import assert_close, assert_same_bits, floats, is_qarray, normal, sampled
+
+import jaxq
+from jaxq import Rule, with_qarrays
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
+WIDTH, LAYERS, FORMAT = 32, 3, "int3-g16"
+MIXING = np.eye(WIDTH, dtype="f4") + normal(WIDTH, WIDTH, seed=9) / 4
+BATCHES, TEST = normal(4, 128, WIDTH, seed=1) @ MIXING, normal(512, WIDTH, seed=2) @ MIXING
+STACKED = {
+    name: {"kernel": normal(LAYERS, WIDTH, WIDTH, seed=i) / 6}
+    for i, name in enumerate(["gate", "up", "down"])
+}
+UNROLLED = [jax.tree.map(lambda w, i=i: w[i], STACKED) for i in range(LAYERS)]
+
+
+def block(x, layer):
+    gate, up = (x @ layer[name]["kernel"] for name in ("gate", "up"))
+    return x + (jnp.tanh(gate) + up) @ layer["down"]["kernel"], x
+
+
+def scanned(params, x):
+    return lax.scan(block, x, params)[0]
+
+
+def unrolled(params, x):
+    for layer in params:
+        x = block(x, layer)[0]
+    return x
+
+
+def fit(fn, tree, rules=FORMAT, batches=BATCHES, **options):
+    return jaxq.fit(fn, tree, rules, batches, progress=False, **options)
+
+
+def one_pass(fn, tree, rules=FORMAT, batches=BATCHES):
+    calibration = jaxq.calibrate(fn, tree, batches, progress=False)
+    return jaxq.quantize_tree(tree, rules, method="gptq", calibration=calibration)
+
+
+def error(fn, q, tree, x=TEST, **options):
+    return float(np.mean((with_qarrays(fn, **options)(q, x) - fn(tree, x)) ** 2))
+
+
+def assert_mostly_equal(actual, expected):
+    """A near tie may go either way, and GPTQ then carries that along the column."""
+    for a, b in zip(
+        *(jax.tree.leaves(jaxq.dequantize(x)) for x in (actual, expected)), strict=True
+    ):
+        assert np.isclose(a, b, atol=1e-3 * np.abs(b).max()).mean() > 0.9
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return fit(unrolled, UNROLLED)
+
+
+def test_it_beats_one_pass_on_other_data(fitted):
+    assert error(unrolled, fitted, UNROLLED) < 0.5 * error(
+        unrolled, one_pass(unrolled, UNROLLED), UNROLLED
+    )
+
+
+def test_a_layer_is_gptq_on_the_corrected_weight(fitted):
+    """The first down projection, whose residual has not drifted, and then the second."""
+
+    def hidden(x, layer):
+        return np.tanh(x @ floats(layer["gate"]["kernel"])) + x @ floats(layer["up"]["kernel"])
+
+    def solved(y, wanted):
+        hessian = y.T @ y
+        return np.linalg.solve(
+            hessian + 0.01 * hessian.trace() / WIDTH * np.eye(WIDTH), y.T @ wanted
+        )
+
+    exact = noisy = BATCHES.reshape(-1, WIDTH)
+    for layer, q in zip(UNROLLED[:2], fitted, strict=False):
+        x, y, w = hidden(exact, layer), hidden(noisy, q), layer["down"]["kernel"]
+        owed = (x - y) @ w + exact - noisy
+        trial = y[384:] @ solved(y[:384], owed[:384])
+        strength = np.clip((trial * owed[384:]).sum() / (trial**2).sum(), 0, 1)
+        target = {"kernel": floats(w + strength * solved(y, owed))}
+        assert_mostly_equal(q["down"], one_pass(lambda p, y: y @ p["kernel"], target, batches=[y]))
+        exact, noisy = exact + x @ w, noisy + y @ floats(q["down"]["kernel"])
+
+
+def test_too_little_data_does_not_lose_to_one_pass():
+    few = normal(2, 20, WIDTH, seed=3) @ MIXING
+    ours, theirs = (method(unrolled, UNROLLED, batches=few) for method in (fit, one_pass))
+    assert error(unrolled, ours, UNROLLED) < error(unrolled, theirs, UNROLLED)
+
+
+def joined(params, x):
+    def step(x, layer):
+        both = jnp.concatenate([layer["gate"]["kernel"], layer["up"]["kernel"]], 1)
+        gate, up = jnp.split((both.T @ x.T).T, 2, 1)
+        return x + (jnp.tanh(gate) + up)[:, ::-1] @ layer["down"]["kernel"][::-1], None
+
+    return lax.scan(jax.checkpoint(step), x, params)[0]
+
+
+def indexed(params, x):
+    return unrolled([jax.tree.map(lambda w, i=i: w[i], params) for i in range(LAYERS)], x)
+
+
+def backwards(params, x):
+    return lax.scan(block, x, jax.tree.map(lambda w: w[::-1], params), reverse=True)[0]
+
+
+@pytest.mark.parametrize("fn", sampled([scanned, indexed, jax.jit(joined), backwards]))
+def test_a_stack_is_fitted_as_its_layers_are(fitted, fn):
+    q = fit(fn, STACKED)
+    assert jax.tree.structure(q) == jax.tree.structure(jaxq.quantize_tree(STACKED, FORMAT))
+    assert_mostly_equal(jax.tree.map(lambda w: w[0], jaxq.dequantize(q)), fitted[0])
+    assert error(fn, q, STACKED) == pytest.approx(error(unrolled, fitted, UNROLLED), 0.25)
+
+
+@pytest.mark.parametrize("format", sampled(["nvfp4-h16", "fp8-tensor", "uint4-g16-asym-f16"], 3))
+def test_stacks_in_other_formats(format):
+    tree = jax.tree.map(lambda w: w.astype("bfloat16"), STACKED)
+    q = fit(scanned, tree, format)
+    assert {(str(w["kernel"].format), w["kernel"].dtype.name) for w in q.values()} == {
+        (format, "bfloat16")
+    }
+    assert error(scanned, q, tree) < 0.6 * error(scanned, jaxq.quantize_tree(tree, format), tree)
+
+
+@pytest.mark.parametrize("format", sampled(["int8-h16", "int8"]))
+def test_it_allows_for_rounded_activations(format):
+    with_them, without = (fit(scanned, STACKED, format, activations=a) for a in ("int3", None))
+    errors = [error(scanned, q, STACKED, activations="int3") for q in (with_them, without)]
+    assert errors[0] < 0.95 * errors[1]
+
+
+def recurrent(params, x):
+    return lax.scan(lambda x, _: (jnp.tanh(x @ params["a"]["kernel"]), None), x, length=2)[0]
+
+
+def twice(params, x):
+    return jnp.tanh(x @ params["a"]["kernel"]) @ params["a"]["kernel"]
+
+
+def branched(params, x):
+    return lax.cond(x.sum() < 1e9, lambda x: x @ params["a"]["kernel"], jnp.sin, x)
+
+
+@pytest.mark.parametrize("first", sampled([recurrent, twice, branched], 3))
+def test_what_cannot_be_fitted_in_turn_gets_one_pass_and_is_made_up_for(first):
+    def model(params, x):
+        return first(params, x) @ params["b"]["kernel"]
+
+    tree = {"a": UNROLLED[0]["up"], "b": UNROLLED[1]["up"]}
+    rules = [Rule("b/*", "int8"), FORMAT]
+    ours, theirs = fit(model, tree, rules), one_pass(model, tree, rules)
+    assert_same_bits(ours["a"], theirs["a"])
+    assert error(model, ours, tree) < 0.9 * error(model, theirs, tree)
+
+
+class Transformer(nn.Module):
+    @nn.compact
+    def __call__(self, tokens):
+        embed = nn.Embed(64, WIDTH)
+        x = nn.Conv(WIDTH, 3)(embed(tokens))
+        x += nn.MultiHeadDotProductAttention(2)(nn.LayerNorm()(x))
+        experts = self.param("experts_kernel", nn.initializers.normal(0.2), (2, WIDTH, WIDTH))
+        x += jnp.einsum("ebtk,ekn->btn", jnp.stack([jnp.sin(x), jnp.cos(x)]), experts) / 2
+        return embed.attend(x + nn.Dense(WIDTH)(nn.gelu(nn.Dense(64)(x))))
+
+
+def test_a_linen_model():
+    tokens = np.random.default_rng(0).integers(64, size=(5, 16, 12))
+    apply, params = Transformer().apply, Transformer().init(jax.random.key(0), tokens[0])
+    rules = [Rule("*embedding", "int4"), FORMAT]
+    ours, theirs = (method(apply, params, rules, tokens[:4]) for method in (fit, one_pass))
+    assert jax.tree.structure(ours) == jax.tree.structure(theirs)
+    assert error(apply, ours, params, tokens[4]) < 0.9 * error(apply, theirs, params, tokens[4])
+
+
+def test_a_scanned_nnx_model(nnx):
+    layers = nnx.vmap(lambda key: nnx.Linear(WIDTH, WIDTH, rngs=nnx.Rngs(key)))(
+        jax.random.split(jax.random.key(0), 3)
+    )
+
+    def model(layers, x):
+        return nnx.scan(lambda x, layer: x + jnp.tanh(layer(x)), out_axes=nnx.Carry)(x, layers)
+
+    q = fit(model, layers)
+    assert is_qarray(q.kernel.get_value())
+    assert error(model, q, layers) < 0.9 * error(model, one_pass(model, layers), layers)
+
+
+def test_padding_is_masked():
+    padded = np.concatenate([BATCHES, np.full_like(BATCHES, 50)], 1)
+    options = {"batches": padded, "mask": lambda x: x[:, 0] != 50}
+    assert_mostly_equal(fit(unrolled, UNROLLED[:1], **options), fit(unrolled, UNROLLED[:1]))
+    masked, plain = (
+        jaxq.calibrate(scanned, STACKED, **each, progress=False)["down/kernel"]
+        for each in (options, {"batches": BATCHES})
+    )
+    assert_close(masked.second_moments, plain.second_moments)
+    assert_close((masked.count, masked.maximum), (plain.count, plain.maximum))
+    for method in (
+        jaxq.calibrate,
+        lambda fn, tree, *args, **kw: jaxq.fit(fn, tree, FORMAT, *args, **kw),
+    ):
+        with pytest.warns(UserWarning, match="'0/down/kernel'.* do not have the mask's shape"):
+            method(unrolled, UNROLLED[:1], BATCHES, mask=lambda x: x > 0, progress=False)
+
+
+def test_ranges_alone_serve_static_scales_but_not_gptq():
+    full, ranges = (
+        jaxq.calibrate(scanned, STACKED, BATCHES, hessians=h, progress=False) for h in (True, False)
+    )
+    assert ranges["up/kernel"].second_moments is None
+    q = jaxq.quantize_tree(STACKED, "int8")
+    assert_same_bits(
+        *(with_qarrays(scanned, activations="int8", calibration=c)(q, TEST) for c in (full, ranges))
+    )
+    with pytest.raises(ValueError, match="without hessians=False"):
+        jaxq.quantize_tree(STACKED, "int8", method="gptq", calibration=ranges)
+    with pytest.raises(ValueError, match="NaN or Inf"):
+        jaxq.calibrate(scanned, STACKED, BATCHES * np.nan, hessians=False, progress=False)
+
+
+def test_memory_does_not_grow_with_the_layers(monkeypatch, tmp_path):
+    from jaxq._models import fitter
+
+    def spy(*args):
+        peaks.append(sum(x.nbytes for x in jax.live_arrays()))
+        return corrections(*args)
+
+    peaks, corrections, tree = [], fitter.corrections, {}
+    monkeypatch.setattr(fitter, "corrections", spy)
+    for name, each in STACKED.items():
+        np.save(tmp_path / name, np.tile(each["kernel"] / 4, (4, 1, 1)))
+        tree[name] = {"kernel": np.load(tmp_path / f"{name}.npy", mmap_mode="r")}
+    q = fit(scanned, tree)
+    assert len(peaks) == 2 * 12  # gate and up share their input
+    assert max(peaks[-2:]) - max(peaks[2:4]) < 2 * sum(x.nbytes for x in jax.tree.leaves(q))
+
+
+@pytest.mark.parametrize("kind", sampled([AxisType.Explicit, AxisType.Auto]), ids=str)
+def test_on_a_mesh(kind):
+    mesh = jax.make_mesh((2,), ("m",), (kind,), devices=jax.devices("cpu")[:2])
+    sharding, tree = NamedSharding(mesh, jax.P(None, None, "m")), STACKED["up"]
+    out = NamedSharding(mesh, jax.P()) if kind == AxisType.Explicit else None
+
+    def model(params, x, out=out):
+        return lax.scan(
+            lambda x, w: (jnp.tanh(jnp.dot(x, w, out_sharding=out)), None), x, params["kernel"]
+        )[0]
+
+    batches = [jax.device_put(x, NamedSharding(mesh, jax.P())) for x in BATCHES]
+    q = fit(model, jax.device_put(tree, sharding), batches=batches, activations="int8")
+    assert all(x.sharding.is_equivalent_to(sharding, 3) for x in jax.tree.leaves(q))
+    expected = fit(lambda p, x: model(p, x, None), tree, activations="int8")
+    assert_mostly_equal(*(np.asarray(each["kernel"])[0] for each in (q, expected)))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batches": []}, "batches is empty"),
+        ({"batches": [BATCHES[0], BATCHES[1, :5]]}, r"batch 1 is float32\[5, 32\].*pass mask="),
+        ({"batches": BATCHES * np.nan}, "reach '0/gate/kernel' hold NaN"),
+        ({"rules": "int4-h64"}, "-h64 needs"),
+        ({"rules": Rule("*", "int4", rounding="stochastic")}, "does its own rounding"),
+        ({"activations": "int8-h16"}, "take their rotation"),
+        ({"mask": BATCHES > 0}, "a function of a batch"),
+    ],
+)
+def test_bad_input_is_named(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        fit(unrolled, UNROLLED, **options)
+
+
+def test_a_weight_that_sees_no_data_is_named():
+    tree = {"used": UNROLLED[0]["up"], "spare": UNROLLED[1]["up"]}
+    with pytest.warns(UserWarning, match="saw no data.*'spare/kernel'"):
+        q = fit(lambda p, x: x @ p["used"]["kernel"], tree)
+    assert_same_bits(q["spare"], jaxq.quantize_tree(tree, FORMAT)["spare"])

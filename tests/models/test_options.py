@@ -1,0 +1,184 @@
+"""An option of `with_qarrays` is honoured, or the weight is named."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from support import assert_close, floats, normal
+
+import jaxq
+from jaxq import Rule, with_qarrays
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
+X, W = normal(4, 32, seed=1), normal(32, 32)
+Q = jaxq.quantize(W, "int8", axis=0)
+
+
+def static(fn, params, x, format="int8"):
+    calibration = jaxq.calibrate(fn, params, [x], progress=False)
+    q = jaxq.quantize_tree(params, Rule("*", "int8", axis=-2))
+    return jax.jit(with_qarrays(fn, activations=format, calibration=calibration)), q
+
+
+def errors(actual, expected):
+    return np.linalg.norm(actual - expected, axis=(-2, -1)) / np.linalg.norm(
+        expected, axis=(-2, -1)
+    )
+
+
+EXPERTS = {
+    "einsum": ((2, 32, 8), lambda w, x: jnp.einsum("etk,ekn->etn", x, w)),
+    "vmap": ((2, 32, 8), lambda w, x: jax.vmap(jnp.matmul)(x, w)),
+    "stored as rows": ((64, 8), lambda w, x: x @ w.reshape(2, 32, 8)),
+    "stored as columns": ((32, 16), lambda w, x: x @ w.reshape(32, 2, 8).swapaxes(0, 1)),
+}
+UNEVEN = normal(2, 16, 32, seed=2) * np.float32([100, 0.1])[:, None, None]
+
+
+@pytest.mark.parametrize("name", EXPERTS)
+def test_each_expert_has_its_own_static_scale(name):
+    shape, fn = EXPERTS[name]
+    run, q = static(fn, normal(*shape), UNEVEN)
+    assert errors(run(q, UNEVEN), fn(floats(q), UNEVEN)).max() < 0.01
+
+
+@pytest.mark.parametrize("format", ["int8-tensor", "nvfp4"])
+def test_each_expert_has_its_own_dynamic_tensor_scale(format):
+    q = jaxq.quantize(normal(2, 32, 8), "int8", axis=1)
+    y = jax.jit(with_qarrays(EXPERTS["einsum"][1], activations=format))(q, UNEVEN)
+    assert_close(
+        list(y),
+        [floats(jaxq.quantize(x, format)) @ w for x, w in zip(UNEVEN, floats(q), strict=True)],
+    )
+
+
+def two_uses(p, x):
+    return jnp.stack([x[0] @ p["w"], x[1] @ p["w"]])
+
+
+def test_each_use_has_its_own_range():
+    run, q = static(two_uses, {"w": W}, UNEVEN[::-1])
+    assert errors(run(q, UNEVEN[::-1]), UNEVEN[::-1] @ floats(q["w"])).max() < 0.01
+
+
+def test_uses_that_cannot_be_matched_share_the_widest_range():
+    calibration = jaxq.calibrate(two_uses, {"w": W}, [UNEVEN], progress=False)
+    run = with_qarrays(lambda p, x: x @ p["w"], activations="int8", calibration=calibration)
+    with pytest.warns(UserWarning, match="'w' is in 1 matmuls here and was in 2"):
+        assert errors(run({"w": Q}, UNEVEN[0]), UNEVEN[0] @ floats(Q)) < 0.01
+
+
+@pytest.mark.parametrize("name", EXPERTS)
+def test_an_idle_expert_has_no_static_scale(name):
+    shape, fn = EXPERTS[name]
+    run, q = static(lambda p, x: fn(p["up"], x), {"up": normal(*shape)}, UNEVEN * [[[1]], [[0]]])
+    with pytest.raises(ValueError, match=r"'up'.* saw no data"):
+        run(q, UNEVEN)
+
+
+def loss(x, p):
+    hidden = jax.checkpoint(lambda x: jnp.tanh(x @ p["w"] / 6))(x)
+    return 1e-4 * jnp.sin(lax.scan(lambda x, _: (x @ p["w"] / 6, None), hidden, length=2)[0]).sum()
+
+
+@pytest.mark.parametrize("kind", ["static", "dynamic", "pallas"])
+def test_grad_inside_is_grad_outside(kind):
+    options = {"implementation": "pallas"} if kind == "pallas" else {"activations": "int4"}
+    if kind == "static":
+        options["calibration"] = jaxq.calibrate(
+            lambda p, x: loss(x, p), {"w": W}, [X], progress=False
+        )
+    inside = jax.jit(with_qarrays(jax.value_and_grad(loss), **options))(X, {"w": Q})
+    assert_close(inside, jax.jit(jax.value_and_grad(with_qarrays(loss, **options)))(X, {"w": Q}))
+    assert abs(inside[1]).max() > 1e-5
+
+
+@pytest.mark.parametrize("kind", ["vjp", "jvp"])
+def test_differentiating_keeps_the_value(kind):
+    if kind == "vjp":
+        product = jax.custom_vjp(jnp.matmul)
+        product.defvjp(lambda x, w: (x @ w, w), lambda w, dy: (2 * dy @ w.T, None))
+    else:
+        product = jax.custom_jvp(jnp.matmul)
+        product.defjvp(lambda xs, dxs: (xs[0] @ xs[1], 2 * dxs[0] @ xs[1]))
+    run = with_qarrays(lambda x, w: product(x, w).sum(), activations="int3")
+    value, gradient = jax.jit(jax.value_and_grad(run))(X, Q)
+    assert_close(value, (floats(jaxq.quantize(X, "int3")) @ floats(Q)).sum())
+    assert_close(gradient, 2 * np.ones((4, 32), "f4") @ floats(Q).T)
+
+
+def test_a_weight_is_known_by_its_path():
+    rules = [Rule("a", None), Rule("b", "int4")]
+    run = with_qarrays(lambda p, x: (x @ p["a"], x @ p["b"]), activations=rules)
+    expected = X @ floats(Q), floats(jaxq.quantize(X, "int4")) @ floats(Q)
+    assert_close(run({"a": Q, "b": Q}, X), expected)
+
+
+JOINS = {
+    "outputs": lambda p, x, r: (
+        x @ jnp.concatenate([p["a"], p["c"]], 1),
+        jnp.hstack([x @ p["a"], r(x) @ p["c"]]),
+    ),
+    "inputs": lambda p, x, r: (
+        jnp.hstack([x, 9 * x]) @ jnp.concatenate([p["a"], p["c"]]),
+        x @ p["a"] + r(9 * x) @ p["c"],
+    ),
+    "layers": lambda p, x, r: (
+        lax.map(lambda w: x @ w, jnp.stack([p["a"], p["c"]])),
+        jnp.stack([x @ p["a"], r(x) @ p["c"]]),
+    ),
+    "both": lambda p, x, r: (
+        jnp.hstack([x, x]) @ jnp.block([[p["a"], p["c"]], [p["c"], p["a"]]]),
+        jnp.tile(x @ p["a"] + r(x) @ p["c"], 2),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", JOINS)
+def test_joined_weights_keep_their_own_rules(name):
+    q = {"a": Q, "c": jaxq.quantize(W.T, "int8", axis=0)}
+    run = with_qarrays(lambda p, x: JOINS[name](p, x, abs)[0], activations=[Rule("c", "int4")])
+    rounded = functools.partial(jaxq.fake_quantize, format="int4")
+    assert_close(jax.jit(run)(q, X), JOINS[name](jaxq.dequantize(q), X, rounded)[1])
+
+
+UNFOLLOWED = {
+    "conv_general_dilated": lambda w: lax.conv(X[:, :, None], w[0, :, :, None], (1,), "SAME"),
+    "ragged_dot": lambda w: lax.ragged_dot(X, w, jnp.array([4])),
+    "changed by add": lambda w: X @ (w + 1),
+}
+
+
+@pytest.mark.parametrize("option", [{"activations": "int8"}, {"implementation": "pallas"}], ids=str)
+@pytest.mark.parametrize("cause", UNFOLLOWED)
+def test_an_option_that_cannot_apply_names_the_weight(cause, option):
+    q = {"kernel": jaxq.quantize(W[None], "int8", axis=1)}
+    with pytest.warns(UserWarning, match=f"{next(iter(option))}=.*'kernel'.*{cause}"):
+        y = with_qarrays(lambda p: UNFOLLOWED[cause](p["kernel"]), **option)(q)
+    assert_close(y, UNFOLLOWED[cause](jaxq.dequantize(q["kernel"])))
+
+
+def test_forward_mode_inside_is_named():
+    run = with_qarrays(lambda p: jax.jvp(lambda x: x @ p["w"], (X,), (X,)), activations="int8")
+    with pytest.warns(UserWarning, match=r"'w' has tangents.*jax\.jvp outside"):
+        run({"w": Q})
+
+
+def test_a_refusing_kernel_names_the_weight():
+    run = with_qarrays(lambda p: X @ p["w"], implementation="pallas")
+    with pytest.raises(ValueError, match=r"'w'.*along the contracted axis"):
+        run({"w": jaxq.quantize(W, "mxfp4")})
+
+
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_an_inner_jit_is_compiled_once(activations, caplog):
+    inner = jax.jit(lambda p, x: jnp.cos(jnp.tanh(x @ p["w"]) * 3.25) / 7)
+    with jax.log_compiles():
+        y = [with_qarrays(inner, activations=activations)({"w": Q}, x) for x in (X, X + 1)]
+    compiled = [r.message.split()[1] for r in caplog.records if r.message.startswith("Compiling")]
+    assert [name for name in compiled if "iota" not in name] == ["jit(run)"]
+    assert_close(y[0], jax.jit(with_qarrays(inner, activations=activations))({"w": Q}, X))
