@@ -60,6 +60,10 @@ def save_model(folder, tensors, quantization_config=None, **config):
     return folder
 
 
+def quantization_of(config):
+    return config.get("quantization") or config["quantization_config"]
+
+
 def edit_json(path, change):
     value = json.loads(path.read_bytes())
     change(value)

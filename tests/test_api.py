@@ -11,13 +11,13 @@ import pathlib
 import typer
 
 import jaxq
+from jaxq._calibration.statistics import Statistics
 from jaxq._cli.commands import To, app
 from jaxq._report.row import Row
-from jaxq._transforms.statistics import Statistics
 
 # These are not exported, but reach users inside a Report and a Calibration.
 RETURNED = {"Report.rows[]": Row, "Calibration[]": Statistics}
-NEVER_CONSTRUCTED = (jaxq.Calibration, jaxq.QArray, *RETURNED.values())
+NEVER_CONSTRUCTED = (jaxq.Calibration, jaxq.QArray, jaxq.Tuning, *RETURNED.values())
 
 
 def signature_of(fn):

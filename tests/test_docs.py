@@ -4,10 +4,13 @@ import pathlib
 import re
 import shutil
 
+import gguf
 import orbax.checkpoint as ocp
 import pytest
 from checkpoint_support import PUBLISHED, run, save_model
 from support import normal
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
@@ -26,22 +29,39 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture
+def stand_ins():
+    """Small ones for the files and the Hub models that the examples name."""
+    names = {f"model.layers.{i}.mlp.up_proj.weight": f"blk.{i}.ffn_up.weight" for i in range(2)}
+    names["model.embed_tokens.weight"] = "token_embd.weight"
+    tensors = {name: normal(64, 64, seed=i).astype("bfloat16") for i, name in enumerate(names)}
+    shutil.copy(save_model("hub", tensors, model_type="llama") / "model.safetensors", ".")
+    shutil.copy(PUBLISHED / "gguf-basic" / "model.gguf", ".")
+    writer = gguf.GGUFWriter("base.gguf", "llama")
+    for name, x in tensors.items():
+        writer.add_tensor(names[name], x.astype("float16"))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def offline(text):
+    return re.sub(r"hf://[\w./-]+", "hub", text)
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
-def test_python_examples(page):
-    exec("\n".join(blocks(page, "python")), {"__name__": "example"})
+def test_python_examples(page, stand_ins):
+    exec(offline("\n".join(blocks(page, "python"))), {"__name__": "example"})
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
-def test_commands(page):
-    """On small stand-ins for the files and the Hub models that they name."""
-    tensors = {"model.layers.0.mlp.up_proj.weight": normal(64, 64).astype("bfloat16")}
-    shutil.copy(save_model("hub", tensors, model_type="llama") / "model.safetensors", ".")
-    shutil.copy(PUBLISHED / "gguf-basic" / "model.gguf", ".")
+def test_commands(page, stand_ins):
     params = {"embed": {"embedding": normal(8, 32)}, "dense": {"kernel": normal(32, 8)}}
     with ocp.CheckpointManager(pathlib.Path("runs/lm").resolve()) as manager:
         manager.save(1, args=ocp.args.StandardSave({"params": params, "opt_state": params}))
     for command in commands(page):
-        result = run(re.sub(r"hf://\S+", "hub", command))
+        result = run(offline(command))
         assert result.exit_code == 0, f"{command}: {result.stderr}"
 
 

@@ -12,8 +12,9 @@ from jaxq._extras import EXTRAS, import_extra
 ROOT = pathlib.Path(__file__).parent.parent
 LAYERS = [
     *("_version", "_extras"),
-    *("dtypes", "_formats", "_numerics", "_qarray", "_kernels", "_ops", "_transforms"),
-    *("_calibration", "compat", "_checkpoints", "_report", "_cli", "__init__", "__main__"),
+    *("dtypes", "_formats", "_numerics", "_qarray", "_trees", "_kernels", "_ops", "_interpreter"),
+    *("_calibration", "_models", "compat", "_checkpoints", "_report", "_tuning", "_cli"),
+    *("__init__", "__main__"),
 ]
 
 
@@ -34,7 +35,20 @@ def test_layers_import_downwards_and_use_only_public_jax():
             package, _, rest = name.partition(".")
             if package == "jaxq" and rest.split(".")[0] not in LAYERS[: LAYERS.index(layer) + 1]:
                 upwards.add((source.name, name))
-    assert upwards == {("qarray.py", "jaxq.matmul")}  # for the @ operator
+    # For the @ operator, indexing and reshape.
+    assert upwards == {("qarray.py", "jaxq.matmul"), ("qarray.py", "jaxq.rearrange")}
+
+
+def test_only_qarray_reads_its_private_fields():
+    private = {"_layout", "_leaves", "_transposed"}
+    readers = {
+        source.parent.name
+        for source in (ROOT / "jaxq").rglob("*.py")
+        for node in ast.walk(ast.parse(source.read_text(encoding="utf-8")))
+        if isinstance(node, ast.Attribute) and node.attr in private
+        if getattr(node.value, "id", None) != "self"
+    }
+    assert readers == {"_qarray"}
 
 
 def test_importing_loads_no_heavy_package_and_starts_no_back_end(monkeypatch):

@@ -1,10 +1,11 @@
 """A file or folder that appears whole, or not at all."""
 
 import contextlib
+import itertools
 import os
 import pathlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 
 def check_destination(path: pathlib.Path, marker: str | None, *, replace: bool) -> None:
@@ -25,6 +26,25 @@ def check_destination(path: pathlib.Path, marker: str | None, *, replace: bool) 
                 f"{path} has no {marker}, so it is not a checkpoint that this one could replace; "
                 "name a new folder, or remove it yourself"
             )
+
+
+def check_apart(files: Iterable[pathlib.Path], destination: pathlib.Path, what: str) -> None:
+    def places(path: pathlib.Path) -> set[pathlib.Path]:
+        """Where a link is, and where it leads."""
+        entry = path.parent.resolve() / path.name if path.is_symlink() else path.resolve()
+        return {entry, path.resolve()}
+
+    for file in filter(pathlib.Path.exists, files):
+        pairs = list(itertools.product(places(file), places(destination)))
+        if destination.exists() and destination.samefile(file):
+            problem = f"is the {what}"
+        elif any(old.is_relative_to(new) for old, new in pairs):
+            problem = f"holds a part of the {what}"
+        elif any(new.is_relative_to(old) for old, new in pairs):
+            problem = f"is inside the {what}"
+        else:
+            continue
+        raise ValueError(f"{destination} {problem}, which is never changed; name another place")
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxq._checkpoints import manifest
-from jaxq._qarray.qarray import LEAF_NAMES, QArray
+from jaxq._qarray.qarray import QArray, leaves_of
 
 LABEL_KEY = "jaxq.qarray"
 _MODULE = "flax.serialization"
@@ -18,19 +18,19 @@ _MODULE = "flax.serialization"
 
 def label(description: Mapping[str, Any]) -> dict[str, str]:
     fields = {key: value for key, value in description.items() if key != "tensors"}
-    return {LABEL_KEY: json.dumps({"version": str(manifest.VERSION)} | fields)}
+    return {LABEL_KEY: json.dumps({"version": manifest.version_of(fields)} | fields)}
 
 
 def to_state(q: QArray) -> dict[str, Any]:
-    return dict.fromkeys(LEAF_NAMES) | manifest.leaves_of(q) | label(manifest.describe_qarray(q))
+    return leaves_of(q)._asdict() | label(manifest.describe_qarray(q))
 
 
 def from_state(state: Mapping[str, Any]) -> QArray:
-    with manifest.distrusting():
+    with manifest.checking_description():
         description = dict(json.loads(state[LABEL_KEY]))
     manifest.check_version(description.get("version"))
     leaves = {key: x for key, x in state.items() if key != LABEL_KEY and x is not None}
-    with manifest.distrusting():
+    with manifest.checking_description():
         if not all(hasattr(x, "shape") for x in leaves.values()):
             raise TypeError("a leaf of a QArray is not an array")
         return manifest.build_qarray(description | {"tensors": {}}, leaves)
@@ -74,6 +74,7 @@ class _RegisteringLoader:
 
     def exec_module(self, module: types.ModuleType) -> None:
         self._loader.exec_module(module)
+        sys.meta_path[:] = [f for f in sys.meta_path if not isinstance(f, _RegisterOnImport)]
         _register(module)
 
 

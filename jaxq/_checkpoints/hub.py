@@ -4,64 +4,123 @@ import contextlib
 import dataclasses
 import functools
 import glob
+import os
 import pathlib
 import posixpath
+import re
+import urllib.parse
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxq._checkpoints import source
 from jaxq._checkpoints.containers import gguf_file, model_folder, orbax_folder, safetensors_file
-from jaxq._checkpoints.layouts.select import CONFIG_FILES
+from jaxq._checkpoints.schemes.select import CONFIG_FILES
 from jaxq._checkpoints.tensor import Checkpoint, Tensor, Tensors, check_shape
 from jaxq._extras import import_extra
 
-_SCHEME = "hf://"
+# pathlib turns the two slashes of a URL into one.
+_URL = re.compile(r"(?P<scheme>[a-z][a-z0-9]+)://?", re.IGNORECASE)
+_HUB_NAME = re.compile(
+    r"(?P<id>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<inside>.*))?"
+)
 
 
-def open_named(
-    name: str, *, headers_only: bool = False, also: Callable[[str], bool] = lambda name: False
-) -> Checkpoint:
+def open_named(name: str, *, headers_only: bool = False) -> Checkpoint:
     """Opens a local path, or `hf://OWNER/MODEL[@REVISION][/PATH]` by way of the Hub's cache.
 
     Args:
         name: The source.
         headers_only: Whether to put off downloading safetensors until a tensor is read.
-        also: Takes the files to download besides one set of weights and its configs.
     """
-    if not name.startswith(_SCHEME):
-        return source.open_checkpoint(pathlib.Path(name))
-    owner, model, inside = [*name.removeprefix(_SCHEME).split("/", 2), "", ""][:3]
-    (model, _, revision), inside = model.partition("@"), inside.strip("/")
-    if not owner or not model:
-        raise ValueError(f"{name!r} names no model; write hf://OWNER/MODEL")
-    repo = _Repository(name, f"{owner}/{model}", revision or None)
+    place = _parse(name)
+    if isinstance(place, pathlib.Path):
+        return dataclasses.replace(source.open_checkpoint(place), name=str(place))
     try:
-        files = repo.files()
+        snapshot = place.pin()
     except OSError as error:
-        return source.open_checkpoint(repo.cached(error) / inside)
+        root = place.cached(error)
+        checkpoint, commit = source.open_checkpoint(root / place.inside), root.name
+    else:
+        checkpoint, commit = _open_snapshot(snapshot, headers_only), snapshot.commit
+    return dataclasses.replace(checkpoint, name=f"hf://{place.id}@{commit}/{place.inside}")
 
-    folder, chosen = posixpath.split(inside) if inside in files else (inside, None)
-    prefix = posixpath.join(folder, "")
-    below = [file.removeprefix(prefix) for file in files if file.startswith(prefix)]
-    beside = [file for file in below if "/" not in file]
-    if not below:
-        raise FileNotFoundError(f"{repo.id} has no file or folder {inside!r}")
-    if not (chosen := chosen or source.choose_weights(beside, name)):
+
+def model_files(name: str, wanted: Callable[[str], bool]) -> pathlib.Path:
+    """The local folder of a model, which then has each of the model's files that is `wanted`.
+
+    Args:
+        name: As for `open_named`. A file stands for its folder. The `name` of an opened
+            checkpoint gives the files of the same commit.
+        wanted: Takes a path from the model's folder, such as "1_Pooling/config.json".
+    """
+    place = _parse(name)
+    if isinstance(place, pathlib.Path):
+        source.check_exists(place)
+        return place if place.is_dir() else place.parent
+    try:
+        snapshot = place.pin()
+    except OSError as error:
+        return _cached_files(place, wanted, error)
+    folder, below = place.folder_among(snapshot.files)
+    return snapshot.download(folder, filter(wanted, below))
+
+
+def _parse(name: str) -> "pathlib.Path | _Repository":
+    url = _URL.match(name)
+    if not url or os.path.lexists(name):
+        return pathlib.Path(os.path.expanduser(name))
+    if url["scheme"].lower() != "hf":
+        raise ValueError(
+            f"cannot open {name}: jaxq reads local paths and hf://OWNER/MODEL, not "
+            f"{url['scheme']}:// URLs; copy the checkpoint to this machine, or mount its bucket"
+        )
+    if not (parts := _HUB_NAME.fullmatch(name, url.end())):
+        raise ValueError(f"{name!r} names no model; write hf://OWNER/MODEL[@REVISION][/PATH]")
+    revision = parts["revision"] and urllib.parse.unquote(parts["revision"])
+    return _Repository(name, parts["id"], revision, (parts["inside"] or "").strip("/"))
+
+
+def _open_snapshot(snapshot: "_Snapshot", headers_only: bool) -> Checkpoint:
+    repo = snapshot.repository
+    folder, below = repo.folder_among(snapshot.files)
+    beside, is_file = [file for file in below if "/" not in file], folder != repo.inside
+    chosen = (
+        posixpath.basename(repo.inside) if is_file else source.choose_weights(beside, repo.name)
+    )
+    if not chosen:
         if not (wanted := _orbax_files(below)):
-            raise source.no_weights(beside, name)
-        return source.open_checkpoint(repo.download(prefix + file for file in wanted) / folder)
+            raise source.no_weights(beside, repo.name)
+        return source.open_checkpoint(snapshot.download(folder, wanted))
 
-    is_index = chosen.endswith(model_folder.INDEX_SUFFIX)
-    put_off = headers_only and chosen.endswith(".safetensors")
+    is_index = model_folder.is_index(chosen)
+    put_off = headers_only and chosen.lower().endswith(".safetensors")
     needed = {*CONFIG_FILES, *([] if put_off else gguf_file.part_names(chosen))}
-    root = repo.download(prefix + file for file in beside if file in needed or also(file))
-    path = root / folder / chosen
+    local = snapshot.download(folder, (file for file in beside if file in needed))
+    path = local / chosen
     if is_index and not headers_only:
-        repo.download(prefix + shard for shard in {*model_folder.shards_by_tensor(path).values()})
+        snapshot.download(folder, {*model_folder.shards_by_tensor(path).values()})
     elif is_index or put_off:
         read = model_folder.read_index if is_index else model_folder.read_file
-        return read(path, functools.partial(repo.read_header, root))
-    return source.open_model(path) if inside not in files else source.open_checkpoint(path)
+        return read(path, functools.partial(snapshot.read_header, folder, local))
+    return source.open_checkpoint(path) if is_file else source.open_model(path)
+
+
+def _cached_files(
+    repo: "_Repository", wanted: Callable[[str], bool], why_offline: OSError
+) -> pathlib.Path:
+    """The cache has only what was asked for before, so it takes a listing to call it complete."""
+    root, files = repo.cached(why_offline), None
+    with contextlib.suppress(OSError), repo.client() as hub:  # older clients keep no listing
+        files = [file.path for file in hub.get_cached_repo_tree(repo.id, revision=root.name)]
+    if files is None:
+        problem = f"nothing says whether the cache has all its files; if it does, name {root}"
+    else:
+        folder, below = repo.folder_among(files)
+        missing = [file for file in filter(wanted, below) if not (root / folder / file).exists()]
+        if not missing:
+            return root / folder
+        problem = f"the cache lacks {', '.join(missing[:5])}"
+    raise FileNotFoundError(f"{why_offline}, and {problem}")
 
 
 def _orbax_files(names: Sequence[str]) -> list[str]:
@@ -75,39 +134,87 @@ def _orbax_files(names: Sequence[str]) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class _Repository:
+    """What an `hf://` name says. `inside` is a file or folder, or empty."""
+
     name: str
     id: str
     revision: str | None
+    inside: str
 
-    def files(self) -> list[str]:
-        with self._client() as hub:
-            return hub.list_repo_files(self.id, revision=self.revision)
+    def pin(self) -> "_Snapshot":
+        with self.client() as hub:
+            commit = hub.model_info(self.id, revision=self.revision).sha
+            return _Snapshot(self, commit, hub.list_repo_files(self.id, revision=commit))
 
-    def download(self, files: Iterable[str]) -> pathlib.Path:
-        patterns = [glob.escape(file) for file in files]
-        with self._client() as hub:
-            root = hub.snapshot_download(self.id, revision=self.revision, allow_patterns=patterns)
-        return pathlib.Path(root)
+    def folder_among(self, files: Sequence[str]) -> tuple[str, list[str]]:
+        """The model's folder, and the paths from it of the files below it."""
+        folder = posixpath.dirname(self.inside) if self.inside in files else self.inside
+        prefix = posixpath.join(folder, "")
+        if not (below := [file.removeprefix(prefix) for file in files if file.startswith(prefix)]):
+            raise FileNotFoundError(f"{self.id} has no file or folder {self.inside!r}")
+        return folder, below
 
     def cached(self, why_offline: OSError) -> pathlib.Path:
-        with contextlib.suppress(OSError), self._client() as hub:
+        with contextlib.suppress(OSError):
             # With no patterns, the client would want every file of the repository.
-            root = hub.snapshot_download(
-                self.id, revision=self.revision, allow_patterns=[], local_files_only=True
-            )
-            return pathlib.Path(root)
+            return self.download(self.revision, [], local_files_only=True)
         raise why_offline
 
-    def read_header(self, root: pathlib.Path, path: pathlib.Path) -> tuple[Tensors, dict[str, str]]:
+    def download(self, revision: str | None, files: Sequence[str], **options: Any) -> pathlib.Path:
+        """The cache's folder for a commit, which is named after it."""
+        patterns = [glob.escape(file) for file in files]
+        with self.client() as hub:
+            return pathlib.Path(
+                hub.snapshot_download(
+                    self.id, revision=revision, allow_patterns=patterns, **options
+                )
+            )
+
+    @contextlib.contextmanager
+    def client(self) -> Iterator[Any]:
+        huggingface_hub = import_extra("huggingface_hub", "hf://")
+        try:
+            yield huggingface_hub
+        except Exception as error:  # the client's errors have no base class in common
+            raise FileNotFoundError(
+                f"cannot download {self.name}; check the name, your access and your connection "
+                f"({error!s:.300})"
+            ) from None
+
+
+@dataclasses.dataclass
+class _Snapshot:
+    """One commit, so that every file is of the same model, whatever is pushed meanwhile."""
+
+    repository: _Repository
+    commit: str
+    files: list[str]
+    is_branch_cached: bool = False
+
+    def download(self, folder: str, names: Iterable[str]) -> pathlib.Path:
+        repo, files = self.repository, [posixpath.join(folder, name) for name in names]
+        # Only a download by branch tells the cache the branch's commit, which it needs offline.
+        root = repo.download(self.commit if self.is_branch_cached else repo.revision, files)
+        self.is_branch_cached = True
+        if root.name != self.commit:
+            root = repo.download(self.commit, files)
+        (root / folder).mkdir(parents=True, exist_ok=True)  # there may be no files
+        return root / folder
+
+    def read_header(
+        self, folder: str, local: pathlib.Path, path: pathlib.Path
+    ) -> tuple[Tensors, dict[str, str]]:
         if path.is_file():
             return safetensors_file.read_tensors(path)
-        file = path.relative_to(root).as_posix()
-        with self._client() as hub:
-            header = hub.parse_safetensors_file_metadata(self.id, file, revision=self.revision)
+        file = path.relative_to(local).as_posix()
+        with self.repository.client() as hub:
+            header = hub.parse_safetensors_file_metadata(
+                self.repository.id, posixpath.join(folder, file), revision=self.commit
+            )
 
         @functools.cache
         def downloaded() -> Tensors:
-            return safetensors_file.read_tensors(self.download([file]) / file)[0]
+            return safetensors_file.read_tensors(self.download(folder, [file]) / file)[0]
 
         def tensor(name: str, about: Any) -> Tensor:
             check_shape(tuple(about.shape), path)
@@ -116,14 +223,3 @@ class _Repository:
 
         tensors = {name: tensor(name, about) for name, about in header.tensors.items()}
         return tensors, dict(header.metadata or {})
-
-    @contextlib.contextmanager
-    def _client(self) -> Iterator[Any]:
-        huggingface_hub = import_extra("huggingface_hub", _SCHEME)
-        try:
-            yield huggingface_hub
-        except Exception as error:  # the client's errors have no base class in common
-            raise FileNotFoundError(
-                f"cannot download {self.name}; check the name, your access and your connection "
-                f"({error!s:.300})"
-            ) from None

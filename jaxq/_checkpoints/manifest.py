@@ -7,6 +7,7 @@ version and a reader for every older one.
 import contextlib
 import dataclasses
 import json
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -14,18 +15,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._checkpoints.dtype_tags import TAGS
 from jaxq._checkpoints.limits import MAX_DEPTH
 from jaxq._checkpoints.processes import host_tensor
-from jaxq._checkpoints.tensor import Tensor, Tensors
+from jaxq._checkpoints.tensor import TAGS, Tensor, Tensors
 from jaxq._formats.format import Format, element_of
-from jaxq._numerics.scales import scale_storage_dtype, zero_point_dtype
 from jaxq._qarray import parts
 from jaxq._qarray.layout import Layout
-from jaxq._qarray.qarray import LEAF_NAMES, QArray, check_leaves
-from jaxq._transforms.paths import is_box, key_of, unbox
+from jaxq._qarray.leaves import Leaves, mismatch
+from jaxq._qarray.qarray import (
+    QArray,
+    check_leaves,
+    from_leaves,
+    layout_of,
+    leaves_of,
+)
+from jaxq._trees.paths import is_box, key_of, unbox
 
-VERSION = 1
+_VERSIONS = ("1", "2", "3")
+_FIRST_VERSIONS = {"order_outer": "2", "rounded_to": "2", "rotated_axis": "3"}
 VERSION_KEY, TREE_KEY = "jaxq.version", "jaxq.tree"
 
 
@@ -50,7 +57,7 @@ class Contents:
     @property
     def all_metadata(self) -> dict[str, Any]:
         description = json.dumps(self.description, separators=(",", ":"))
-        return self.metadata | {VERSION_KEY: str(VERSION), TREE_KEY: description}
+        return self.metadata | {VERSION_KEY: version_of(self.description), TREE_KEY: description}
 
 
 def to_contents(tree: Any, metadata: dict[str, Any]) -> Contents:
@@ -66,23 +73,34 @@ def users_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in metadata.items() if key not in (VERSION_KEY, TREE_KEY)}
 
 
+def version_of(description: Any) -> str:
+    """The oldest that holds it. A reader of version 1 would pass over the newer fields."""
+    nodes, versions = [description], ["1"]
+    for node in nodes:
+        if isinstance(node, dict):
+            versions += [version for field, version in _FIRST_VERSIONS.items() if field in node]
+        if isinstance(node, dict | list | tuple):
+            nodes.extend(node.values() if isinstance(node, dict) else node)
+    return max(versions)
+
+
 def check_version(version: Any) -> None:
-    if version != str(VERSION):
+    if version not in _VERSIONS:
         raise ValueError(
-            f"it has format version {str(version)[:20]!r}, and this jaxq reads version "
-            f"{VERSION}; upgrade jaxq to open a newer file"
+            f"it has format version {str(version)[:20]!r}, and this jaxq reads up to version "
+            f"{_VERSIONS[-1]}; upgrade jaxq to open a newer file"
         )
 
 
 def read_description(metadata: Mapping[str, Any]) -> Any:
     check_version(metadata.get(VERSION_KEY))
-    with distrusting():
+    with checking_description():
         return json.loads(metadata[TREE_KEY])
 
 
 def from_tensors(tensors: Tensors, description: Any) -> Any:
     unused = dict(tensors)
-    with distrusting():
+    with checking_description():
         tree = _build(description, unused, 0)
     if unused:
         raise ValueError(f"its description leaves out the tensor {next(iter(unused))!r}")
@@ -90,7 +108,7 @@ def from_tensors(tensors: Tensors, description: Any) -> Any:
 
 
 @contextlib.contextmanager
-def distrusting() -> Iterator[None]:
+def checking_description() -> Iterator[None]:
     """Around code that follows a description from a file, which may hold any JSON."""
     try:
         yield
@@ -110,7 +128,9 @@ def _describe(node: Any, keys: tuple[Any, ...], arrays: dict[str, Any]) -> Any:
     if is_box(node):
         return _describe(unbox(node), keys, arrays)
     if isinstance(node, QArray):
-        names = {part: _add(f"{path}.{part}", x, arrays) for part, x in leaves_of(node).items()}
+        names = {
+            part: _add(f"{path}.{part}", x, arrays) for part, x in leaves_of(node).present.items()
+        }
         return {"qarray": describe_qarray(node) | {"tensors": names}}
     if isinstance(node, jax.Array | np.ndarray | np.generic | Tensor):
         return _describe_array(node, path, arrays)
@@ -150,14 +170,9 @@ def _is_narrow(dtype: np.dtype) -> bool:
     return dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.number)
 
 
-def leaves_of(q: QArray) -> dict[str, Any]:
-    named = zip(LEAF_NAMES, q.tree_flatten()[0], strict=True)
-    return {name: leaf for name, leaf in named if leaf is not None}
-
-
 def describe_qarray(q: QArray) -> dict[str, Any]:
     check_leaves(q)
-    layout = q._layout
+    layout = layout_of(q)
     return {
         "format": str(q.format),
         "dtype": q.dtype.name,
@@ -166,7 +181,9 @@ def describe_qarray(q: QArray) -> dict[str, Any]:
         "packed_axis": layout.packed_axis,
         "centered": layout.centered,
         "axis_guessed": layout.axis_guessed,
-    } | ({} if layout.order_axis is None else {"order_axis": layout.order_axis})
+        **({} if layout.order_axis is None else {"order_axis": layout.order_axis}),
+        **layout.rare_fields,
+    }
 
 
 def _add(name: str, x: Any, arrays: dict[str, Any]) -> str:
@@ -219,42 +236,34 @@ def build_qarray(description: Mapping[str, Any], leaves: Mapping[str, Any]) -> Q
         centered=description["centered"],
         axis_guessed=description["axis_guessed"],
         order_axis=order_axis,
+        order_outer=description.get("order_outer", ()),
+        rounded_to=description.get("rounded_to", ()),
+        rotated_axis=description.get("rotated_axis"),
     )
-    q = QArray(layout, *map(leaves.get, LEAF_NAMES))
-    dtypes: dict[str, tuple[Any, ...]] = {
-        "data": (element.storage_dtype,),
-        "scale": (scale_storage_dtype(format),),
-        "zero_point": (zero_point_dtype(element), "int32") if element.is_integer else (),
-        "offset": parts.WIDE_FLOATS,
-        "tensor_scale": ("float32",),
-        "order": ("int32",),
-    }
-    if (
-        not {"data", "scale"} <= leaves.keys()
-        or any(x.dtype not in dtypes[p] or len(x.shape) != len(shape) for p, x in leaves.items())
-        or any(type(n) is not int for n in shape)
-        or any(a is not None and (type(a) is not int or a >= 0) for a in (axis, order_axis))
-        or (axis is not None and element.bits == 8)
-        or q.shape != shape
-        or format.two_level != (q._tensor_scale is not None)
-        or (format.two_level and not _broadcasts(q._tensor_scale.shape, q._scale.shape))
-        or (format.asymmetric and q._zero_point is None and q._offset is None)
-        or {type(layout.centered), type(layout.axis_guessed)} != {bool}
-        or (layout.centered and (q._zero_point is not None or not element.center))
-    ):
+    stored = Leaves(**leaves)
+    is_well_formed = (
+        all(type(n) is int for n in shape)
+        and all(
+            a is None or (type(a) is int and a < 0) for a in (axis, order_axis, layout.rotated_axis)
+        )
+        and (axis is None or element.bits < 8)
+        and {type(layout.centered), type(layout.axis_guessed)} == {bool}
+    )
+    q = QArray(layout, stored)
+    problem = mismatch(layout, stored) if is_well_formed else "its layout is malformed"
+    if problem or q.shape != shape:
         name = description.get("tensors", {}).get("data", "its data")
-        raise ValueError(f"{name} does not hold {format} of shape {shape}")
+        problem = problem or f"its codes have shape {q.shape}"
+        raise ValueError(f"{name} does not hold {format} of shape {shape}: {problem}")
     check_leaves(q)
     if order_axis is not None:
-        _check_order(host_tensor(q._order).read(), order_axis, shape)
-    return q
+        _check_order(host_tensor(stored.order).read(), layout.order_axes, shape)
+    return from_leaves(layout, stored)
 
 
-def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
-    return all(n in (1, length) for n, length in zip(shape, to, strict=True))
-
-
-def _check_order(order: np.ndarray, axis: int, shape: tuple[int, ...]) -> None:
-    ordered = np.sort(np.moveaxis(order, axis, -1))
-    if not _broadcasts(order.shape, shape) or (ordered != np.arange(shape[axis])).any():
-        raise ValueError(f"an `order` is not a permutation of axis {axis} of shape {shape}")
+def _check_order(order: np.ndarray, axes: tuple[int, ...], shape: tuple[int, ...]) -> None:
+    length = math.prod(shape[axis] for axis in axes)
+    runs = np.moveaxis(order, axes, range(-len(axes), 0))
+    ordered = np.sort(runs.reshape(*runs.shape[: -len(axes)], length))
+    if (ordered != np.arange(length)).any():
+        raise ValueError(f"an `order` is not a permutation of axes {axes} of shape {shape}")

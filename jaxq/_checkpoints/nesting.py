@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxq._checkpoints import flax_state, manifest
 from jaxq._checkpoints.tensor import Tensor, Tensors
-from jaxq._qarray.qarray import LEAF_NAMES
+from jaxq._qarray.leaves import Leaves
 
 # Keys with a meaning of their own in a state dict.
 METADATA_KEY, CHUNKED_KEY = "__jaxq__", "__msgpack_chunked_array__"
@@ -38,7 +38,7 @@ def skeleton(description: Any, *, state_dict: bool) -> dict[str, Any]:
             case {"qarray": {"tensors": dict(names)} as described}:
                 slots = {
                     free_key(part, prefix): Slot(names[part]) if part in names else None
-                    for part in LEAF_NAMES
+                    for part in Leaves._fields
                 }
                 return slots | flax_state.label(described) if state_dict else slots
             case {"array": str(name)} | {"key": str(name)}:
@@ -82,7 +82,7 @@ def restored(stored: Any, bare: Callable[[dict[str, Any]], Any] = lambda node: N
 
 def named_tensors(stored: Any, description: Any, *, state_dict: bool) -> Tensors:
     """The tensors of a nested tree that `skeleton` laid out."""
-    with manifest.distrusting():
+    with manifest.checking_description():
         wanted = dict(_leaves(skeleton(description, state_dict=state_dict), ()))
     tensors = {}
     for keys, leaf in _leaves(stored, ()):

@@ -32,8 +32,11 @@ def host_tensor(x: Any) -> Tensor:
     return Tensor(tuple(x.shape), np.dtype(x.dtype), read)
 
 
-def on_first_process(action: Callable[[], str | None], then: Iterable[Any] = ()) -> str:
-    """Every process exhausts `then`, and gets the first one's result or its failure."""
+def on_first_process(action: Callable[[], str | None], collectives: Iterable[Any] = ()) -> str:
+    """Runs `action` on process 0, and gives every process its result or its exception.
+
+    Each then runs what is left of the `collectives` iterator, so that none is left waiting.
+    """
     if jax.process_count() == 1:
         return action() or ""
     from jax.experimental import multihost_utils
@@ -43,7 +46,7 @@ def on_first_process(action: Callable[[], str | None], then: Iterable[Any] = ())
         result = (action() or "") if jax.process_index() == 0 else ""
     except Exception as error:  # raised below, once no process is left waiting
         result, failure = str(error), error
-    for _ in then:
+    for _ in collectives:
         pass
     message = bytes([failure is not None]) + result.encode()[: _MESSAGE_BYTES - 1]
     with jax.set_mesh(None):
@@ -64,4 +67,4 @@ def write_gathered(tensors: Tensors, write: Callable[[Tensors], None]) -> None:
         name: dataclasses.replace(tensor, read=lambda: next(arrays))
         for name, tensor in tensors.items()
     }
-    on_first_process(lambda: write(in_turn), then=arrays)
+    on_first_process(lambda: write(in_turn), collectives=arrays)

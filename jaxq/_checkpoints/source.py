@@ -10,19 +10,23 @@ from jaxq._checkpoints.containers import gguf_file, model_folder, msgpack_file, 
 from jaxq._checkpoints.containers.model_folder import INDEX_SUFFIX
 from jaxq._checkpoints.containers.orbax_folder import BareLeaves
 from jaxq._checkpoints.containers.safetensors_file import is_safetensors
-from jaxq._checkpoints.layouts.select import refuse_loose_parts
 from jaxq._checkpoints.limits import refuse_lookalike
+from jaxq._checkpoints.schemes.select import refuse_loose_parts
 from jaxq._checkpoints.tensor import Checkpoint
-from jaxq._transforms.paths import flatten
+from jaxq._trees.paths import flatten
 
 PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".pkl", ".pickle", ".ckpt")
 _STEP = re.compile(r"(.*_)?(\d+)")
-_SHARD = re.compile(r"-\d+-of-0*([2-9]|[1-9]\d+)\.safetensors$")
+_SHARD = re.compile(r"-\d+-of-0*([2-9]|[1-9]\d+)\.safetensors$", re.IGNORECASE)
+
+
+def check_exists(path: pathlib.Path) -> None:
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist; name a file, a folder or hf://OWNER/MODEL")
 
 
 def open_checkpoint(path: pathlib.Path) -> Checkpoint:
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist; name a file, a folder or hf://OWNER/MODEL")
+    check_exists(path)
     checkpoint = _open_folder(path) if path.is_dir() else _open_file(path, alone=True)
     return dataclasses.replace(checkpoint, files=(path, *checkpoint.files))
 
@@ -38,7 +42,7 @@ def open_model(path: pathlib.Path) -> Checkpoint:
 def _open_file(path: pathlib.Path, *, alone: bool) -> Checkpoint:
     if not path.is_file():
         raise ValueError(f"{path} is not a file, but a broken link, a device or the like")
-    if path.name.endswith(INDEX_SUFFIX):
+    if model_folder.is_index(path.name):
         return model_folder.read_index(path)
     with path.open("rb") as file:
         start = file.read(32)
@@ -69,11 +73,11 @@ def _could_be_step(path: pathlib.Path) -> bool:
 
 def choose_weights(names: Collection[str], folder: object) -> str | None:
     """The file in a folder that holds the model, or lists its shards."""
-    for name in ("model.safetensors", f"model{INDEX_SUFFIX}"):
-        if name in names:
-            return name
+    for usual in ("model.safetensors", f"model{INDEX_SUFFIX}"):
+        if spellings := [name for name in names if name.lower() == usual]:
+            return max(spellings)  # the lower-case one, if there are several
     for suffix in (INDEX_SUFFIX, ".safetensors", ".msgpack", ".gguf"):
-        found = {n for n in names if n.endswith(suffix) and not n.startswith(".")}
+        found = {n for n in names if n.lower().endswith(suffix) and not n.startswith(".")}
         if any(map(_SHARD.search, found)):
             raise FileNotFoundError(f"{folder} has shards, but lacks their model{INDEX_SUFFIX}")
         models = sorted({gguf_file.part_names(name)[0] for name in found})
@@ -94,7 +98,7 @@ def latest_step(names: Iterable[str]) -> str | None:
 
 
 def no_weights(names: Collection[str], folder: object) -> Exception:
-    if pickles := sorted(name for name in names if name.endswith(PICKLE_SUFFIXES)):
+    if pickles := sorted(name for name in names if name.lower().endswith(PICKLE_SUFFIXES)):
         return ValueError(
             f"{folder} has its weights only in {pickles[0]}, a pickle, which jaxq never opens "
             "because it can run code; export them as safetensors"

@@ -1,27 +1,44 @@
 """`save` and `load`."""
 
 import os
-import pathlib
-from typing import Any
+from typing import Any, Literal
 
 import jax
 
-from jaxq._checkpoints import manifest, writers
+from jaxq._calibration.statistics import Calibration
+from jaxq._checkpoints import export, manifest, writers
 from jaxq._checkpoints.hub import open_named
+from jaxq._checkpoints.processes import on_first_process
 from jaxq._checkpoints.source import refuse_bare_leaves
+from jaxq._checkpoints.target import target_of
 from jaxq._checkpoints.template import restore_like, to_device
+from jaxq._trees.rules import Rules
 
 
-def save(path: str | os.PathLike[str], tree: Any, *, to: writers.Container = "safetensors") -> None:
-    """Writes a pytree of QArrays, arrays and numbers as a checkpoint that describes itself.
+def save(
+    path: str | os.PathLike[str],
+    tree: Any,
+    *,
+    to: Literal["safetensors", "orbax", "msgpack", "compressed-tensors", "gguf"] | None = None,
+    base: str | os.PathLike[str] | None = None,
+    activations: Rules | None = None,
+    calibration: Calibration | None = None,
+) -> None:
+    """Writes a pytree of QArrays, arrays and numbers as a checkpoint, or for another runtime.
 
-    The checkpoint appears whole or not at all, and replaces any that was there. Under
+    The result appears whole or not at all, and replaces any that was there. Under
     `jax.distributed`, every process makes the same call.
 
     Args:
-        path: The file, or the folder for Orbax.
-        tree: What to store.
-        to: "safetensors", "orbax" or "msgpack".
+        path: The file, or the folder for Orbax and compressed-tensors.
+        tree: What to store. For an export, it has the names and shapes of the published model.
+        to: "safetensors", "orbax" or "msgpack" hold any tree. "compressed-tensors" is for
+            transformers and vLLM, and "gguf" for llama.cpp. The default is what the suffix of
+            `path` names, or else safetensors.
+        base: For an export, where the config and the tokenizer come from: the float model's
+            folder or hf:// name, or for "gguf" any GGUF of the same model.
+        activations: As in `with_qarrays`, for compressed-tensors.
+        calibration: From `calibrate` on the tree's own names, for static activation scales.
 
     >>> import jax.numpy as jnp, jaxq, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -29,12 +46,22 @@ def save(path: str | os.PathLike[str], tree: Any, *, to: writers.Container = "sa
     ...     jaxq.load(f"{folder}/w.safetensors")
     {'w': QArray(float32[2, 32] as nvfp4, block=(1, 16))}
     """
-    if to not in writers.WRITERS:
+    target = target_of(os.fspath(path), to, replace=True)
+    target.refuse_unused(base=base, activations=activations, calibration=calibration)
+    if target.exporter is None:
+        return writers.write(target.draft, manifest.to_contents(tree, {}), target.to)
+    if base is None:
         raise ValueError(
-            f"cannot save to {to!r}; choose from {', '.join(writers.WRITERS)}, or run "
-            "`jaxq convert --to compressed-tensors` on a model's folder"
+            f"{target.to} needs base=, the model that its settings and tokenizer come from"
         )
-    writers.write(pathlib.Path(path), manifest.to_contents(tree, {}), to, replace=True)
+    opened = export.open_base(target, os.fspath(base))
+    model = export.exported(target, tree, opened, activations, calibration)
+
+    def write() -> None:
+        with target.draft() as draft:
+            model.write(draft)
+
+    on_first_process(write)
 
 
 def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:

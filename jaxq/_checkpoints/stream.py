@@ -1,7 +1,6 @@
 """The result of a plan, as a tree whose tensors are computed when a writer comes to them."""
 
 import concurrent.futures
-import dataclasses
 import gc
 import typing
 from collections.abc import Sequence
@@ -11,13 +10,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._checkpoints.manifest import leaves_of
-from jaxq._checkpoints.plan import Plan, apply_to, planned_qarray
+from jaxq._checkpoints.conversion import Conversion, apply_to, planned_qarray
 from jaxq._checkpoints.tensor import Tensor, abstract, deferred, nbytes_of, read_all
 from jaxq._formats.format import element_of
 from jaxq._ops.quantize import dequantize
-from jaxq._qarray.qarray import QArray
-from jaxq._transforms.paths import Leaf
+from jaxq._qarray.qarray import QArray, leaves_of, with_leaves
+from jaxq._trees.paths import Leaf
 
 _READ_AHEAD_BYTES = 1 << 27  # a larger tensor waits its turn, to bound the memory
 
@@ -28,7 +26,7 @@ class Observer(typing.Protocol):
     def advanced(self, source_bytes: int) -> None: ...
 
 
-def converted_tree(plan: Plan, observer: Observer, pool: concurrent.futures.Executor) -> Any:
+def converted_tree(plan: Conversion, observer: Observer, pool: concurrent.futures.Executor) -> Any:
     reader = _ReadAhead([step.leaf.value for step in plan.steps], pool)
     planned: dict[Any, QArray] = {}
 
@@ -48,16 +46,16 @@ def converted_tree(plan: Plan, observer: Observer, pool: concurrent.futures.Exec
             q = apply_to(step, original)
             # Such a value makes the scale of its block NaN, and the scales are far fewer to read.
             hint = f", or keep it as it is with --rule {leaf.path + '=none'!r}"
-            _check_finite(leaf, dataclasses.replace(q, _data=None), hint)
+            _check_finite(leaf, with_leaves(q, data=None), hint)
             observer.quantized(leaf, q, original)
             observer.advanced(nbytes_of(x))
             return q
 
         if step.quantizes:
-            alike = (step.use, id(step.rule), x.shape, x.dtype) if leaf.is_array else index
-            if alike not in planned:
-                planned[alike] = planned_qarray(step)
-            return deferred(planned[alike], quantize)
+            signature = (step.kind, id(step.rule), x.shape, x.dtype) if leaf.is_array else index
+            if signature not in planned:
+                planned[signature] = planned_qarray(step)
+            return deferred(planned[signature], quantize)
         if step.format:
             step.apply()  # refuses a QArray in another format
         if plan.float_dtype is not None and plan.dequantizes(step):
@@ -83,7 +81,7 @@ def _check_finite(leaf: Leaf, q: QArray, hint: str) -> None:
     byte_types = {"scale": q.format.scale_dtype}
     if element.holds_nan:
         byte_types["data"] = element.name
-    for name, part in leaves_of(q).items():
+    for name, part in leaves_of(q).present.items():
         x = np.asarray(part)
         if name in byte_types and x.dtype == np.uint8:
             every_byte = np.arange(256, dtype=np.uint8).view(byte_types[name])

@@ -7,12 +7,16 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxq._checkpoints.containers.orbax_folder import BareLeaves
-from jaxq._checkpoints.manifest import leaves_of
 from jaxq._checkpoints.tensor import Checkpoint, Tensor, abstract
-from jaxq._qarray.parts import WIDE_FLOATS
-from jaxq._qarray.qarray import LEAF_NAMES, QArray, relayout
+from jaxq._qarray.leaves import WIDE_FLOATS, Leaves
+from jaxq._qarray.qarray import (
+    QArray,
+    layout_of,
+    leaves_of,
+    with_dtype,
+)
 from jaxq._qarray.sharding import leaf_shardings
-from jaxq._transforms.paths import Leaf, flatten
+from jaxq._trees.paths import Leaf, flatten
 
 
 def restore_like(checkpoint: Checkpoint, like: Any) -> Any:
@@ -64,15 +68,17 @@ def to_device(x: Any, sharding: Any = None) -> Any:
 def _checked(x: Any, leaf: Leaf, published: bool) -> Any:
     template = leaf.value
     if isinstance(x, BareLeaves):
-        if not isinstance(template, QArray) or _shapes(x.leaves) != _shapes(leaves_of(template)):
+        if not isinstance(template, QArray) or _shapes(x.leaves) != _shapes(
+            leaves_of(template).present
+        ):
             raise _mismatch(x, leaf)
-        return QArray(template._layout, *map(x.leaves.get, LEAF_NAMES))
+        return QArray(layout_of(template), Leaves(**x.leaves))
     if published and isinstance(x, QArray) and str(getattr(template, "dtype", "")) in WIDE_FLOATS:
-        x = relayout(x, dtype=np.dtype(template.dtype))
+        x = with_dtype(x, template.dtype)
     if isinstance(template, QArray):
-        agrees = isinstance(x, QArray) and (x._layout, _shapes(leaves_of(x))) == (
-            template._layout,
-            _shapes(leaves_of(template)),
+        agrees = isinstance(x, QArray) and (layout_of(x), _shapes(leaves_of(x).present)) == (
+            layout_of(template),
+            _shapes(leaves_of(template).present),
         )
     elif not leaf.is_array or not hasattr(x, "shape"):  # a step count may be a number in either
         agrees = getattr(x, "shape", ()) == np.shape(template) and not isinstance(x, QArray)

@@ -12,12 +12,27 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import ml_dtypes
 import numpy as np
 from jax.typing import DTypeLike
 
 from jaxq._checkpoints.limits import MAX_RANK
 from jaxq._numerics.blocks import Shape
 
+# The dtypes that every container holds as they are, by their safetensors tags.
+DTYPES = {
+    "BOOL": np.dtype(bool),
+    **{f"{kind}{8 * n}": np.dtype(f"{kind.lower()}{n}") for kind in "IU" for n in (1, 2, 4, 8)},
+    **{f"F{8 * n}": np.dtype(f"f{n}") for n in (2, 4, 8)},
+    "C64": np.dtype(np.complex64),
+    "BF16": np.dtype(ml_dtypes.bfloat16),
+    "F8_E4M3": np.dtype(ml_dtypes.float8_e4m3fn),
+    "F8_E4M3FNUZ": np.dtype(ml_dtypes.float8_e4m3fnuz),
+    "F8_E5M2": np.dtype(ml_dtypes.float8_e5m2),
+    "F8_E5M2FNUZ": np.dtype(ml_dtypes.float8_e5m2fnuz),
+    "F8_E8M0": np.dtype(ml_dtypes.float8_e8m0fnu),
+}
+TAGS = {dtype: tag for tag, dtype in DTYPES.items()}
 _XLA_ALIGNMENT = 64
 
 
@@ -84,6 +99,7 @@ class Checkpoint:
         files: The files and folders that it is read from.
         folder: Where a model's config and tokenizer would be.
         published: Whether another library made its QArrays, which then have no dtype of their own.
+        name: What opens the same source again; on the Hub, the same commit.
     """
 
     tree: Any
@@ -91,6 +107,7 @@ class Checkpoint:
     files: tuple[pathlib.Path, ...] = ()
     folder: pathlib.Path | None = None
     published: bool = False
+    name: str = ""
 
 
 def in_memory(x: np.ndarray) -> Tensor:

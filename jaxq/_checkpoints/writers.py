@@ -7,11 +7,10 @@ import typing
 from collections.abc import Callable
 
 from jaxq._checkpoints.containers import msgpack_file, orbax_folder, safetensors_file
-from jaxq._checkpoints.destination import drafting
 from jaxq._checkpoints.manifest import Contents
 from jaxq._checkpoints.processes import is_spread, on_first_process, write_gathered
 
-Container = typing.Literal["safetensors", "orbax", "msgpack"]
+Drafting = Callable[[], contextlib.AbstractContextManager[pathlib.Path]]
 
 
 class Writer(typing.NamedTuple):
@@ -20,6 +19,7 @@ class Writer(typing.NamedTuple):
     write: Callable[[pathlib.Path, Contents], None]
     size: Callable[[Contents], int]
     marker: str | None = None
+    check_path: Callable[[pathlib.Path], None] = lambda path: None
 
 
 def _write_orbax(path: pathlib.Path, contents: Contents) -> None:
@@ -34,23 +34,25 @@ WRITERS = {
         lambda c: safetensors_file.file_size(c.tensors, c.all_metadata),
     ),
     "orbax": Writer(
-        _write_orbax, lambda c: sum(x.nbytes for x in c.tensors.values()), orbax_folder.TREE_FILE
+        _write_orbax,
+        lambda c: sum(x.nbytes for x in c.tensors.values()),
+        orbax_folder.TREE_FILE,
+        orbax_folder.check_destination,
     ),
     "msgpack": Writer(msgpack_file.write, msgpack_file.file_size),
 }
 
 
-def write(path: pathlib.Path, contents: Contents, to: str, *, replace: bool) -> None:
+def write(drafting: Drafting, contents: Contents, to: str) -> None:
     writer = WRITERS[to]
 
     def write_alone(contents: Contents) -> None:
-        with drafting(path, writer.marker, replace=replace) as draft:
+        with drafting() as draft:
             writer.write(draft, contents)
 
     if to == "orbax":  # all processes write into one draft
         with contextlib.ExitStack() as stack:
-            draft = drafting(path, writer.marker, replace=replace)
-            shared = on_first_process(lambda: str(stack.enter_context(draft)))
+            shared = on_first_process(lambda: str(stack.enter_context(drafting())))
             writer.write(pathlib.Path(shared), contents)
             on_first_process(stack.close)
     elif any(map(is_spread, contents.arrays.values())):

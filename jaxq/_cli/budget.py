@@ -6,20 +6,19 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from jaxq._calibration.plan import DEFAULT_FORMATS, plan_for_steps
-from jaxq._checkpoints.plan import Plan
+from jaxq._checkpoints.conversion import Conversion
+from jaxq._checkpoints.exporters.exporter import Exporter
 from jaxq._checkpoints.tensor import read_all
 from jaxq._formats.format import Format
-from jaxq._transforms.rules import Rule, Rules
-
-_EXPORTABLE_FORMATS = ("int4-g64-bf16", "int4-g32-bf16", "int8-bf16")
+from jaxq._models.plan import DEFAULT_FORMATS, choose_formats
+from jaxq._trees.rules import Rule, Rules
 
 
 def within_budget(
-    plan_for: Callable[[Rules], Plan], made: list[Any], bits: float, exportable: bool
+    plan_for: Callable[[Rules], Conversion], made: list[Any], bits: float, exporter: Exporter | None
 ) -> list[Rule]:
     """Reads each weight once, to measure its error in every format."""
-    names = _EXPORTABLE_FORMATS if exportable else DEFAULT_FORMATS
+    names = exporter.budget_formats if exporter else DEFAULT_FORMATS
     formats = list(map(Format.parse, names))
     steps = plan_for([*made, formats[0]]).steps
     columns = progress.TextColumn("Planning"), progress.BarColumn(), progress.DownloadColumn()
@@ -32,4 +31,5 @@ def within_budget(
             bar.advance(task, x.nbytes)
             return read_all(x)
 
-        return plan_for_steps(steps, bits, formats, made, "mse", {}, read)
+        family = exporter.family if exporter else str
+        return choose_formats(steps, bits, formats, made, "mse", {}, read, family)

@@ -10,20 +10,24 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
+from rich.console import Console
 
 from jaxq._checkpoints import convert as conversion
+from jaxq._checkpoints.conversion import unboxed
 from jaxq._checkpoints.hub import open_named
-from jaxq._checkpoints.plan import unboxed
 from jaxq._checkpoints.source import refuse_bare_leaves
+from jaxq._checkpoints.target import KINDS, target_of
+from jaxq._cli.advice import advice_for
 from jaxq._cli.budget import within_budget
-from jaxq._cli.exits import errors_as_one_line, exiting_on_sigterm
+from jaxq._cli.exits import errors_as_one_line, exiting_on_signals, warnings_as_lines
 from jaxq._cli.watcher import Watcher
 from jaxq._formats.format import Format
 from jaxq._report.build import report
 from jaxq._report.catalog import catalog, catalog_text
 from jaxq._report.report import MAX_ROWS, Report, as_plain_data, table_of
-from jaxq._transforms.rules import Rule
-from jaxq._transforms.rules_file import load_rules, save_rules
+from jaxq._trees.rules import Rule
+from jaxq._trees.rules_file import load_rules, save_rules
+from jaxq._tuning.doctor import as_text, examine
 from jaxq._version import __version__
 
 app = typer.Typer(help="Quantize checkpoints for JAX.", no_args_is_help=True, add_completion=False)
@@ -43,11 +47,7 @@ _WIDE_FLOATS = {
 }
 
 
-class To(enum.StrEnum):
-    SAFETENSORS = "safetensors"
-    ORBAX = "orbax"
-    MSGPACK = "msgpack"
-    COMPRESSED_TENSORS = conversion.COMPRESSED_TENSORS
+To = enum.StrEnum("To", [(kind, kind) for kind in KINDS])  # type: ignore[misc]
 
 
 def _print_version(asked: bool) -> None:
@@ -69,7 +69,7 @@ def _options(
 @app.command()
 def convert(
     source: Source,
-    destination: Annotated[pathlib.Path, typer.Argument(help="The file or folder to write.")],
+    destination: Annotated[str, typer.Argument(help="The file or folder to write.")],
     format: Annotated[
         str | None,
         typer.Option(
@@ -100,7 +100,28 @@ def convert(
         pathlib.Path | None,
         typer.Option("--save-rules", help="Write the rules that were used, for --rules."),
     ] = None,
-    to: Annotated[To, typer.Option(help="The kind of checkpoint to write.")] = To.SAFETENSORS,
+    to: Annotated[
+        To | None,
+        typer.Option(
+            case_sensitive=False,
+            help="The kind of checkpoint to write. The default is what the destination's suffix "
+            "names, or else safetensors.",
+        ),
+    ] = None,
+    base: Annotated[
+        str | None,
+        typer.Option(
+            help="Where an export's settings and tokenizer come from, if not from the source: a "
+            "GGUF of the same model, or for compressed-tensors the model's folder or hf:// name."
+        ),
+    ] = None,
+    activations: Annotated[
+        str | None,
+        typer.Option(
+            help="For compressed-tensors, the format that the engine rounds activations to, with "
+            "dynamic scales, such as int8 or fp8."
+        ),
+    ] = None,
     drop_optimizer: Annotated[
         bool, typer.Option("--drop-optimizer", help="Leave out the optimizer's state.")
     ] = False,
@@ -112,7 +133,8 @@ def convert(
     as_json: AsJson = False,
 ) -> None:
     """Quantize, dequantize or repack a checkpoint, and report what that cost."""
-    with errors_as_one_line(), exiting_on_sigterm():
+    with errors_as_one_line(), exiting_on_signals() as exit_if_signalled, warnings_as_lines():
+        rules_file, rules_copy = (path and path.expanduser() for path in (rules_file, rules_copy))
         rules: list[Rule | Format] = [*map(_parse_rule, rule or [])]
         rules += load_rules(rules_file) if rules_file else []
         float_dtype = _WIDE_FLOATS.get((format or "").strip().lower())
@@ -124,21 +146,26 @@ def convert(
             )
         if rules_copy and rules_copy.exists():
             raise FileExistsError(f"{rules_copy} exists; name a new file for --save-rules")
-        target = conversion.Target(destination, to.value, force)
+        target = target_of(destination, to, replace=force)
+        target.refuse_unused(base=base, activations=activations)
+        checkpoint, opened_base = conversion.open_source(
+            source, target, base, headers_only=dry_run and bits is None
+        )
         plan_for = functools.partial(
             conversion.plan_conversion,
-            conversion.open_source(source, target, headers_only=dry_run and bits is None),
+            checkpoint,
+            opened_base,
             target,
             float_dtype=None if float_dtype is None else np.dtype(float_dtype),
             drop_optimizer=drop_optimizer,
         )
         if bits is not None:
-            rules = [*within_budget(plan_for, rules, bits, to is To.COMPRESSED_TENSORS)]
+            rules = [*within_budget(plan_for, rules, bits, target.exporter)]
         plan = plan_for(rules)
         if rules_copy:
             save_rules(rules_copy, rules)
-        watcher = Watcher(plan)
-        output = conversion.prepare(plan, target, watcher)
+        watcher = Watcher(plan, exit_if_signalled)
+        output = conversion.prepare(plan, opened_base, target, activations, watcher)
         if not dry_run:
             with watcher.showing_progress():
                 output.write()
@@ -146,8 +173,11 @@ def convert(
         remarks = ["SQNR is estimated from a sample of each tensor's rows."] * watcher.estimated
         if dry_run:
             facts["would_write_nbytes"] = nbytes = output.nbytes()
-            size = f"{nbytes:,} bytes" + " before compression" * (to is To.ORBAX)
-            remarks.append(f"Would write {size} to {destination}")
+            size = f"{nbytes:,} bytes" + " before compression" * (target.to == "orbax")
+            remarks.append(f"Would write {size} to {target.path}")
+        if not target.exporter and (advice := advice_for(plan, output.tree)):
+            facts["advice"] = advice
+            remarks.append(advice)
         _show(watcher.report(output.tree), as_json, facts, remarks)
 
 
@@ -164,6 +194,16 @@ def inspect(source: Source, as_json: AsJson = False) -> None:
 def formats(as_json: AsJson = False) -> None:
     """List the formats, and how to write others."""
     typer.echo(json.dumps(catalog(), indent=2) if as_json else catalog_text())
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Check each kernel's bits and speed on this machine. A wrong bit gives exit status 1."""
+    with errors_as_one_line():
+        with Console(stderr=True).status("Checking and timing the kernels"):
+            findings = examine()
+        typer.echo(json.dumps(findings, indent=2) if as_json else as_text(findings))
+    raise typer.Exit(0 if findings["ok"] else 1)
 
 
 def _show(result: Report, as_json: bool, facts: dict[str, Any], remarks: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """Follows a conversion, for the progress bar and the report."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -9,19 +9,20 @@ import numpy as np
 from rich import progress
 from rich.console import Console
 
-from jaxq._checkpoints.plan import Plan, unboxed
+from jaxq._checkpoints.conversion import Conversion, unboxed
 from jaxq._checkpoints.tensor import nbytes_of
 from jaxq._qarray.qarray import QArray
 from jaxq._report.build import summarize
 from jaxq._report.powers import estimate_powers, measure_powers
 from jaxq._report.report import Report
-from jaxq._transforms.paths import Leaf
+from jaxq._trees.paths import Leaf
 
 _MOST_VALUES_MEASURED = 1 << 25
 
 
 class Watcher:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Conversion, on_advance: Callable[[], None]) -> None:
+        self._on_advance = on_advance
         self._plan, self._total = plan, nbytes_of(plan.source.tree)
         self._powers: dict[tuple[str, ...], np.ndarray] = {}
         sizes = (step.leaf.value.size for step in plan.steps if step.quantizes)
@@ -39,6 +40,7 @@ class Watcher:
         self._powers[leaf.keys] = powers(q, original)
 
     def advanced(self, source_bytes: int) -> None:
+        self._on_advance()
         self._bar.advance(self._task, source_bytes)
 
     @contextlib.contextmanager

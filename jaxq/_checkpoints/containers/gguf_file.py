@@ -1,26 +1,64 @@
-"""GGUF files, through the gguf package."""
+"""GGUF files. The gguf package names their types and sizes.
+
+Its reader makes NumPy views for every token of a vocabulary, which takes many seconds, and believes
+every count in a header. So headers are parsed here.
+"""
 
 import math
 import mmap
 import pathlib
 import re
 import struct
+import typing
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxq._checkpoints.dtype_tags import DTYPES
-from jaxq._checkpoints.layouts import gguf_blocks
 from jaxq._checkpoints.limits import MAX_DEPTH, MAX_HEADER_BYTES, MAX_HEADER_VALUES
-from jaxq._checkpoints.tensor import Checkpoint, in_file
+from jaxq._checkpoints.schemes import gguf_blocks
+from jaxq._checkpoints.tensor import DTYPES, Checkpoint, Tensor, in_file, raw_bytes
 from jaxq._extras import import_extra
+from jaxq._numerics.blocks import Shape
+from jaxq._qarray.qarray import QArray
 
 MAGIC = b"GGUF"
 PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+ALIGNMENT_KEY = "general.alignment"
 
-_STRING, _ARRAY = 8, 9
-_SCALAR_BYTES = {0: 1, 1: 1, 2: 2, 3: 2, 4: 4, 5: 4, 6: 4, 7: 1, 10: 8, 11: 8, 12: 8}
+_UINT32, _STRING, _ARRAY = 4, 8, 9
+_SCALARS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))
 _MAX_RANK = 4
+_ALIGNMENT = 32  # unless a file names another
+
+
+class Field(typing.NamedTuple):
+    """A metadata value, and its type and bytes as a file has them."""
+
+    value: Any
+    encoded: bytes
+
+
+class Entry(typing.NamedTuple):
+    """A tensor as it is stored. For a block type, the last axis of `data` is a row's bytes."""
+
+    kind: str
+    shape: Shape
+    data: Tensor
+
+
+class Model(typing.NamedTuple):
+    fields: dict[str, Field]
+    entries: dict[str, Entry]
+    files: tuple[pathlib.Path, ...]
+
+
+class UnsupportedTypeError(ValueError):
+    """The file is sound, and `read_model` opens it, but no QArray holds one of its types."""
+
+    def __init__(self, message: str, path: pathlib.Path) -> None:
+        super().__init__(message)
+        self.path = path
 
 
 def part_names(name: str) -> list[str]:
@@ -32,107 +70,193 @@ def part_names(name: str) -> list[str]:
 
 
 def read(path: pathlib.Path) -> Checkpoint:
-    files = [path.with_name(name) for name in part_names(path.name)]
-    tree: dict[str, Any] = {}
-    metadata: dict[str, Any] = {}
+    fields, entries, files = read_model(path)
+    for name, entry in entries.items():
+        if entry.kind not in DTYPES and entry.kind not in gguf_blocks.TYPES:
+            raise UnsupportedTypeError(
+                f"{path}: tensor {name!r} has the unsupported GGUF type {entry.kind}; jaxq reads "
+                f"{', '.join(gguf_blocks.TYPES)} and plain types",
+                path,
+            )
+    tree = {name: decoded(entry) for name, entry in entries.items()}
+    return Checkpoint(tree, {key: x.value for key, x in fields.items()}, files, published=True)
+
+
+def decoded(entry: Entry) -> Tensor | QArray:
+    if entry.kind in DTYPES:
+        return entry.data
+    return gguf_blocks.weight(*entry, _block_size(entry.kind)[1])
+
+
+def read_model(path: pathlib.Path) -> Model:
+    """Whatever its types, and with all its parts."""
+    import_extra("gguf", path)
+    files = tuple(path.with_name(name) for name in part_names(path.name))
+    fields: dict[str, Field] = {}
+    entries: dict[str, Entry] = {}
     for file in files:
         if not file.is_file():
             raise FileNotFoundError(f"{file} is missing, though {path.name} is a part of it")
-        tensors, fields = _read_part(file)
-        if fields.get("split.count", 1) not in (0, len(files)):
+        try:
+            part = _read_part(file)
+        except ValueError as error:
             raise ValueError(
-                f"{file} is one of {fields['split.count']!r:.20} parts; keep them together, with "
+                f"{file} is not a valid GGUF file: it may be cut short or damaged ({error!s:.300})"
+            ) from None
+        if (count := part.fields.get("split.count")) and count.value not in (0, len(files)):
+            raise ValueError(
+                f"{file} is one of {count.value!r:.20} parts; keep them together, with "
                 "names that end like -00001-of-00002.gguf"
             )
-        if twice := tensors.keys() & tree.keys():
+        if twice := part.entries.keys() & entries.keys():
             raise ValueError(f"{file} repeats the tensor {min(twice)!r}")
-        tree, metadata = tree | tensors, fields | metadata
-    return Checkpoint(tree, metadata, tuple(files), published=True)
+        fields |= {key: field for key, field in part.fields.items() if key not in fields}
+        entries |= part.entries
+    return Model(fields, entries, files)
 
 
-def _read_part(path: pathlib.Path) -> tuple[dict[str, Any], dict[str, Any]]:
-    gguf = import_extra("gguf", path)
-    try:
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            _check_header(data)
-        with np.errstate(all="raise"):
-            reader = gguf.GGUFReader(path)
-        fields = {k: f.contents() for k, f in reader.fields.items() if not k.startswith("GGUF.")}
-        # As llama.cpp requires, only padding lies between tensors. That exposes a wrong size.
-        end, alignment = int(reader.data_offset), int(reader.alignment)
-        for x in sorted(reader.tensors, key=lambda x: (x.data_offset, x.n_bytes)):
-            if x.data_offset != end:
-                raise ValueError(f"the tensor {x.name!r} does not start where the last one ends")
-            end += x.n_bytes + -x.n_bytes % alignment
-        if len(reader.data) > end:
-            raise ValueError(f"{len(reader.data) - end:,} bytes follow its last tensor")
-    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"{path} is not a valid GGUF file: it may be cut short or damaged ({error!s:.300})"
-        ) from None
-
-    tensors: dict[str, Any] = {}
-    for x in reader.tensors:
-        kind, shape = x.tensor_type.name, tuple(reversed(x.shape.tolist()))
-        if kind in DTYPES:
-            tensors[x.name] = in_file(path, x.data_offset, shape, DTYPES[kind])
-        elif kind in gguf_blocks.TYPES:
-            rows = in_file(path, x.data_offset, x.data.shape, np.uint8)
-            block_bytes = gguf.GGML_QUANT_SIZES[x.tensor_type][1]
-            tensors[x.name] = gguf_blocks.weight(kind, shape, rows, block_bytes)
-        else:
-            raise ValueError(
-                f"{path}: tensor {x.name!r} has the unsupported GGUF type {kind}; jaxq reads "
-                f"{', '.join(gguf_blocks.TYPES)} and plain types"
-            )
-    return tensors, fields
+def _read_part(path: pathlib.Path) -> Model:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        header, size = _Header(data), len(data)
+        fields, records = header.parse()
+    alignment, encoded = fields.get(ALIGNMENT_KEY, uint32(_ALIGNMENT))
+    if encoded[0] != _UINT32 or alignment.bit_count() != 1:
+        raise ValueError("its alignment is not a power of two in a uint32")
+    start = end = header.position + -header.position % alignment
+    entries = {}
+    for name, (offset, kind, shape) in records.items():
+        entries[name] = Entry(kind, shape, in_file(path, start + offset, *stored_as(kind, shape)))
+    # As llama.cpp requires, only padding lies between tensors. That exposes a wrong size.
+    for offset, nbytes, name in sorted(
+        (records[n][0], x.data.nbytes, n) for n, x in entries.items()
+    ):
+        if start + offset != end:
+            raise ValueError(f"the tensor {name!r} does not start where the last one ends")
+        if end + nbytes > size:
+            raise ValueError(f"the tensor {name!r} lies past its end")
+        end += nbytes + -nbytes % alignment
+    if size > end:
+        raise ValueError(f"{size - end:,} bytes follow its last tensor")
+    return Model(fields, entries, (path,))
 
 
-def _check_header(data: mmap.mmap) -> None:
-    """The package believes every count, and would loop and allocate for as long as one says."""
-    position, values_left = len(MAGIC), MAX_HEADER_VALUES
+def stored_as(kind: str, shape: Shape) -> tuple[Shape, np.dtype]:
+    """The shape and dtype of an entry's data."""
+    if kind in DTYPES:
+        return shape, DTYPES[kind]
+    values, nbytes = _block_size(kind)
+    if shape[-1] % values:
+        raise ValueError(f"rows of {shape[-1]} values do not hold whole blocks of {kind}")
+    return (*shape[:-1], shape[-1] // values * nbytes), np.dtype(np.uint8)
 
-    def skip(nbytes: int) -> None:
-        nonlocal position
-        position += nbytes
-        if position > MAX_HEADER_BYTES:
-            raise ValueError(f"its header is past the limit of {MAX_HEADER_BYTES:,} bytes")
-        if position > len(data):
-            raise ValueError("its header runs past its end")
 
-    def number(code: str) -> int:
-        skip(nbytes := struct.calcsize(code))
-        return struct.unpack_from(code, data, position - nbytes)[0]
+def package() -> Any:
+    return import_extra("gguf", "GGUF")
 
-    def count() -> int:
-        nonlocal values_left
-        values_left -= (n := number("<Q"))
-        if values_left < 0:
+
+def _block_size(kind: str) -> tuple[int, int]:
+    """In values and in bytes."""
+    return package().GGML_QUANT_SIZES[package().GGMLQuantizationType[kind]]
+
+
+class _Header:
+    """Each count is checked against the limits before anything loops or allocates by it."""
+
+    def __init__(self, data: mmap.mmap) -> None:
+        self.position = len(MAGIC)
+        self._data, self._values_left = data, MAX_HEADER_VALUES
+
+    def parse(self) -> tuple[dict[str, Field], dict[str, tuple[int, str, Shape]]]:
+        """The metadata, and each tensor's offset, type and shape."""
+        if (version := self._number("I")) not in (2, 3):
+            is_swapped = version and not version & 0xFFFF
+            found = "is big-endian" if is_swapped else f"has version {version}"
+            raise ValueError(f"it {found}, and jaxq reads little-endian versions 2 and 3")
+        tensor_count, field_count = self._count(), self._count()
+        fields = {self._string(): self._field() for _ in range(field_count)}
+        records = {self._string(): self._record() for _ in range(tensor_count)}
+        if (len(records), len(fields)) != (tensor_count, field_count):
+            raise ValueError("it repeats a key or the name of a tensor")
+        return fields, records
+
+    def _field(self) -> Field:
+        start = self.position
+        (value,) = self._values(self._number("I"), 1, 0)
+        return Field(value, self._data[start : self.position])
+
+    def _record(self) -> tuple[int, str, Shape]:
+        if not 1 <= (rank := self._number("I")) <= _MAX_RANK:
+            raise ValueError(f"a tensor has {rank} axes")
+        shape = tuple(reversed([self._number("Q") for _ in range(rank)]))
+        if math.prod(max(n, 1) for n in shape) > 8 * len(self._data):
+            raise ValueError("a tensor lies past its end")
+        kind = package().GGMLQuantizationType(self._number("I")).name
+        return self._number("Q"), kind, shape
+
+    def _values(self, kind: int, n: int, depth: int) -> list[Any]:
+        if depth > MAX_DEPTH:
+            raise ValueError(f"its header is past the limit of {MAX_DEPTH} levels of nesting")
+        if kind in _SCALARS:
+            dtype = np.dtype(f"<{_SCALARS[kind]}")
+            return np.frombuffer(self._take(n * dtype.itemsize), dtype).tolist()
+        if kind == _STRING:
+            return [self._string() for _ in range(n)]
+        if kind == _ARRAY:
+            return [self._values(self._number("I"), self._count(), depth + 1) for _ in range(n)]
+        raise ValueError(f"its header has a value of the unknown type {kind}")
+
+    def _string(self) -> str:
+        return self._take(self._number("Q")).decode()
+
+    def _count(self) -> int:
+        self._values_left -= (n := self._number("Q"))
+        if self._values_left < 0:
             raise ValueError(f"its header is past the limit of {MAX_HEADER_VALUES:,} values")
         return n
 
-    def skip_values(kind: int, n: int, depth: int) -> None:
-        if depth > MAX_DEPTH:
-            raise ValueError(f"its header is past the limit of {MAX_DEPTH} levels of nesting")
-        if kind in _SCALAR_BYTES:
-            return skip(n * _SCALAR_BYTES[kind])
-        if kind not in (_STRING, _ARRAY):
-            raise ValueError(f"its header has a value of the unknown type {kind}")
-        for _ in range(n):
-            skip(number("<Q")) if kind == _STRING else skip_values(number("<I"), count(), depth + 1)
+    def _number(self, code: str) -> int:
+        return int.from_bytes(self._take(struct.calcsize(code)), "little")
 
-    if (version := number("<I")) not in (2, 3):
-        found = "is big-endian" if version and not version & 0xFFFF else f"has version {version}"
-        raise ValueError(f"it {found}, and jaxq reads little-endian versions 2 and 3")
-    tensors, fields = count(), count()
-    for _ in range(fields):
-        skip_values(_STRING, 1, 0)
-        skip_values(number("<I"), 1, 0)
-    for _ in range(tensors):
-        skip_values(_STRING, 1, 0)
-        if not 1 <= (rank := number("<I")) <= _MAX_RANK:
-            raise ValueError(f"a tensor has {rank} axes")
-        size = math.prod(max(number("<Q"), 1) for _ in range(rank))
-        skip(4)
-        if number("<Q") > len(data) or size > 8 * len(data):
-            raise ValueError("a tensor lies past its end")
+    def _take(self, nbytes: int) -> bytes:
+        self.position += nbytes
+        if self.position > MAX_HEADER_BYTES:
+            raise ValueError(f"its header is past the limit of {MAX_HEADER_BYTES:,} bytes")
+        if self.position > len(self._data):
+            raise ValueError("its header runs past its end")
+        return self._data[self.position - nbytes : self.position]
+
+
+def uint32(value: int) -> Field:
+    return Field(value, struct.pack("<II", _UINT32, value))
+
+
+def write(path: pathlib.Path, fields: Mapping[str, Field], entries: Mapping[str, Entry]) -> None:
+    """A tensor at a time, at the default alignment."""
+    with path.open("xb") as file:
+        file.write(_header(fields, entries))
+        for entry in entries.values():
+            file.write(raw_bytes(entry.data.read()))
+            file.write(bytes(-entry.data.nbytes % _ALIGNMENT))
+
+
+def file_size(fields: Mapping[str, Field], entries: Mapping[str, Entry]) -> int:
+    return len(_header(fields, entries)) + sum(_padded(x.data.nbytes) for x in entries.values())
+
+
+def _header(fields: Mapping[str, Field], entries: Mapping[str, Entry]) -> bytes:
+    def string(text: str) -> bytes:
+        return struct.pack("<Q", len(text.encode())) + text.encode()
+
+    parts = [MAGIC, struct.pack("<IQQ", 3, len(entries), len(fields))]
+    parts += [string(key) + field.encoded for key, field in fields.items()]
+    offset = 0
+    for name, (kind, shape, data) in entries.items():
+        numbers = len(shape), *reversed(shape), package().GGMLQuantizationType[kind], offset
+        parts += [string(name), struct.pack(f"<I{len(shape)}QIQ", *numbers)]
+        offset += _padded(data.nbytes)
+    header = b"".join(parts)
+    return header.ljust(_padded(len(header)), b"\0")
+
+
+def _padded(nbytes: int) -> int:
+    return nbytes + -nbytes % _ALIGNMENT

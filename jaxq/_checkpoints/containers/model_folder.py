@@ -7,14 +7,18 @@ from typing import Any
 
 from jaxq._checkpoints import manifest
 from jaxq._checkpoints.containers.safetensors_file import read_tensors
-from jaxq._checkpoints.layouts.select import CONFIG_FILES, join_weights, might_be_quantized
 from jaxq._checkpoints.limits import read_json
+from jaxq._checkpoints.schemes.select import CONFIG_FILES, join_weights, might_be_quantized
 from jaxq._checkpoints.tensor import Checkpoint, Tensors
 
 INDEX_SUFFIX = ".safetensors.index.json"
 
 
 Reader = Callable[[pathlib.Path], tuple[Tensors, dict[str, str]]]
+
+
+def is_index(name: str) -> bool:
+    return name.lower().endswith(INDEX_SUFFIX)
 
 
 def read_file(

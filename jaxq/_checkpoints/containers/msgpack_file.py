@@ -70,7 +70,7 @@ def read(path: pathlib.Path) -> Checkpoint:
     try:
         if not isinstance(stored, dict) or METADATA_KEY not in stored:
             return Checkpoint(nesting.restored(stored), files=(path,))
-        with manifest.distrusting():
+        with manifest.checking_description():
             metadata = dict(json.loads(stored.pop(METADATA_KEY)))
         description = manifest.read_description(metadata)
         tensors = nesting.named_tensors(stored, description, state_dict=True)

@@ -1,13 +1,15 @@
 """Reading Orbax checkpoints: a bare one, a step with several items, or a folder of steps.
 
-Orbax lists the arrays and says where they are. They are read through its TensorStore, since a call
-of `restore` for each would take time quadratic in their number.
+Orbax lists the arrays, and restores strings and PRNG keys. Arrays are read with TensorStore, since
+a call of `restore` for each would take time quadratic in their number.
 """
 
 import contextlib
 import dataclasses
+import math
 import pathlib
 import re
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,16 +18,23 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq._checkpoints import manifest, nesting
-from jaxq._checkpoints.dtype_tags import DTYPES
-from jaxq._checkpoints.limits import MAX_DEPTH, check_header_size, read_json
-from jaxq._checkpoints.tensor import Checkpoint, Tensor, aligned_empty, check_shape, in_memory
-from jaxq._qarray.qarray import LEAF_NAMES
+from jaxq._checkpoints.limits import check_header_size, read_json
+from jaxq._checkpoints.tensor import (
+    DTYPES,
+    Checkpoint,
+    Tensor,
+    aligned_empty,
+    check_shape,
+    in_memory,
+)
+from jaxq._qarray.leaves import Leaves
 
 TREE_FILE, STEP_FILE = "_METADATA", "_CHECKPOINT_METADATA"
 EMPTY_KEY = "jaxq.empty"
 
 _UNFINISHED = re.compile(r"\.orbax-checkpoint-tmp|\.partial_save$")
-_EMPTY_TYPES = ("None", "Dict", "List", "Tuple", "NamedTuple")
+_OCDBT_CACHE = "cache_pool#ocdbt"
+_MAX_KEY_WORDS = 1 << 24
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,20 +51,37 @@ def is_orbax(folder: pathlib.Path) -> bool:
     )
 
 
+def check_location(folder: pathlib.Path) -> None:
+    """Refuses a place where TensorStore would read and write the arrays of another folder."""
+    for path in (folder.absolute(), folder.resolve()):
+        for name in path.parts[1:]:
+            if "\\" in name or name.endswith(".__lock"):
+                raise ValueError(
+                    f"Orbax cannot use a path with a backslash or .__lock in it, as {name!r} has; "
+                    "rename that folder"
+                )
+
+
+def check_destination(folder: pathlib.Path) -> None:
+    """Refuses a name under which a whole checkpoint would not open."""
+    check_location(folder)
+    if _UNFINISHED.search(folder.name):
+        raise ValueError(f"{folder} is how Orbax names an unfinished save; choose another name")
+
+
 def read(folder: pathlib.Path) -> Checkpoint:
     """One pytree item is the tree. Several make a dict, and JSON items join the metadata."""
     if _UNFINISHED.search(folder.resolve().name):
         raise ValueError(f"{folder} is an Orbax save that never finished; use an earlier step")
-    step = read_json(folder / STEP_FILE) if (folder / STEP_FILE).exists() else {}
-    metadata, handlers = _custom_metadata(step), step.get("item_handlers")
+    check_location(folder)
+    metadata, handlers = _step_metadata(folder)
     if (folder / TREE_FILE).exists() or isinstance(handlers, str):
         tree, own = _read_item(folder)
         return Checkpoint(tree, metadata | own)
     trees = {}
     listed = handlers if isinstance(handlers, dict) else {}
     names = {item.name for item in folder.iterdir() if item.is_dir()}
-    if missing := listed.keys() - names:
-        raise FileNotFoundError(f"{folder} lacks its item {min(missing)!r}; copy it again")
+    missing = ", ".join(map(repr, sorted(listed.keys() - names)))
     for name in sorted(names):
         item, handler = folder / name, str(listed.get(name))
         if is_orbax(item) or "PyTree" in handler or "Standard" in handler:
@@ -67,6 +93,10 @@ def read(folder: pathlib.Path) -> Checkpoint:
             metadata |= {f"{name}/{key}": value for key, value in inner.metadata.items()}
         else:
             metadata |= _texts(item)
+    if missing and not trees:
+        raise FileNotFoundError(f"{folder} lacks {missing}, which it lists; copy it again")
+    if missing:  # Orbax opens it too: people delete the optimizer's state, or copy one item
+        warnings.warn(f"{folder} lacks {missing}, which it lists; reading the rest", stacklevel=2)
     if not trees:
         raise FileNotFoundError(
             f"{folder} has no {TREE_FILE} file, so it is incomplete, holds no pytree, or is "
@@ -92,22 +122,40 @@ def _texts(item: pathlib.Path) -> dict[str, str]:
     return texts
 
 
-def _custom_metadata(settings: dict[str, Any]) -> dict[str, Any]:
-    custom = settings.get("custom_metadata") or {}
+def _step_metadata(folder: pathlib.Path) -> tuple[dict[str, Any], Any]:
+    """What the user added, and the handler of each item."""
+    import orbax.checkpoint as ocp  # type: ignore[import-untyped]
+
+    if not (folder / STEP_FILE).exists():
+        return {}, None
+    read_json(folder / STEP_FILE)  # Orbax has no limits of its own
+    with _as_damage(str(folder / STEP_FILE)):
+        step = ocp.metadata.get_step_metadata(folder)
+    return _as_dict(step.custom_metadata), step.item_handlers
+
+
+def _as_dict(custom_metadata: Any) -> dict[str, Any]:
+    custom = custom_metadata or {}
     return custom if isinstance(custom, dict) else {"custom_metadata": custom}
 
 
 def _read_item(folder: pathlib.Path) -> tuple[Any, dict[str, Any]]:
-    settings = read_json(folder / TREE_FILE)
-    metadata = _custom_metadata(settings)
+    # Orbax has no limits of its own.
+    for file in [*folder.glob("array_metadatas/process_*"), *folder.glob("_s[ht]*")]:
+        read_json(file)
+    # Its API does not tell this. Older checkpoints leave out chunks of zeros.
+    has_every_chunk = bool(
+        read_json(folder / TREE_FILE).get("store_array_data_equal_to_fill_value")
+    )
     try:
+        with _as_damage("its list of arrays"):
+            item = _Item(folder, has_every_chunk)
+        metadata = _as_dict(item.listing.custom_metadata)
         if not manifest.is_described(metadata):
-            stored = _read_tree(folder, settings, native=True)
-            return nesting.restored(stored, _bare_leaves), metadata
+            return nesting.restored(item.tree(native=True), _bare_leaves), metadata
         description = manifest.read_description(metadata)
-        stored = _read_tree(folder, settings, native=False)
-        tensors = nesting.named_tensors(stored, description, state_dict=False)
-        with manifest.distrusting():
+        tensors = nesting.named_tensors(item.tree(native=False), description, state_dict=False)
+        with manifest.checking_description():
             for name, (shape, dtype) in dict(metadata.pop(EMPTY_KEY, {})).items():
                 if 0 not in shape:
                     raise ValueError(f"the tensor {name!r} is not empty")
@@ -117,76 +165,110 @@ def _read_item(folder: pathlib.Path) -> tuple[Any, dict[str, Any]]:
         raise ValueError(f"cannot load {folder}: {error}") from None
 
 
-def _read_tree(folder: pathlib.Path, settings: dict[str, Any], *, native: bool) -> Any:
-    """With `native`, PRNG keys and plain values are read, as no description has them."""
-    import orbax.checkpoint as ocp  # type: ignore[import-untyped]
-    from etils import epath  # type: ignore[import-untyped]
+class _Item:
+    """One pytree."""
 
-    with _as_damage("its list of arrays"):
-        for entry in settings["tree_metadata"].values():
-            keys = [str(key["key"]) for key in entry["key_metadata"]]
-            if len(keys) > MAX_DEPTH + 1:
-                raise ValueError(f"trees may nest at most {MAX_DEPTH} deep")
-            if ".." in (name := ".".join(keys)).split("/") or name.startswith("/"):
-                raise ValueError(f"the name {name!r} points outside the folder")
-            kind = entry["value_metadata"]
-            if kind["skip_deserialize"] and kind["value_type"] not in _EMPTY_TYPES:
-                raise ValueError(f"{name!r} is in the aggregated form of old releases")
-        sides = [*folder.glob("array_metadatas/process_*"), *folder.glob("_s[ht]*")]
-        side = {file.name: read_json(file) for file in sides}
-        key_impls = {
-            array["array_metadata"]["param_name"]: extra["random_key_impl"]
-            for array in side.get("process_0", {}).get("array_metadatas", [])
-            if "random_key_impl" in (extra := array["array_metadata"].get("ext_metadata") or {})
-        }
-        directory = epath.Path(folder.resolve())
-        listing = ocp.PyTreeCheckpointHandler().metadata(directory).tree
-    context = ocp.type_handlers.get_ts_context()
-    use_ocdbt = settings.get("use_ocdbt") or ocp.type_handlers.is_ocdbt_checkpoint(directory)
+    def __init__(self, folder: pathlib.Path, has_every_chunk: bool) -> None:
+        import orbax.checkpoint as ocp
+        import tensorstore
+        from etils import epath  # type: ignore[import-untyped]
 
-    def leaf(about: Any) -> Any:
-        if isinstance(about, ocp.metadata.StringMetadata):
-            return side["_strings.json"][about.name]
-        info = ocp.type_handlers.ParamInfo(
-            name=about.name,
-            parent_dir=directory,
-            use_zarr3=settings.get("use_zarr3"),
-            ts_context=context,
+        self._folder, self._directory = folder, epath.Path(folder.resolve())
+        self._has_every_chunk = has_every_chunk
+        # By default it takes an array named "checkpoint" for the aggregated file of old releases.
+        self._handler = ocp.PyTreeCheckpointHandler(aggregate_filename="_NO_AGGREGATE")
+        self._is_ocdbt = ocp.type_handlers.is_ocdbt_checkpoint(self._directory)
+        self._context = tensorstore.Context({_OCDBT_CACHE: {"total_bytes_limit": 10**8}})
+        self.listing = self._handler.metadata(self._directory)
+        for keys, about in jax.tree.leaves_with_path(self.listing.tree):
+            manifest.check_depth(len(keys) - 1)
+            if ".." in about.name.split("/") or about.name.startswith("/"):
+                raise ValueError(f"the name {about.name!r} points outside the folder")
+            if not isinstance(about, ocp.metadata.ArrayMetadata | ocp.metadata.StringMetadata):
+                raise ValueError(f"{about.name!r} is in the aggregated form of old releases")
+
+    def tree(self, *, native: bool) -> Any:
+        """With `native`, PRNG keys and plain values are read, as no description has them."""
+        import orbax.checkpoint as ocp
+
+        def leaf(about: Any) -> Any:
+            if about.name in restored:
+                return restored[about.name]
+            if not native and type(about) is not ocp.metadata.ArrayMetadata:
+                return None
+            x = self._tensor(about)
+            is_python = x.dtype in (bool, np.int64, np.float64)
+            return (
+                x.read().item()
+                if is_python and isinstance(about, ocp.metadata.ScalarMetadata)
+                else x
+            )
+
+        with _as_damage("its list of arrays"):
+            restored = self._strings_and_keys() if native else {}
+            return jax.tree.map(leaf, self.listing.tree)
+
+    def _strings_and_keys(self) -> dict[str, Any]:
+        """The listing shows a key as its uint32 words. Only restoring them tells what they are."""
+        import orbax.checkpoint as ocp
+
+        def how_to_restore(about: Any) -> Any:
+            if isinstance(about, ocp.metadata.StringMetadata):
+                return ocp.RestoreArgs(restore_type=str)
+            is_words = about.dtype == np.uint32 and tuple(about.shape[-1:]) in [(1,), (2,), (4,)]
+            if is_words and math.prod(about.shape) <= _MAX_KEY_WORDS:
+                return ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=on_one_device)
+            return None
+
+        on_one_device = jax.sharding.NamedSharding(
+            jax.sharding.Mesh(jax.local_devices()[:1], "one"), jax.sharding.PartitionSpec()
         )
-        spec = ocp.type_handlers.get_json_tspec_read(
-            info,
-            use_ocdbt=use_ocdbt,
-            # Older checkpoints leave out chunks of zeros. In newer ones that means damage.
-            raise_array_data_missing_error=bool(
-                settings.get("store_array_data_equal_to_fill_value")
+        listed, structure = jax.tree.flatten(self.listing.tree)
+        if not any(wanted := [*map(how_to_restore, listed)]):
+            return {}
+        args = ocp.args.PyTreeRestore(
+            jax.tree.unflatten(structure, [0 if how else ocp.PLACEHOLDER for how in wanted]),
+            restore_args=jax.tree.unflatten(
+                structure, [how or ocp.RestoreArgs() for how in wanted]
             ),
         )
-        x = _tensor(folder, about, spec, context)
-        if isinstance(about, ocp.metadata.ScalarMetadata):
-            is_python = x.dtype in (bool, np.int64, np.float64)
-            return None if not native else x.read().item() if is_python else x
-        if native and about.name in key_impls:
-            return jax.random.wrap_key_data(jnp.array(x.read()), impl=key_impls[about.name])
-        return x
+        values = jax.tree.leaves(self._handler.restore(self._directory, args=args))
+        found: dict[str, Any] = {}
+        for about, x in zip(listed, values, strict=True):
+            if isinstance(x, str):
+                found[about.name] = x
+            elif isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
+                words = jnp.array(np.asarray(jax.random.key_data(x)))  # free of that sharding
+                found[about.name] = jax.random.wrap_key_data(words, impl=jax.random.key_impl(x))
+        return found
 
-    with _as_damage("its list of arrays"):
-        return jax.tree.map(leaf, listing)
+    def _tensor(self, about: Any) -> Tensor:
+        import tensorstore
 
+        shape, dtype = tuple(about.shape), np.dtype(about.dtype)
+        check_shape(shape, self._folder)
+        files = {"driver": "file", "path": f"{self._directory}/"}
+        spec = {
+            "driver": "zarr3" if self.listing.use_zarr3 else "zarr",
+            "kvstore": (
+                {"driver": "ocdbt", "base": files, "cache_pool": _OCDBT_CACHE}
+                if self._is_ocdbt
+                else files
+            ),
+            "path": about.name,
+            "recheck_cached_data": False,
+            "recheck_cached_metadata": False,
+            "fill_missing_data_reads": not self._has_every_chunk,
+        }
 
-def _tensor(folder: pathlib.Path, about: Any, spec: dict[str, Any], context: Any) -> Tensor:
-    import tensorstore
+        def read(index: Any = ...) -> np.ndarray:
+            with _as_damage(f"the tensor {about.name!r} in {self._folder}"):
+                whole = tensorstore.open(spec, read=True, open=True, context=self._context).result()
+                x = aligned_empty((part := whole[index]).shape, dtype)
+                tensorstore.array(x, copy=False, write=True).write(part).result()
+                return x
 
-    shape, dtype = tuple(about.shape), np.dtype(about.dtype)
-    check_shape(shape, folder)
-
-    def read(index: Any = ...) -> np.ndarray:
-        with _as_damage(f"the tensor {about.name!r} in {folder}"):
-            part = tensorstore.open(spec, read=True, open=True, context=context).result()[index]
-            x = aligned_empty(part.shape, dtype)
-            tensorstore.array(x, copy=False, write=True).write(part).result()
-            return x
-
-    return Tensor(shape, dtype, read, lambda: _Slices(read))
+        return Tensor(shape, dtype, read, lambda: _Slices(read))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,6 +296,8 @@ def brief(error: Exception) -> str:
 
 
 def _bare_leaves(node: dict[str, Any]) -> BareLeaves | None:
-    if {*LEAF_NAMES[:5]} <= node.keys() <= {*LEAF_NAMES} and isinstance(node["data"], Tensor):
+    if {*Leaves._fields[:5]} <= node.keys() <= {*Leaves._fields} and isinstance(
+        node["data"], Tensor
+    ):
         return BareLeaves({name: x for name, x in node.items() if x is not None})
     return None

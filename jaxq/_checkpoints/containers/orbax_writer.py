@@ -1,24 +1,32 @@
 """Writing an Orbax checkpoint. This module imports Orbax, so it is itself imported on first use."""
 
+import contextlib
+import inspect
+import os
 import pathlib
-from collections.abc import Sequence
-from typing import Any
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp  # type: ignore[import-untyped]
 
 from jaxq._checkpoints import manifest, nesting
-from jaxq._checkpoints.containers.orbax_folder import EMPTY_KEY, brief
-from jaxq._checkpoints.dtype_tags import TAGS
+from jaxq._checkpoints.containers.orbax_folder import EMPTY_KEY, brief, check_location
 from jaxq._checkpoints.processes import host_tensor, is_spread
-from jaxq._checkpoints.tensor import Tensor
+from jaxq._checkpoints.tensor import TAGS, Tensor
 
-_CHUNK_BYTES = 1 << 25  # also how much is gathered for one commit
+_CHUNK_BYTES = 1 << 25  # also how much is written at once
+_WRITES_AT_ONCE = 64  # each has a thread
+_QUIET_SECONDS = 0.5
 
 
 def write(path: pathlib.Path, contents: manifest.Contents) -> None:
     """JAX arrays go to Orbax as they are, so that each process writes its own shards."""
+    check_location(path)
     alone, leaves = jax.process_count() == 1, {}
 
     def leaf(slot: nesting.Slot) -> Any:
@@ -34,7 +42,7 @@ def write(path: pathlib.Path, contents: manifest.Contents) -> None:
 
     tree = nesting.fill(nesting.skeleton(contents.description, state_dict=False), leaf)
     if not jax.tree.leaves(tree):  # which it refuses too
-        tree[nesting.METADATA_KEY] = manifest.VERSION
+        tree[nesting.METADATA_KEY] = 1
     own = {k: v for k, v in contents.all_metadata.items() if k not in contents.metadata}
     own[EMPTY_KEY] = {
         name: [x.shape, TAGS[x.dtype]] for name, x in contents.arrays.items() if x.size == 0
@@ -47,40 +55,97 @@ def write(path: pathlib.Path, contents: manifest.Contents) -> None:
     )
     chunked = ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)
     save_args = jax.tree.map(lambda x: chunked if np.ndim(x) else ocp.SaveArgs(), tree)
-    try:
-        with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry)) as saver:
-            saver.save(
-                path,
-                args=ocp.args.PyTreeSave(tree, save_args=save_args, custom_metadata=own),
-                custom_metadata=contents.metadata,
-            )
-    except ValueError as error:  # as TensorStore reports a full disk
-        raise streamer.read_error or OSError(brief(error)) from None
+    handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
+    with _deferring_interrupts(streamer.stop):
+        try:
+            with ocp.Checkpointer(handler) as saver:
+                saver.save(
+                    path,
+                    args=ocp.args.PyTreeSave(tree, save_args=save_args, custom_metadata=own),
+                    custom_metadata=contents.metadata,
+                )
+        except Exception as error:
+            if not streamer.error:  # or else this is only about the arrays that are missing
+                streamer.fail(error)
+        if streamer.write_failed:
+            _wait_until_quiet(path.parent)
+    if streamer.error:
+        raise streamer.error
 
 
 class _Streamer(ocp.type_handlers.NumpyHandler):
-    """Stores Tensors as NumPy arrays, reading the next only when the last are on disk."""
+    """Stores Tensors as NumPy arrays, reading the next only when the last are on disk.
+
+    It keeps its errors, since on one Orbax abandons the writes that are under way.
+    """
 
     def __init__(self, order: Sequence[Tensor]) -> None:
-        super().__init__(deepcopy_host_arrays=False)
+        # Older releases lack the option, and copy each tensor once more.
+        can_share = "deepcopy_host_arrays" in inspect.signature(super().__init__).parameters
+        super().__init__(**({"deepcopy_host_arrays": False} if can_share else {}))
         self._places = {tensor: place for place, tensor in enumerate(order)}
-        self.read_error: ValueError | None = None
+        self.error: BaseException | None = None
+        self.write_failed = False
+
+    def stop(self, error: BaseException) -> None:
+        self.error = self.error or error
+
+    def fail(self, error: Exception) -> None:
+        self.write_failed = True
+        # TensorStore reports a full disk as a ValueError.
+        self.stop(OSError(brief(error)) if isinstance(error, ValueError) else error)
 
     def memory_size(self, values: Sequence[Any]) -> Sequence[tuple[int, int]]:
         return [(x.nbytes, x.nbytes) for x in values]
 
     async def serialize(self, values: Any, infos: Any, args: Any = None) -> list[Any]:
         jobs = sorted(zip(values, infos, args, strict=True), key=lambda job: self._places[job[0]])
-        batch, nbytes = [], 0
+        commits, nbytes = [], 0
         for tensor, info, arg in jobs:
+            if self.error:
+                break
             try:
-                batch.append((tensor.read(), info, arg))
-            except ValueError as error:
-                self.read_error = error
-                raise
+                commits += await super().serialize([tensor.read()], [info], [arg])
+            except Exception as error:
+                self.stop(error)
             nbytes += tensor.nbytes
-            if nbytes >= _CHUNK_BYTES or tensor is jobs[-1][0]:
-                for commit in await super().serialize(*zip(*batch, strict=True)):
-                    commit.result()
-                batch, nbytes = [], 0
+            if nbytes >= _CHUNK_BYTES or len(commits) >= _WRITES_AT_ONCE:
+                self._wait_for(commits)
+                commits, nbytes = [], 0
+        self._wait_for(commits)
         return []
+
+    def _wait_for(self, commits: Sequence[Any]) -> None:
+        for commit in commits:
+            try:
+                commit.result()
+            except Exception as error:
+                self.fail(error)
+
+
+@contextlib.contextmanager
+def _deferring_interrupts(stop: Callable[[BaseException], None]) -> Iterator[None]:
+    """Hands `stop` what a signal's handler raises. Inside Orbax, it would leave threads writing."""
+    is_main = threading.current_thread() is threading.main_thread()
+    usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if is_main}
+
+    def handle(number: Any, frame: Any) -> None:
+        try:
+            cast(Any, usual[number])(number, frame)
+        except BaseException as error:
+            signal.signal(number, usual[number])  # a second Ctrl-C does not wait
+            stop(error)
+
+    with contextlib.ExitStack() as stack:
+        for number, handler in usual.items():
+            if callable(handler):
+                stack.callback(signal.signal, number, signal.signal(number, handle))
+        yield
+
+
+def _wait_until_quiet(folder: pathlib.Path) -> None:
+    """After a failed write, others go on with no way to join them, and would remake the draft."""
+    before = None
+    while (now := [*os.walk(folder)]) != before:
+        before = now
+        time.sleep(_QUIET_SECONDS)

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 import safetensors
 
-from jaxq._checkpoints.dtype_tags import DTYPES, TAGS
 from jaxq._checkpoints.limits import MAX_HEADER_BYTES, check_present, refuse_lookalike
-from jaxq._checkpoints.tensor import Tensors, in_file, raw_bytes
+from jaxq._checkpoints.tensor import DTYPES, TAGS, Tensors, in_file, raw_bytes
 
 
 def is_safetensors(start: bytes) -> bool:

@@ -1,0 +1,239 @@
+"""Writing a model for llama.cpp: a tree's weights, with the metadata of a base GGUF."""
+
+import collections
+import dataclasses
+import functools
+import re
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxq._checkpoints.containers import gguf_file
+from jaxq._checkpoints.containers.gguf_file import Entry, Field
+from jaxq._checkpoints.conversion import Conversion
+from jaxq._checkpoints.exporters import gguf_names
+from jaxq._checkpoints.exporters.exporter import Export
+from jaxq._checkpoints.exporters.gguf_base import ARCHITECTURES, EMBEDDING, HEAD, Base, open_base
+from jaxq._checkpoints.exporters.gguf_names import Source, Tree
+from jaxq._checkpoints.schemes import gguf_blocks
+from jaxq._checkpoints.schemes.common import FLOATS
+from jaxq._checkpoints.schemes.gguf_blocks import BLOCK, FORMAT_CHOICES
+from jaxq._checkpoints.tensor import DTYPES, TAGS, Tensor, read_all
+from jaxq._formats.format import element_of
+from jaxq._models.steps import Step
+from jaxq._ops.quantize import dequantize
+from jaxq._qarray.qarray import QArray, leaves_of, with_leaves
+from jaxq._trees.conventions import LeafKind
+from jaxq._trees.paths import flatten, listed
+from jaxq._trees.rules import Rule
+
+__all__ = ["Base", "adapted", "exported", "open_base"]
+
+# llama.cpp keeps these matrices in float32, as it does all vectors.
+_KEPT_IN_FLOAT = re.compile(r"ffn_gate_inp|position_embd|token_types|_norm\.")
+# These describe the base's file, not the model.
+_STALE = re.compile(r"(split|quantize)\..*|general\.(alignment|quantized_by|uuid|url|repo_url)")
+_FILE_TYPE = "general.file_type"
+
+
+def exported(tree: dict[str, Tensor | QArray], base: Base) -> Export:
+    """Names, shapes and formats are checked now, and values as each tensor is written."""
+    places = gguf_names.sources_of(tree, base)
+    entries = {name: x for name, x in base.entries.items() if gguf_names.COMPUTED.fullmatch(name)}
+    entries |= {name: _entry(name, sources, tree, base) for name, sources in places.items()}
+    widened = [
+        f"{source.name!r} ({entries[name].kind})"
+        for name, (source, *_) in places.items()
+        if entries[name].kind.endswith("_0") and _has_zero_points(tree[source.name])
+    ]
+    if widened:
+        warnings.warn(
+            f"zero points make wider codes of {listed(widened)}, since a float16 minimum cannot "
+            "hold zero_point * scale exactly; for a smaller file, use a symmetric format, or "
+            "give unsigned codes a float16 offset= in QArray.from_parts",
+            stacklevel=3,
+        )
+    fields = {key: field for key, field in base.fields.items() if not _STALE.fullmatch(key)}
+    fields |= _type_fields(entries)
+    return Export(
+        functools.partial(gguf_file.file_size, fields, entries),
+        functools.partial(gguf_file.write, fields=fields, entries=entries),
+    )
+
+
+def _has_zero_points(x: Tensor | QArray) -> bool:
+    return isinstance(x, QArray) and leaves_of(x).zero_point is not None
+
+
+def _type_fields(entries: dict[str, Entry]) -> dict[str, Field]:
+    """The file's type is that of most weights in its layers."""
+    gguf, weights = gguf_file.package(), collections.Counter[str]()
+    for name, entry in entries.items():
+        weights[entry.kind] += 0 if name in (EMBEDDING, HEAD) else int(np.prod(entry.shape))
+    kind = max(weights, key=weights.__getitem__)
+    name = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}.get(kind, f"MOSTLY_{kind}")
+    fields = {"general.quantization_version": gguf_file.uint32(gguf.GGML_QUANT_VERSION)}
+    if name in gguf.LlamaFileType.__members__:  # else they are the base's own K-quants
+        fields[_FILE_TYPE] = gguf_file.uint32(gguf.LlamaFileType[name])
+    return fields
+
+
+def _needs_float32(name: str, base: Base) -> bool:
+    if len(gguf_names.shape_of(name, base)) < 2 or _KEPT_IN_FLOAT.search(name):
+        return True
+    if base.family in ARCHITECTURES or name in (EMBEDDING, HEAD):
+        return False
+    # Of another architecture, all that is known is what the base did not narrow.
+    return base.entries[name].kind == "F32" and any(x.kind != "F32" for x in base.entries.values())
+
+
+def _entry(name: str, sources: list[Source], tree: Tree, base: Base) -> Entry:
+    pieces = [_piece(name, source, tree[source.name], base) for source in sources]
+    kind, shape = pieces[0][0], gguf_names.shape_of(name, base)
+    for source, (other, _) in zip(sources, pieces, strict=True):
+        if other != kind:
+            raise ValueError(
+                f"GGUF stacks a layer's experts in one type, but {sources[0].name!r} is {kind} and "
+                f"{source.name!r} is {other}; give them one format"
+            )
+    stored, dtype = gguf_file.stored_as(kind, shape)
+
+    def read() -> np.ndarray:
+        parts = []
+        for source, (_, piece) in zip(sources, pieces, strict=True):
+            part = piece.read()
+            if source.rows is not None:  # blocks lie within rows, so they move whole
+                part = part.take(source.rows, gguf_names.row_axis(part.shape))
+            parts.append(part)
+        data = (np.stack(parts) if len(parts) > 1 else parts[0]).reshape(stored)
+        base.compare(name, sources[0].name, kind, data)
+        return data
+
+    return Entry(kind, shape, Tensor(stored, dtype, read))
+
+
+def _piece(name: str, source: Source, x: Tensor | QArray, base: Base) -> tuple[str, Tensor]:
+    """The type that a tensor of the tree is stored in, and its rows in that type."""
+    x, in_float32 = x.transpose((1, 0)) if source.transposed else x, _needs_float32(name, base)
+    if isinstance(x, QArray):
+        if not in_float32:
+            return _blocks(source.name, x, base.entries.get(source.name))
+        q = x
+        x = Tensor(q.shape, DTYPES["F32"], lambda: np.asarray(dequantize(read_all(q), dtype="f4")))
+    if name in base.entries and x.dtype.kind == "i" and x.dtype == base.entries[name].data.dtype:
+        return TAGS[x.dtype], x
+    if x.dtype.name not in FLOATS:
+        raise ValueError(
+            f"GGUF has no type for {source.name!r}, which is {x.dtype}; use {', '.join(FLOATS)} "
+            "or a QArray"
+        )
+    dtype = DTYPES["F32"] if in_float32 else x.dtype
+
+    def floats(values: np.ndarray) -> np.ndarray:
+        if not np.isfinite(values).all():
+            raise ValueError(f"tensor {source.name!r} holds NaN or Inf; repair it")
+        values = values.astype(dtype, copy=False)
+        return values + 1 if source.shifted else values
+
+    return TAGS[dtype], x.map(floats, x.shape, dtype)
+
+
+def _blocks(name: str, q: QArray, namesake: Entry | None) -> tuple[str, Tensor]:
+    def refusal(why: object) -> ValueError:
+        return ValueError(
+            f"GGUF cannot hold {name!r} in {q.format} exactly: {why}; quantize the floats to "
+            f"{FORMAT_CHOICES}"
+        )
+
+    if q.shape[-1] % BLOCK:
+        raise ValueError(
+            f"GGUF needs whole blocks of {BLOCK}, and {name!r} has {q.shape[-1]} inputs; leave it "
+            f"in floats, with --rule '{name}=none' or Rule({name!r}, None)"
+        )
+    if namesake and gguf_blocks.is_k_quant(namesake.kind, q.format):
+
+        def copy() -> np.ndarray:
+            if not gguf_names.have_equal_leaves(*read_all([q, gguf_file.decoded(namesake)])):
+                raise refusal(f"jaxq writes {namesake.kind} only as the base has it")
+            return namesake.data.read()
+
+        return namesake.kind, dataclasses.replace(namesake.data, read=copy, open_slices=None)
+    if why := gguf_blocks.why_unpackable(q):
+        raise refusal(why)
+    kind = gguf_blocks.type_for(q) or ""
+
+    def pack() -> np.ndarray:
+        weight = read_all(q)
+        try:
+            return gguf_blocks.pack(weight, kind)
+        except ValueError as error:
+            raise refusal(error) from None
+
+    return kind, Tensor(*gguf_file.stored_as(kind, q.shape), pack)
+
+
+def adapted(plan: Conversion, base: Base) -> Conversion:
+    """Only what is written, with blocks along the inputs of what llama.cpp loads quantized."""
+    places = gguf_names.sources_of({step.leaf.path: step.leaf.value for step in plan.steps}, base)
+    uses = {source.name: (name, source) for name, sources in places.items() for source in sources}
+    steps = [
+        _adapted(step, *uses[step.leaf.path], base) for step in plan.steps if step.leaf.path in uses
+    ]
+    formats = {uses[step.leaf.path][0]: step.format for step in steps}
+    for step in plan.steps:
+        is_tied = step.leaf.path.endswith("lm_head.weight") and step.leaf.path not in uses
+        is_named = step.rule is not None and step.rule.pattern != "*"
+        if is_tied and is_named and step.format not in (None, formats[EMBEDDING]):
+            raise ValueError(
+                f"{step.leaf.path!r} is tied, and GGUF stores only the embedding; give "
+                f"{places[EMBEDDING][0].name!r} that rule too"
+            )
+    if any(step.quantizes for step in plan.steps) and not any(step.format for step in steps):
+        raise ValueError(
+            f"GGUF quantizes only matrices whose inputs are a multiple of {BLOCK}, and these rules "
+            "take none"
+        )
+    tree = {step.leaf.path: step.leaf.value for step in steps}
+    source = dataclasses.replace(plan.source, tree=tree)
+    return dataclasses.replace(plan, source=source, structure=flatten(tree)[1], steps=steps)
+
+
+def _adapted(step: Step, name: str, source: Source, base: Base) -> Step:
+    rule, format, shape = step.rule, step.format, step.leaf.value.shape
+    if rule is None or format is None or not step.quantizes:
+        return step
+    axis, in_float32 = 0 if source.transposed else len(shape) - 1, _needs_float32(name, base)
+    if rule.pattern == "*" and (in_float32 or shape[axis] % BLOCK):
+        return dataclasses.replace(step, rule=None)
+    if in_float32:
+        raise ValueError(
+            f"llama.cpp needs {source.name!r} in floats; put --rule '{source.name}=none' first"
+        )
+    if format.scale_dtype in ("float32", "bfloat16") or format.two_level:
+        raise ValueError(
+            f"GGUF cannot hold the scales of {format} exactly; use {FORMAT_CHOICES}, or "
+            "uint4-g32-asym-f16 (Q4_1) or uint5-g32-asym-f16 (Q5_1)"
+        )
+    kind = LeafKind(step.kind.role, (axis,))
+    if format.asymmetric and element_of(format).bits <= 5:
+        return _MinimumStep(step.leaf, kind, _unsigned(rule))
+    return dataclasses.replace(step, kind=kind)
+
+
+@functools.lru_cache  # steps that share a rule are planned once
+def _unsigned(rule: Rule) -> Rule:
+    format: Any = rule.format
+    element = f"uint{element_of(format).bits}"
+    return dataclasses.replace(rule, format=dataclasses.replace(format, element=element))
+
+
+class _MinimumStep(Step):
+    """Quantizes to Q4_1 or Q5_1, whose blocks have a float16 minimum and no zero point."""
+
+    def apply(self, key: jax.Array | None = None) -> Any:
+        q = super().apply(key)
+        minimum = -q.scale.astype(jnp.float32) * q.zero_point
+        return with_leaves(q, zero_point=None, offset=minimum.astype(jnp.float16))

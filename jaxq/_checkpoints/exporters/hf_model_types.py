@@ -1,0 +1,30 @@
+"""Model types of transformers 5.27, as `benchmarks/survey_transformers.py` prints them."""
+
+# Their Linear layers have other names in a checkpoint than in the model.
+_RENAMED = """
+audio-spectrogram-transformer axk2 bailing_hybrid beit cohere_asr cohere_asr_v2 cosmos3_edge
+cosmos3_omni d_fine deepseek_v4 deit depth_pro dinov2 dinov2_with_registers dory dots3_note ergo
+ernie4_5_vl_moe exaone glm5_next glm5_next_text gradium_phonon_tts grounding-dino gte hrm_text
+hy_v3 hy_v4 hy_v4_vl hy_v4_vl_text ijepa inkling2 inkling2_loop inkling2_loop_text inkling2_text
+inkling_mm_model jina_embeddings_v3 kimi_k25 kimi_linear laguna lara_mini lfm3 lfm3_vl
+lfm3_vl_vision liquid_codec llava_onevision1_5 llava_onevision1_5_vision lw_detr mask2former
+maskformer minicpm5_moe minimax_m3_vl mistral_large4 mistral_large4_text mm-grounding-dino
+molmo2 molmo2_text molmo3 molmo3_text nemo_speechlm nomic_bert oneformer ovis2_5 param2moe
+phimoe pixio pp_doclayout_v3 pp_doclayout_v4 qianfan_ocr radio rf_detr rt_detr rt_detr_v2
+sam3_tracker_video sapiens2 sarvam_moe segformer step3p7 swin timesfm2_5 tipsv2
+tipsv2_text_model tipsv2_vision_model unlimited_ocr vision-text-dual-encoder vit vit_mae vit_msn
+vivit
+"""
+# Their initializers read the `weight` that a packed layer lacks.
+_NEED_FLOAT_WEIGHTS = """
+afmoe align altclip bridgetower chinese_clip chinese_clip_vision_model clipseg clvp
+cohere2_vision d_fine data2vec-audio deepseek_vl deepseek_vl_hybrid deimv2 falcon_mamba gemma3
+gpt_bigcode grounding-dino groupvit kosmos-2 lfm2_vl llava_onevision longcat_flash longt5
+lw_detr mamba mamba2 mask2former mlcd mlcd_vision_model mm-grounding-dino modernbert
+modernbert-decoder modernvbert mt5 nanochat neomme neucodec oneformer owlv2 owlvit paligemma
+pe_audio phi4_multimodal pi0 pi05 pp_doclayout_v3 pp_doclayout_v4 recurrent_gemma rf_detr
+rt_detr rt_detr_v2 sam3_lite_text sam3_lite_text_text_model seamless_m4t seamless_m4t_v2 siglip
+siglip2 siglip2_vision_model siglip_vision_model switch_transformers t5 t5gemma2 udop ultravbert
+umt5 unispeech unispeech-sat wav2vec2 wav2vec2-bert wav2vec2-conformer wavlm xclip xcodec2
+"""
+RENAMED, NEED_FLOAT_WEIGHTS = frozenset(_RENAMED.split()), frozenset(_NEED_FLOAT_WEIGHTS.split())

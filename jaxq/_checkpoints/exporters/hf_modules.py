@@ -1,0 +1,112 @@
+"""What a tensor's name says about the module that transformers and vLLM build for it."""
+
+import re
+from collections.abc import Collection, Hashable, Iterable, Iterator
+
+# A tied head has no tensor of its own.
+OUTPUT_HEADS = (
+    *("lm_head", "proj_out", "decoder", "embed_out", "output_projection", "lm_head.out_proj"),
+    *("vocab_projector", "generator_lm_head", "pred_layer.proj", "lm_loss"),
+)
+# A task's head may be added when the model is loaded.
+TASK_HEADS = ("classifier", "pre_classifier", "score", "qa_outputs", "pooler.dense")
+# Routers, tables and other modules that have a matrix, but are not built as a quantized Linear.
+_PLAIN = re.compile(
+    r"(^|\.)((gate|router|router_mlp|shared_expert_gate|embed_tokens|embed_positions"
+    r"|relative_attention_bias_layer)\.|transformer\.w\.weight|(vte|unembed)\.weight)"
+)
+_EXPERT = re.compile(r"(^|\.)experts\.\d+\.")
+# Levels that transformers adds to a name, or drops from it.
+_WRAPPERS = ("model", "text_model", "vision_model")
+# vLLM joins the weights of each kind in a module, and keeps one scheme and tensor scale for them.
+_JOINED = {
+    name: names
+    for names in (
+        "q_proj k_proj v_proj",
+        "wq wk wv",
+        "query key value",
+        "q k v",
+        "q_a_proj kv_a_proj_with_mqa",
+        "wq_a wkv_a_with_mqa",
+        "gate_proj up_proj",
+        "w1 w3",
+        "in_proj_qkv in_proj_z",
+        "in_proj_b in_proj_a",
+    )
+    for name in names.split()
+}
+
+
+def module_of(name: str) -> str:
+    return name.removesuffix(".weight")
+
+
+def is_plain(name: str) -> bool:
+    return bool(_PLAIN.search(name))
+
+
+def head_of(name: str) -> str | None:
+    return next((head for head in OUTPUT_HEADS if f".{name}".endswith(f".{head}.weight")), None)
+
+
+def is_expert(name: str) -> bool:
+    return bool(_EXPERT.search(name))
+
+
+def joined_family(name: str) -> Hashable:
+    """Equal for the weights that vLLM joins into one matrix."""
+    parent, _, module = module_of(name).rpartition(".")
+    return (parent, _JOINED[module]) if module in _JOINED else name
+
+
+def layer_family(name: str) -> Hashable:
+    """Equal for the weights that vLLM runs as one layer."""
+    expert = _EXPERT.search(name)
+    return (name[: expert.start()], "experts") if expert else joined_family(name)
+
+
+def format_family(name: str) -> Hashable:
+    """Equal for weights that need one format. transformers has one for all experts."""
+    return "experts" if is_expert(name) else joined_family(name)
+
+
+def patterns(modules: Iterable[str], others: Collection[str]) -> list[str]:
+    """Patterns that match each of `modules`, and none of `others`.
+
+    Engines put modules under other parents than the checkpoint has, so a pattern leaves out as much
+    of a name as it can, and relies on a wrapper only if nothing else tells two modules apart.
+    """
+    loose, strict = _Ends(others, _WRAPPERS), _Ends(others, ())
+    return sorted({loose.pattern(name) or strict.pattern(name) or name for name in modules})
+
+
+class _Ends:
+    """Finds the shortest end of the largest subtree that has none of the `others`."""
+
+    def __init__(self, others: Iterable[str], optional: Collection[str]) -> None:
+        self.optional = optional
+        names = [tuple(p for p in name.split(".") if p not in optional) for name in others]
+        self.taken = {parts[i:j] for parts in names for i, j in _spans(len(parts))}
+        self.subtrees = {parts[:n] for parts in names for n in range(len(parts) + 1)}
+
+    def pattern(self, module: str) -> str | None:
+        whole = module.split(".")
+        places = [i for i, part in enumerate(whole) if part not in self.optional]
+        parts = tuple(whole[i] for i in places)
+        for n in range(1, len(parts) + 1):
+            for i in () if parts[:n] in self.subtrees else reversed(range(n)):
+                if parts[i:n] not in self.taken and (not parts[i].isdigit() or i == 0):
+                    *parents, last = map(re.escape, whole[places[i] : places[n - 1] + 1])
+                    path = "".join(
+                        rf"({p}\.)?" if p in self.optional else rf"{p}\." for p in parents
+                    )
+                    return rf"re:(.*\.)?{path}{last}(\..*)?$"
+        return None
+
+
+def ending_in(*ends: str) -> str:
+    return rf"re:(.*\.)?({'|'.join(map(re.escape, ends))})$"
+
+
+def _spans(length: int) -> Iterator[tuple[int, int]]:
+    return ((i, j) for i in range(length) for j in range(i + 1, length + 1))

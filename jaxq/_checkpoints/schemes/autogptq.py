@@ -1,0 +1,82 @@
+"""GPTQ, as AutoGPTQ and GPTQModel write it: [in, out], with codes packed along the inputs."""
+
+import re
+
+import numpy as np
+
+from jaxq._checkpoints.schemes import bits, common
+from jaxq._checkpoints.schemes.common import FLOATS, Config, setting, take
+from jaxq._checkpoints.tensor import Tensors
+from jaxq._qarray.qarray import QArray
+
+# Version 1 stores each zero point less one. GPTQModel subtracts these from whole words instead, so
+# a zero point of 0 borrows from its neighbour. Its 3-bit fields have wrapped singly since 6.1.
+_WORD_OFFSETS = {
+    2: [0x55555555],
+    3: [0x24924924, 0x92492492, 0x49249249],
+    4: [0x11111111],
+    8: [0x01010101],
+}
+
+
+def take_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
+    key = "checkpoint_format" if config.get("checkpoint_format") else "format"
+    version = setting(config, key, ["gptq", "gptq_v2"], "gptq")
+    setting(config, "is_marlin_format", [False], False)
+    setting(config, "pack_dtype", ["int32"], "int32")
+    setting(config, "rotation", [None])
+    if any(not str(pattern).startswith("-:") for pattern in config.get("dynamic") or ()):
+        raise ValueError("`dynamic` settings for single layers are not supported")
+    return {
+        f"{prefix}.weight": _take(tensors, prefix, config, version)
+        for prefix in common.prefixes(tensors, ".qweight", ".qzeros")
+    }
+
+
+def _take(tensors: Tensors, prefix: str, config: Config, version: str) -> QArray:
+    width = setting(config, "bits", [2, 3, 4, 8])
+    group = common.group_size(config.get("group_size"))
+    words = common.take_matrix(tensors, f"{prefix}.qweight", ["int32"])
+    outputs, inputs = words.shape[1], words.shape[0] * 32 // width
+    index_name, group_index = f"{prefix}.g_idx", None
+    if index_name in tensors or config.get("desc_act"):
+        lengths = [(n,) for n in range(inputs, (words.shape[0] - 1) * 32 // width, -1)]
+        group_index = take(tensors, index_name, ["int32", "int64"], *lengths).read()
+        inputs = len(group_index)
+    groups = -(-inputs // (group or inputs))
+    scale = take(tensors, f"{prefix}.scales", FLOATS, (groups, outputs))
+    zeros = take(tensors, f"{prefix}.qzeros", ["int32"], (groups, bits.word_count(outputs, width)))
+
+    def zero_points(stored: np.ndarray) -> np.ndarray:
+        release = _gptqmodel_release(config)
+        if version == "gptq" and release and (width != 3 or release < (6, 1)):
+            offsets = np.resize(np.array(_WORD_OFFSETS[width], np.uint32), stored.shape[1])
+            stored, offset = stored.view(np.uint32) + offsets, 0
+        else:
+            offset = version == "gptq"
+        points = bits.unpack(stored.view(np.uint8), width, outputs).T.astype(np.int32) + offset
+        return points % (1 << width) if release else points
+
+    points = zero_points(zeros.read())
+    centered = config.get("sym") is not False and bool((points == 1 << (width - 1)).all())
+    dtype = np.uint8 if points.max() < 1 << width else np.int32
+    zero_point = zeros.map(lambda x: zero_points(x).astype(dtype), points.shape, dtype)
+    shape = (outputs, inputs)
+    data = words.map(
+        lambda x: bits.stream(x.T, width, inputs), common.packed_shape(shape, width), np.uint8
+    )
+    q = common.weight(
+        f"uint{width}",
+        (group, 1),
+        shape,
+        data,
+        scale.transpose((1, 0)),
+        zero_point=None if centered else zero_point,
+        centered=centered,
+    )
+    return q if group_index is None else common.scattered(q, group_index, index_name)
+
+
+def _gptqmodel_release(config: Config) -> tuple[int, int] | None:
+    match = re.search(r"gptqmodel(?::(\d{1,9})\.(\d{1,9}))?", str(config.get("meta")).lower())
+    return (int(match[1] or 0), int(match[2] or 0)) if match else None

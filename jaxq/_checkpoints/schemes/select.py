@@ -1,0 +1,153 @@
+"""Which scheme a folder's config names, and the flat dict that it makes of the tensors."""
+
+import pathlib
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxq._checkpoints.limits import read_json
+from jaxq._checkpoints.schemes import (
+    autoawq,
+    autogptq,
+    bitsandbytes,
+    compressed_tensors,
+    fp8,
+    gpt_oss,
+    mlx,
+    modelopt,
+)
+from jaxq._checkpoints.schemes.common import Config, setting
+from jaxq._checkpoints.tensor import Tensor, Tensors
+from jaxq._qarray.leaves import WIDE_FLOATS
+from jaxq._qarray.qarray import QArray
+
+_SCHEMES: dict[str, Callable[[Tensors, Config], dict[str, QArray]]] = {
+    "awq": autoawq.take_weights,
+    "bitsandbytes": bitsandbytes.take_weights,
+    "compressed-tensors": compressed_tensors.take_weights,
+    "fp8": fp8.take_weights,
+    "gptq": autogptq.take_weights,
+    "mistral": fp8.take_mistral_weights,
+    "mlx": mlx.take_weights,
+    "modelopt": modelopt.take_weights,
+    "mxfp4": gpt_oss.take_weights,
+}
+# Older exports keep their settings in a file of their own, whose name tells the method.
+OWN_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
+_MISTRAL_FILE = "params.json"
+CONFIG_FILES = ("config.json", *OWN_FILES, _MISTRAL_FILE)
+_CONFIG_KEYS = ("quantization_config", "compression_config")
+# Settings under "quantization" name no method, but one of their keys gives it away.
+_TELLING_KEYS = {"qformat_weight": "mistral", "bits": "mlx", "quant_method": None}
+
+_PART = re.compile(
+    r"(\.qweight|\.qzeros|weight_packed|(?P<scale>_scale_inv|(?<=weight)_(global_)?scale(_2)?))$"
+)
+# Float models use some of these names too, so they count only beside a `weight` of codes.
+_SIBLING = re.compile(r"\.(scales?|biases|qscale_weight|SCB)$")
+_PLAIN = (*WIDE_FLOATS, "int64", "bool")  # no layout keeps codes in these
+
+
+def join_weights(tensors: Tensors, path: pathlib.Path) -> dict[str, Any]:
+    """The tensors of the file or index at `path`, with the parts of each weight as one QArray."""
+    if (found := _find_config(path.parent, tensors)) is None:
+        return dict(tensors)
+    file, config = found
+    # Mistral's own format has another name for the scales of any scheme.
+    others = {re.sub(r"\.qscale_weight$", ".weight_scale", name): x for name, x in tensors.items()}
+    try:
+        if len(others) < len(tensors):
+            raise ValueError("a weight has both a qscale_weight and a weight_scale")
+        joined = _SCHEMES[setting(config, "quant_method", _SCHEMES)](others, config)
+        if twice := joined.keys() & others.keys():
+            raise ValueError(f"the tensor {min(twice)!r} is stored both quantized and not")
+        for name, x in others.items():
+            is_codes = name.endswith((".weight", "_proj")) and _could_be_codes(x)
+            if is_codes or _is_part(name, others):
+                raise ValueError(f"the tensor {name!r} lacks the other parts of its weight")
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"cannot load {path} as {file.name} describes it: {error}") from None
+    return dict(sorted((others | joined).items()))
+
+
+def refuse_loose_parts(tree: Mapping[str, Any], path: object) -> None:
+    """Without a config, codes and scales would pass for ordinary tensors."""
+    for name, x in tree.items():
+        if isinstance(x, Tensor) and _is_part(name, tree):
+            raise ValueError(
+                f"{path} has {name!r}, a part of a quantized weight, but no quantization_config "
+                "says how to read it; put the model's own config.json beside the weights"
+            )
+
+
+def might_be_quantized(tensors: Tensors) -> bool:
+    return any(_could_be_codes(x) or bitsandbytes.is_part(name) for name, x in tensors.items())
+
+
+def _could_be_codes(x: object) -> bool:
+    return isinstance(x, Tensor) and x.ndim > 1 and x.dtype.name not in _PLAIN
+
+
+def _is_part(name: str, tensors: Mapping[str, Any]) -> bool:
+    if name.endswith("blocks"):
+        return tensors[name].dtype == np.uint8 and name.removesuffix("blocks") + "scales" in tensors
+    if bitsandbytes.is_part(name):
+        return True
+    if match := _SIBLING.search(name):
+        return _could_be_codes(tensors.get(f"{name[: match.start()]}.weight"))
+    if not (match := _PART.search(name)):
+        return False
+    codes = tensors.get(name[: match.start()] if match["scale"] else name)
+    return codes is None or codes.dtype.name not in _PLAIN
+
+
+def config_places(model: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+    """Each object in a config.json that has quantization settings, and their key."""
+    levels = [x for x in (model, model.get("text_config")) if isinstance(x, dict)]
+    # MLX goes by "quantization", whatever else is left over from the model that it converted.
+    own = [(level, "quantization") for level in levels if _telling_key(level.get("quantization"))]
+    return own + [(level, key) for level in levels for key in _CONFIG_KEYS if key in level]
+
+
+def _telling_key(config: object) -> str | None:
+    return next((key for key in _TELLING_KEYS if isinstance(config, dict) and key in config), None)
+
+
+def _find_config(folder: pathlib.Path, tensors: Tensors) -> tuple[pathlib.Path, Config] | None:
+    if config := _config_in(file := folder / "config.json"):
+        return file, _completed(config, folder)
+    for name in OWN_FILES:
+        if (folder / name).exists():
+            return folder / name, _completed({}, folder)
+    # Beside a float model, a file of so common a name may be anything.
+    if might_be_quantized(tensors) and (config := _config_in(file := folder / _MISTRAL_FILE)):
+        return file, config
+    return None
+
+
+def _config_in(file: pathlib.Path) -> Config | None:
+    if not file.exists() and not file.is_symlink():
+        return None
+    for level, key in config_places(read_json(file)):
+        if config := level[key]:
+            if not isinstance(config, dict):
+                raise ValueError(f"{file}: {key} must be an object, not {config!r:.80}")
+            if key == "quantization":
+                return {"quant_method": _TELLING_KEYS[str(_telling_key(config))], **config}
+            return config
+    return None
+
+
+def _completed(config: Config, folder: pathlib.Path) -> Config:
+    for name, method in OWN_FILES.items():
+        if (folder / name).exists() and config.get("quant_method", method) == method:
+            own = read_json(folder / name)
+            own = own["quantization"] if isinstance(own.get("quantization"), dict) else own
+            return {"quant_method": method, **own, **config}
+    return config

@@ -1,0 +1,118 @@
+"""`--to compressed-tensors`."""
+
+import json
+import pathlib
+
+import numpy as np
+import pytest
+import safetensors
+from checkpoint_support import PUBLISHED, assert_refused, convert, save_model
+from support import assert_same_bits, floats, normal, sqnr_db
+
+import jaxq
+
+TENSORS = {
+    "model.embed_tokens.weight": normal(10, 64),
+    "model.mlp.down_proj.weight": normal(12, 64, seed=1),
+    "model.mlp.gate.weight": normal(4, 64),
+    "model.norm.weight": normal(64),
+}
+DOWN = "model.mlp.down_proj.weight"
+EXPORT = "--to compressed-tensors"
+
+
+@pytest.fixture(autouse=True)
+def model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    folder = save_model("model", TENSORS, model_type="llama", name="größe")
+    (folder / "tokenizer.json").write_bytes(b'{"a":\r\n1}')
+    (folder / "pytorch_model.bin").write_bytes(b"weights again")
+    return folder
+
+
+def config_of(folder):
+    return json.loads(pathlib.Path(folder, "config.json").read_bytes())
+
+
+def stored(folder):
+    return dict(safetensors.deserialize(pathlib.Path(folder, "model.safetensors").read_bytes()))
+
+
+@pytest.mark.parametrize("folder", sorted(path.name for path in PUBLISHED.glob("ct-*")))
+def test_the_librarys_own_files_are_written_again(folder):
+    convert(f"{PUBLISHED / folder} out {EXPORT}")
+    expected = {name: x for name, x in stored(PUBLISHED / folder).items() if ".input_" not in name}
+    theirs, ours = (
+        config_of(path)["quantization_config"]["config_groups"]["group_0"]
+        for path in (PUBLISHED / folder, "out")
+    )
+    assert ours["weights"].items() <= theirs["weights"].items()
+    if theirs["format"] == "int-quantized":  # which vLLM runs only with quantized activations
+        name = next(name for name in expected if name.endswith("proj.weight"))
+        assert_same_bits(jaxq.load("out")[name], jaxq.load(PUBLISHED / folder)[name])
+    else:
+        assert (ours["format"], stored("out")) == (theirs["format"], expected)
+
+
+@pytest.mark.parametrize("format", ["int8", "fp8", "int4-g32", "uint4-g32-asym", "mxfp4", "nvfp4"])
+def test_a_whole_folder(format):
+    size = convert(f"model out --format {format} {EXPORT} --dry-run").splitlines()[-1]
+    convert(f"model out --format {format} {EXPORT}")
+    files = {file.name: file.read_bytes() for file in pathlib.Path("out").iterdir()}
+    assert files.keys() == {"config.json", "model.safetensors", "tokenizer.json"}
+    assert files["tokenizer.json"] == b'{"a":\r\n1}'
+    assert f"{sum(map(len, files.values())):,} bytes" in size
+    config = config_of("out")
+    assert config.pop("quantization_config")["quant_method"] == "compressed-tensors"
+    assert config == config_of("model")
+    tree = jaxq.load("out")
+    # NVFP4's tensor scale is stored as its reciprocal.
+    expected = floats(jaxq.quantize(TENSORS[DOWN], format))
+    np.testing.assert_allclose(tree.pop(DOWN), expected, rtol=3e-7 * (format == "nvfp4"))
+    assert_same_bits(tree, {name: x for name, x in TENSORS.items() if name != DOWN})
+
+
+def test_known_values():
+    tensors = {"a.weight": np.full((1, 32), 6, np.float32), "b.weight": np.float32([[-1, 0, 14]])}
+    save_model("small", tensors)
+    convert(f"small out --format mxfp4 --rule b.*=int4-asym {EXPORT}")
+    assert stored("out")["a.weight_scale"]["data"] == bytes([127])
+    assert config_of("out")["quantization_config"]["format"] == "mixed-precision"
+    for name, q in jaxq.load("out").items():
+        np.testing.assert_array_equal(q, tensors[name])
+
+
+def test_layers_that_vllm_joins_share_a_tensor_scale():
+    tensors = {f"attn.{c}_proj.weight": normal(12, 64) * (1 + i) for i, c in enumerate("qkvo")}
+    save_model("attention", tensors)
+    convert(f"attention out --format nvfp4 {EXPORT}")
+    tree = jaxq.load("out")
+    q, k, v, o = (float(tree[name].tensor_scale) for name in tensors)
+    assert q == k == v == pytest.approx(np.abs(tensors["attn.v_proj.weight"]).max() / 2688)
+    assert o > v
+    assert all(sqnr_db(x, tree[name]) > 19 for name, x in tensors.items())
+
+
+@pytest.mark.parametrize("folder", ["gptq-int4", "awq-gemm"])
+def test_other_layouts_are_repacked(folder):
+    convert(f"{PUBLISHED / folder} out {EXPORT}")
+    for name, weight in np.load(PUBLISHED / folder / "expected.npz").items():
+        np.testing.assert_array_equal(jaxq.load("out")[name], weight)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("model out --format nf4-g32", "no layout for 'model.mlp.down_proj.weight' in nf4-g32"),
+        ("model out --format int4-g48", "has 64 inputs, which 48 does not divide"),
+        ("model out --format bfloat16", "not bfloat16"),
+        ("model out", "needs a --format"),
+        ("model out --rule *embed*=int8", "only Linear layers"),
+        ("model model --format int8 --force", "is the source"),
+        ("model/model.safetensors model --format int8 --force", "a part of the source"),
+        (f"{PUBLISHED / 'gguf-basic'} out", "needs a Hugging Face model"),
+        (f"{PUBLISHED / 'gptq-int4-actorder-asym'} out", "act-order"),
+    ],
+)
+def test_what_engines_could_not_load_is_refused(arguments, message):
+    assert_refused(f"convert {arguments} {EXPORT}", message)

@@ -1,0 +1,247 @@
+"""Whole models for transformers and vLLM: what is quantized, and what the config says of it."""
+
+import json
+import pathlib
+import re
+
+import jax
+import numpy as np
+import pytest
+from checkpoint_support import convert, run, save_model, snapshot
+from flax.traverse_util import unflatten_dict
+from support import assert_same_bits, floats, is_qarray, normal
+
+import jaxq
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
+EXPORT = "--to compressed-tensors"
+Q, K, V, DOWN = (f"model.layers.0.{m}_proj.weight" for m in ("a.q", "a.k", "a.v", "mlp.down"))
+EMBEDDING = "model.embed_tokens.weight"
+TENSORS = {name: normal(32, 64, seed=i) for i, name in enumerate([Q, K, V, DOWN, EMBEDDING])}
+EXPERTS = {
+    "model.mlp.experts.gate_up_proj": normal(2, 64, 32),
+    "model.mlp.experts.down_proj": normal(2, 32, 32),
+    "model.mlp.gate.weight": normal(2, 32),
+    Q: TENSORS[Q],
+}
+
+
+@pytest.fixture(autouse=True)
+def base(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_model("moe", EXPERTS, model_type="qwen3_moe")
+    return save_model("base", TENSORS, model_type="llama", tie_word_embeddings=True)
+
+
+def save(tree, base="base", **options):
+    jaxq.save("out", tree, to="compressed-tensors", base=base, **options)
+
+
+def settings():
+    return json.loads(pathlib.Path("out/config.json").read_bytes())["quantization_config"]
+
+
+def scheme(module):
+    """The config group that compressed-tensors gives a Linear module, if any."""
+
+    def matches(patterns):
+        return any(re.match(p[3:], module) if p[:3] == "re:" else p == module for p in patterns)
+
+    groups = settings()["config_groups"].values()
+    found = [group for group in groups if matches(group["targets"])]
+    found = found or [group for group in groups if "Linear" in group["targets"]]
+    assert len(found) <= 1
+    return found[0] if found and not matches(settings()["ignore"]) else None
+
+
+def bits(module):
+    return (scheme(module) or {}).get("weights", {}).get("num_bits")
+
+
+def model(params, x):
+    return sum(x @ params[name].T for name in (Q, K, V)) + (2 * x) @ params[DOWN].T
+
+
+def test_gptqs_codes_are_written_unchanged_from_a_nested_tree():
+    calibration = jaxq.calibrate(model, TENSORS, [normal(128, 64)])
+    tree = jaxq.quantize_tree(TENSORS, "int4-g32", method="gptq", calibration=calibration)
+    save(unflatten_dict(tree, "."))
+    assert_same_bits(jaxq.load("out"), tree)
+    assert [bits(module) for module in (Q[:-7], "lm_head", "proj_out")] == [4, None, None]
+
+
+@pytest.mark.parametrize(
+    ("format", "activations", "layout", "strategy"),
+    [
+        ("int8", "int8", "int-quantized", "token"),
+        ("int4-g32", "int8", "pack-quantized", "token"),
+        ("fp8-g32x32", "fp8-g32", "float-quantized", "group"),
+        ("mxfp4", "mxfp4", "mxfp4-pack-quantized", "group"),
+    ],
+)
+def test_dynamic_activations(format, activations, layout, strategy):
+    convert(f"base out --format {format} --activations {activations} {EXPORT}")
+    group = scheme(Q[:-7])
+    assert group["format"] == layout
+    assert {"strategy": strategy, "dynamic": True}.items() <= group["input_activations"].items()
+    assert jaxq.load("out").keys() == TENSORS.keys()
+
+
+@pytest.mark.parametrize(
+    ("format", "suffix", "expected"),
+    [
+        ("int8", "input_scale", 8 / 127),
+        ("fp8", "input_scale", 8 / 448),
+        ("nvfp4", "input_global_scale", 2688 / 8),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:transformers decodes")
+def test_static_scales_come_from_the_calibration(format, suffix, expected):
+    calibration = jaxq.calibrate(model, TENSORS, [np.linspace(-4, 1, 64, dtype="f4")[None]])
+    tree = jaxq.quantize_tree(TENSORS, [jaxq.Rule(DOWN, format)])
+    save(tree, activations=format, calibration=calibration)
+    assert scheme(DOWN[:-7])["input_activations"]["dynamic"] in (False, "local")
+    np.testing.assert_allclose(jaxq.load("out")[DOWN[:-6] + suffix], [expected], rtol=1e-6)
+    assert scheme(Q[:-7]) is None
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "message"),
+    [
+        (lambda t: t, {"base": None}, "needs base="),
+        (lambda t: {"params": t}, {}, "does not fit its base"),
+        (lambda t: t | {DOWN: t[DOWN].T}, {}, r"\[64, 32\] in the tree and \[32, 64\] in the base"),
+        (lambda t: t | {K: TENSORS[K]}, {}, "give them the same rule"),
+        (lambda t: t | {DOWN: jaxq.quantize(TENSORS[DOWN], "int8", axis=0)}, {}, "its last axis"),
+        (lambda t: t | {"step": "ten"}, {}, "not an array"),
+        (lambda t: t, {"activations": "fp8"}, "use int8 or int8-asym"),
+        (lambda t: t, {"activations": [jaxq.Rule(Q, "int8")]}, "give them the same rule"),
+    ],
+)
+def test_what_would_not_load_is_refused_before_writing(change, options, message):
+    before = snapshot(".")
+    with pytest.raises((TypeError, ValueError), match=message):
+        save(change(jaxq.quantize_tree(TENSORS, "int8")), **options)
+    assert snapshot(".") == before
+
+
+@pytest.mark.parametrize("option", ["base", "activations"])
+def test_an_option_that_only_exports_have_is_not_ignored(option):
+    with pytest.raises(ValueError, match=f"{option} applies only when writing compressed-tensors"):
+        jaxq.save("out", TENSORS, **{option: "int8"})
+
+
+def test_a_quantized_embedding_is_written_as_its_values():
+    tree = jaxq.quantize_tree(TENSORS, [jaxq.Rule(EMBEDDING, "int8"), "int8"])
+    with pytest.warns(UserWarning, match="written dequantized"):
+        save(tree)
+    assert_same_bits(jaxq.load("out")[EMBEDDING], floats(tree[EMBEDDING]))
+
+
+def test_patterns_survive_the_renaming_of_a_models_towers():
+    towers = "language_model.model.layers", "vision_tower.vision_model.encoder.layers"
+    names = [f"{tower}.{i}.fc.weight" for tower in towers for i in (1, 10)]
+    save_model("vlm", dict.fromkeys(names, normal(8, 32)))
+    convert(f"vlm out --format int8 --rule lang*.1.*=int4 --rule vision*.10.*=none {EXPORT}")
+    for renamed in towers, ("model.language_model.layers", "model.vision_tower.encoder.layers"):
+        assert [bits(f"{tower}.{i}.fc") for tower in renamed for i in (1, 10)] == [4, 8, 8, None]
+
+
+def test_routers_and_tied_heads_stay_in_floats():
+    plain = ["m.router.layer", "m.router.proj", "m.gate", "proj_out", "cls.predictions.decoder"]
+    save_model("routed", {f"{module}.weight": normal(8, 32) for module in [*plain, "m.fc"]})
+    convert(f"routed out --format int8 {EXPORT}")
+    assert [name for name, x in jaxq.load("out").items() if is_qarray(x)] == ["m.fc.weight"]
+    assert [bits(module) for module in [*plain, "m.fc"]] == [None] * 5 + [8]
+
+
+def test_a_bit_budget_gives_joined_layers_one_format():
+    save_model("uneven", TENSORS | {Q: TENSORS[Q] ** 5})
+    convert(f"uneven out --bits 5.5 {EXPORT}")
+    q, k, v, down = (bits(name[:-7]) for name in (Q, K, V, DOWN))
+    assert q == k == v != down
+
+
+def test_joined_layers_with_their_own_tensor_scales_get_a_caution():
+    with pytest.warns(UserWarning, match="vLLM keeps one tensor scale"):
+        save(jaxq.quantize_tree(TENSORS, "nvfp4"))
+
+
+def test_stacked_experts_are_written_one_by_one():
+    tree = jaxq.quantize_tree(EXPERTS, [jaxq.Rule("*_proj*", "int4-g32", axis=-1)])
+    save(tree, "moe")
+    written = jaxq.load("out")
+    gate_up = floats(tree["model.mlp.experts.gate_up_proj"])
+    assert_same_bits(floats(written["model.mlp.experts.1.up_proj.weight"]), gate_up[1, 32:])
+    assert [bits(f"model.mlp.{m}") for m in ("experts.0.gate_proj", "gate")] == [4, None]
+
+
+def test_experts_that_no_engine_splits_stay_in_floats_and_are_ignored():
+    save_model("other", EXPERTS, model_type="unheard_of")
+    assert "so they stay so" in run(f"convert other out --format int8 {EXPORT}").stderr
+    assert scheme("model.mlp.experts.0.gate_proj") is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning"),
+    [
+        ("moe out --format fp8", "asks for dynamic fp8"),
+        ("base out --format fp8-g32x32", "asks for dynamic fp8-g32"),
+        ("moe out --format nvfp4", "transformers misreads"),
+        ("moe out --format int4-g32-asym", "transformers misreads"),
+        ("moe out --format mxfp8", "transformers cannot load experts"),
+        ("base out --format mxfp4 --activations mxfp4", "dtype='bfloat16'"),
+    ],
+)
+def test_what_an_engine_needs_or_misreads_is_said(arguments, warning):
+    result = run(f"convert {arguments} {EXPORT}")
+    assert result.exit_code == 0
+    assert any(x.startswith("warning: ") and warning in x for x in result.stderr.splitlines())
+
+
+def test_experts_that_differ_between_layers_get_a_caution():
+    layers = {f"{i}.{name}": x for i in range(2) for name, x in EXPERTS.items()}
+    save_model("two", layers, model_type="qwen3_moe")
+    result = run(f"convert two out --format int8 --rule 0.*=none {EXPORT}")
+    assert "quantize all the experts" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [("", True), ("--activations int8", None), ("--rule *down*=int4", None)],
+)
+def test_transformers_is_told_to_decode_on_loading_only_where_that_is_right(options, expected):
+    convert(f"base out --format int8 {options} {EXPORT}")
+    assert settings().get("dequantize") is expected
+
+
+def test_a_model_that_transformers_renames_is_best_in_one_format():
+    save_model("vit", TENSORS, model_type="vit")
+    result = run(f"convert vit out --format int8 --rule *down*=int4 {EXPORT}")
+    assert "transformers renames" in result.stderr and "one format" in result.stderr
+    result = run(f"convert vit other --format int8 --activations int8 {EXPORT}")
+    assert result.exit_code == 0 and "transformers" not in result.stderr
+
+
+def test_scales_that_the_config_leaves_out_are_dropped():
+    convert(f"base first --format int8 {EXPORT}")
+    save(jaxq.load("first") | {"model.layers.0.a.k_scale": np.float32([2])}, "first")
+    assert jaxq.load("out").keys() == TENSORS.keys()
+    assert settings()["kv_cache_scheme"] is None
+
+
+def test_companion_files_are_copied(base):
+    kept = ["1_Pooling/config.json", "2_Dense/model.safetensors", "spiece.model", "modules.json"]
+    for name in [*kept, "onnx/model.onnx", "rust_model.ot", ".git/config"]:
+        (base / name).parent.mkdir(exist_ok=True)
+        (base / name).write_text(name)
+    save(jaxq.quantize_tree(TENSORS, "int8"))
+    files = {str(f.relative_to("out")): data for f, data in snapshot("out").items() if data}
+    assert files.keys() == {*kept, "config.json", "model.safetensors"}
+    assert all(files[name] == name.encode() for name in kept)
+
+
+def test_the_base_is_never_replaced():
+    with pytest.raises(ValueError, match="part of the base"):
+        jaxq.save("base", jax.tree.map(np.copy, TENSORS), to="compressed-tensors", base="base")

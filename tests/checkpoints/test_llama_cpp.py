@@ -1,0 +1,106 @@
+"""A tiny Llama, exported to GGUF, has the perplexity in llama.cpp that it has in JAX."""
+
+import pathlib
+import subprocess
+
+import gguf
+import jax
+import llama_model
+import numpy as np
+import pytest
+from checkpoint_support import convert, save_model
+from support import floats, normal
+
+import jaxq
+
+pytestmark = [pytest.mark.llama_cpp, pytest.mark.usefixtures("unoptimized")]
+
+CONFIG = llama_model.Config(vocabulary=259, width=64, hidden=96, heads=4, kv_heads=2, layers=1)
+SPECIAL = ["<unk>", "<s>", "</s>"]
+WINDOW = 256
+TEXT = np.random.default_rng(0).integers(ord("a"), ord("z") + 1, 2 * WINDOW, dtype=np.uint8)
+# By published name: the GGUF name and the shape.
+TENSORS = {
+    "embed_tokens": ("token_embd", (259, 64)),
+    "norm": ("output_norm", (64,)),
+    "layers.0.input_layernorm": ("blk.0.attn_norm", (64,)),
+    "layers.0.self_attn.q_proj": ("blk.0.attn_q", (64, 64)),
+    "layers.0.self_attn.k_proj": ("blk.0.attn_k", (32, 64)),
+    "layers.0.self_attn.v_proj": ("blk.0.attn_v", (32, 64)),
+    "layers.0.self_attn.o_proj": ("blk.0.attn_output", (64, 64)),
+    "layers.0.post_attention_layernorm": ("blk.0.ffn_norm", (64,)),
+    "layers.0.mlp.gate_proj": ("blk.0.ffn_gate", (96, 64)),
+    "layers.0.mlp.up_proj": ("blk.0.ffn_up", (96, 64)),
+    "layers.0.mlp.down_proj": ("blk.0.ffn_down", (64, 96)),
+}
+
+
+@pytest.fixture
+def tree(tmp_path, monkeypatch):
+    """The published model, which is also written as a folder and as base.gguf."""
+    monkeypatch.chdir(tmp_path)
+    pathlib.Path("text").write_bytes(TEXT.tobytes())
+    writer, tree = gguf.GGUFWriter("base.gguf", "llama"), {}
+    llama_model.describe_in_gguf(writer, CONFIG, WINDOW)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list([*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256))])
+    writer.add_token_types([gguf.TokenType.CONTROL] * 3 + [gguf.TokenType.BYTE] * 256)
+    writer.add_add_bos_token(False)
+    writer.add_add_space_prefix(False)
+    for seed, (name, (theirs, shape)) in enumerate(TENSORS.items()):
+        x = tree[f"model.{name}.weight"] = normal(*shape, seed=seed) / 5 + (len(shape) == 1)
+        if theirs.endswith(("attn_q", "attn_k")):
+            x = x.reshape(-1, 2, 8, 64).swapaxes(1, 2).reshape(shape)
+        writer.add_tensor(f"{theirs}.weight", x)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    save_model("model", tree)
+    return tree
+
+
+@jax.jit
+def losses(tree, tokens):
+    logits = llama_model.Llama(CONFIG).apply(llama_model.variables_from_tensors(tree), tokens)
+    return -jax.nn.log_softmax(logits)[np.arange(WINDOW - 1), tokens[1:]]
+
+
+def loss_in_jax(tree):
+    """llama.cpp scores the second half of each window."""
+    tree = {name: floats(x) for name, x in tree.items()}
+    windows = TEXT.astype(np.int32).reshape(-1, WINDOW) + len(SPECIAL)
+    return np.mean([losses(tree, tokens)[WINDOW // 2 :] for tokens in windows])
+
+
+def loss_in_llama_cpp(path):
+    """From its file of log-probabilities, since it may exit before it has flushed its log."""
+    options = f"-f text -c {WINDOW} -b {WINDOW} -t 1 --kl-divergence-base scores"
+    done = subprocess.run(f"llama-perplexity -m {path} {options}".split(), capture_output=True)
+    assert done.returncode == 0, done.stderr
+    # After a header and the tokens, each row has a scale, a minimum, and an even number of codes.
+    row = np.dtype([("scale", "f4"), ("least", "f4"), ("codes", "u2", CONFIG.vocabulary + 1)])
+    rows = np.fromfile("scores", row, offset=20 + 4 * TEXT.size)
+    targets = TEXT.reshape(-1, WINDOW)[:, WINDOW // 2 + 1 :].ravel() + len(SPECIAL)
+    return -np.mean(rows["scale"] * rows["codes"][np.arange(len(rows)), targets] + rows["least"])
+
+
+@pytest.mark.parametrize(
+    ("format", "kind"),
+    [
+        *[("int4-g32-f16", "Q4_0"), ("int5-g32-f16", "Q5_0"), ("int8-g32-f16", "Q8_0")],
+        *[("uint4-g32-asym-f16", "Q4_1"), ("uint5-g32-asym-f16", "Q5_1"), ("mxfp4", "MXFP4")],
+    ],
+)
+def test_each_type_from_python_and_from_the_command_line(tree, format, kind):
+    for name in [name for name in tree if "_proj" in name]:
+        q = tree[name] = jaxq.quantize(tree[name], format)
+        if q.format.asymmetric:
+            offset = (-floats(q.scale) * floats(q.zero_point)).astype(np.float16)
+            tree[name] = jaxq.QArray.from_parts(q.values, q.scale, format, offset=offset)
+    jaxq.save("saved.gguf", tree, base="base.gguf")
+    convert(f"model converted.gguf --to gguf --base base.gguf --format {format}")
+    for path in ("saved.gguf", "converted.gguf"):
+        assert {x.tensor_type.name for x in gguf.GGUFReader(path).tensors} == {"F32", kind}
+        # llama.cpp rounds activations to 8 bits.
+        assert loss_in_llama_cpp(path) == pytest.approx(loss_in_jax(tree), abs=0.005)
