@@ -9,15 +9,15 @@ import warnings
 
 import jax
 import jax.numpy as jnp
-import mx_reference
-import numpy as np
 import typer
-from measure import CONSOLE, against, compile_for, print_table, race
+from measure import CONSOLE, against, compile_for, print_table
 from rich import progress
 
 import jaxq
+from jaxq._tuning import bits, mx_reference
+from jaxq._tuning.timing import race
 
-# (format, shape with the blocked axis last, blocked axis, dtype). Whole tiles take Mosaic GPU.
+# (format, shape with the blocked axis last, blocked axis, dtype).
 BIT_CASES = [
     (format, *case)
     for format in mx_reference.ELEMENTS
@@ -38,39 +38,11 @@ def implementations():
 
 
 def check_bits(names, cases):
-    """The count of decoded values that differ from NumPy's, for each case."""
-    table = []
-    for format, shape, axis, dtype in track(cases, "Checking bits"):
-        rows = mx_reference.hostile_rows(*shape).astype(dtype)
-        expected, counts = mx_reference.round_trip(rows, format), []
-        for name in names:
-            y = jaxq.fake_quantize(rows if axis else rows.T, format, axis=axis, implementation=name)
-            counts.append(differences(np.asarray(y) if axis else np.asarray(y).T, expected))
-        table.append((format, f"{np.dtype(dtype)}{list(y.shape)}", axis, *counts))
-    # Other formats divide, which an accelerator may round differently from NumPy.
-    x = np.random.default_rng(0).normal(size=(256, 512)).astype(np.float32)
-    scale = np.abs(x).max(1, keepdims=True) / np.float32(127)
-    count = differences(np.asarray(jaxq.fake_quantize(x, "int8")), np.rint(x / scale) * scale)
-    table.append(("int8", "float32[256, 512]", 1, count, *[""] * (len(names) - 1)))
-    print_table("Values that differ from NumPy", ("format", "input", "axis", *names), table)
-    return not any(count for row in table for count in row[3:])
-
-
-def differences(actual, expected):
-    actual, expected = actual.astype(np.float32), expected.astype(np.float32)
-    return int(np.sum((actual != expected) & ~(np.isnan(actual) & np.isnan(expected))))
-
-
-def timed(contenders, rounds, repeats):
-    """Milliseconds for one call. Calls are queued back to back, which hides their dispatch."""
-
-    def burst(run):
-        for _ in range(repeats - 1):
-            run()
-        return run()
-
-    ms = race({name: functools.partial(burst, run) for name, run in contenders.items()}, rounds)
-    return {name: total / repeats for name, total in ms.items()}
+    """More cases than `jaxq doctor` has time for."""
+    checks = [bits.check_mx(name, *case) for case in track(cases, "Bits") for name in names]
+    checks.append(bits.check_division("int8"))
+    print_table("Values that differ from NumPy", bits.Check._fields, checks)
+    return all(check.wrong == 0 for check in checks)
 
 
 def time_quantize(names, qwix, size, formats, timer):
@@ -127,7 +99,7 @@ def main(quick: bool = typer.Option(False, help="Run one case of each kind.")):
     warnings.filterwarnings("ignore", ".*Triton", DeprecationWarning)
     small, names = jax.default_backend() == "cpu", implementations()
     qwix = importlib.import_module("qwix_peer") if importlib.util.find_spec("qwix") else None
-    timer = functools.partial(timed, rounds=1 if small else 5, repeats=1 if small else 10)
+    timer = functools.partial(race, rounds=1 if small else 5)
     some = slice(1 if quick else None)
     size, shape = (256, (256, 512)) if small else (16384, (8192, 28672))
 

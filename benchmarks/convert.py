@@ -16,7 +16,7 @@ import numpy as np
 import typer
 from measure import against, print_table
 
-from jaxq._checkpoints import manifest, writers
+import jaxq
 from jaxq._checkpoints.tensor import Tensor
 
 # Each brings every tensor into JAX in turn, with the container's own library, and drops it.
@@ -50,7 +50,7 @@ def write_source(path, container, count, shape, dtype):
     weight = np.random.default_rng(0).standard_normal(shape, np.float32).astype(dtype)
     tensor = Tensor(shape, weight.dtype, lambda: weight)
     tree = {f"layers.{i}.weight": tensor.map(np.copy, shape, dtype) for i in range(count)}
-    writers.write(path, manifest.to_contents(tree, {}), container, replace=True)
+    jaxq.save(path, tree, to=container)
 
 
 def evict(path):

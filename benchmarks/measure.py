@@ -51,6 +51,18 @@ def race(contenders, rounds, warm_ups=1):
     return {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}
 
 
+def use_instruction_set(name):
+    """Makes the native kernels take this one, not the machine's best. Peers are unaffected."""
+    from jaxq._kernels import native_library
+
+    found = native_library.library()
+    if found.missing or name not in (None, *found.instruction_sets):
+        sys.exit(found.missing or f"this machine has only {', '.join(found.instruction_sets)}")
+    name = name or found.instruction_sets[-1]
+    native_library.library = lambda: native_library.Library((name,))
+    return name
+
+
 def against(value, *, at_least=None, at_most=None, unit="x"):
     """A figure, with its target and whether it holds."""
     if at_least is None and at_most is None:

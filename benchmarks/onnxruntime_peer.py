@@ -7,13 +7,20 @@ import onnxruntime
 import jaxq
 
 
-def matmul_nbits(w):
-    """onnxruntime's MatMulNBits with float activations, on the codes of int4-g32."""
+def matmul_nbits(w, accuracy_level=0):
+    """MatMulNBits on the codes of int4-g32. Level 4 rounds the activations to int8."""
     (k, n), q = w.shape, jaxq.quantize(w.T, "int4-g32")
     codes = (np.asarray(q.values).astype(np.int8) + 8).astype(np.uint8).reshape(n, k // 32, 32)
     weights = {"w": codes[..., 0::2] | codes[..., 1::2] << 4, "scale": np.asarray(q.scale)}
     node = onnx.helper.make_node(
-        "MatMulNBits", ["x", *weights], ["y"], domain="com.microsoft", K=k, N=n, block_size=32
+        "MatMulNBits",
+        ["x", *weights],
+        ["y"],
+        domain="com.microsoft",
+        K=k,
+        N=n,
+        block_size=32,
+        accuracy_level=accuracy_level,
     )
     x, y = (
         onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["rows", width])

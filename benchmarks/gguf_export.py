@@ -1,0 +1,122 @@
+"""SmolLM2 exported to GGUF and scored in llama.cpp, beside llama-quantize's own Q4_0."""
+
+import pathlib
+import re
+import shutil
+import subprocess
+from typing import Annotated
+
+import jax.numpy as jnp
+import llama_model
+import typer
+from huggingface_hub import hf_hub_download
+from measure import against, print_table
+from published import WINDOW, load_windows
+from tokenizers import Tokenizer
+
+import jaxq
+
+# What llama-quantize's Q4_0 gives a model of this width.
+EMBEDDING, WEIGHTS = jaxq.Rule("*embed_tokens*", "int8-g32-f16"), "int4-g32-f16"
+PEER = "llama-quantize Q4_0"
+
+
+def llama_cpp(tool, *arguments):
+    if not shutil.which(f"llama-{tool}"):
+        raise typer.BadParameter(f"llama-{tool} is not on the PATH; install llama.cpp")
+    done = subprocess.run([f"llama-{tool}", *map(str, arguments)], capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"llama-{tool} failed:\n{done.stderr[-2000:]}")
+    return done.stdout + done.stderr
+
+
+def cached(path, make):
+    if not path.exists():
+        make(draft := path.with_name(f"draft-{path.name}"))
+        draft.rename(path)
+    return path
+
+
+def quantized(method, batches):
+    """The published tree itself is quantized, so it keeps its names."""
+    weights = jaxq.load(f"hf://{llama_model.REPOSITORY}")
+    weights = {name: x.astype(jnp.float32) for name, x in weights.items()}
+    if method == "mse":
+        return jaxq.quantize_tree(weights, [EMBEDDING, jaxq.Rule("*", WEIGHTS, scaling="mse")])
+
+    def logits(tree, tokens):
+        return llama_model.Llama().apply(llama_model.variables_from_tensors(tree), tokens)
+
+    calibration = jaxq.calibrate(logits, weights, batches, progress=False)
+    return jaxq.quantize_tree(weights, [EMBEDDING, WEIGHTS], method="gptq", calibration=calibration)
+
+
+def main(
+    text: Annotated[pathlib.Path, typer.Argument(exists=True, dir_okay=False)],
+    base: Annotated[pathlib.Path, typer.Argument(exists=True, help="The model as a 16-bit GGUF.")],
+    folder: Annotated[pathlib.Path, typer.Argument(help="For the models; a run resumes from it.")],
+    windows: Annotated[int, typer.Option(min=1, help="Windows of 512 tokens to score.")] = 16,
+    calibration_windows: Annotated[int, typer.Option(min=1, help="The windows after those.")] = 32,
+    threads: int = 2,
+):
+    folder /= f"{text.stem}-{windows}-{calibration_windows}"
+    folder.mkdir(parents=True, exist_ok=True)
+    batches = load_windows(llama_model, text, windows + calibration_windows)[windows:]
+    context = "-c", WINDOW, "-b", WINDOW, "-t", threads
+
+    def importance(path):
+        vocabulary = hf_hub_download(llama_model.REPOSITORY, "tokenizer.json")
+        tokenizer = Tokenizer.from_file(vocabulary).compile()
+        # A window more, in case the text splits into fewer tokens the second time.
+        tokens = [*batches.ravel().tolist(), *batches[0].tolist()]
+        (sample := folder / "calibration.txt").write_text(tokenizer.decode(tokens), "utf-8")
+        options = "--chunks", calibration_windows, "--no-ppl", "-o", path
+        llama_cpp("imatrix", "-m", base, "-f", sample, *context, *options)
+
+    def theirs(path, *options):
+        llama_cpp("quantize", *options, base, path, "Q4_0", threads)
+
+    def with_importance(path):
+        theirs(path, "--imatrix", cached(folder / "imatrix.gguf", importance))
+
+    def ours(method):
+        return lambda path: jaxq.save(path, quantized(method, batches), to="gguf", base=base)
+
+    def score(model, *options):
+        def run(log):
+            scored = "-f", text, "--chunks", windows
+            log.write_text(llama_cpp("perplexity", "-m", model, *scored, *context, *options))
+
+        return cached(folder / f"{model.stem}.log", run).read_text()
+
+    logits = "--kl-divergence-base", folder / "logits.bin"
+    score(base, *logits)
+    results = {}
+    for name, (file, make) in {
+        PEER: ("q4_0.gguf", theirs),
+        "jaxq, GPTQ": ("gptq.gguf", ours("gptq")),
+        f"{PEER}, importance matrix": ("q4_0-imatrix.gguf", with_importance),
+        "jaxq, scale search": ("mse.gguf", ours("mse")),
+    }.items():
+        log = score(model := cached(folder / file, make), *logits, "--kl-divergence")
+        results[name] = (
+            model.stat().st_size / 1e6,
+            *(figure(log, label) for label in ("PPL(base)", "PPL(Q)", "PPL(Q)-PPL(base)", "KLD")),
+        )
+    (floats, _), _, (peers_increase, _) = results[PEER][1:4]
+    rows = [("16-bit", base.stat().st_size / 1e6, floats, "", "", "")]
+    for name, (size, _, (perplexity, _), (increase, error), (kl, _)) in results.items():
+        ratio = against(increase / peers_increase, at_most=0.5 if "GPTQ" in name else None)
+        rows.append((name, size, perplexity, f"{increase:.2f} ± {error:.2f}", ratio, f"{kl:.4f}"))
+    headings = "file", "MB", "perplexity", "increase", "increase / Q4_0's", "KL"
+    print_table(f"SmolLM2 in llama.cpp, on {windows} x {WINDOW} tokens", headings, rows)
+
+
+def figure(log, label):
+    """A mean and its standard error."""
+    found = re.search(rf"Mean +{re.escape(label)} *: *(\S+) ± +(\S+)", log)
+    return float(found[1]), float(found[2])
+
+
+if __name__ == "__main__":
+    typer.run(main)
