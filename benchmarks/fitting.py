@@ -22,9 +22,27 @@ CASES = {
 }
 
 
+PEER_GROUP = 64  # llm-compressor needs whole groups, and SmolLM2 is 576 wide
+
+
+def runs(case):
+    """Each method, its format, the activations and its target. The first is the baseline."""
+    if case == "llm-compressor":
+        methods = ("llm-compressor gptq", None), ("llm-compressor awq", None), ("fit", 1)
+        return [(method, f"int4-g{PEER_GROUP}", None, target) for method, target in methods]
+    weights, rotation, activations, plain, rotated = CASES[case]
+    each = [("gptq", weights, None), ("gptq", weights + rotation, None)]
+    each += [("fit", weights, plain)] * bool(plain) + [("fit", weights + rotation, rotated)]
+    return [(method, format, activations, target) for method, format, target in each]
+
+
 def score(bench, method, format, activations):
     start, rules = time.perf_counter(), jaxq.Rule("*/kernel", format)
-    if method == "fit":
+    if method.startswith("llm-compressor"):
+        from llm_compressor_peer import llm_compressor_floats
+
+        tree = llm_compressor_floats(method, PEER_GROUP, bench.batches)
+    elif method == "fit":
         options = {"activations": activations, "progress": False}
         tree = jaxq.fit(bench.logits, bench.variables, rules, bench.batches, **options)
     else:
@@ -35,8 +53,8 @@ def score(bench, method, format, activations):
     else:
         run = jax.jit(jaxq.with_qarrays(bench.logits, activations=activations))
     scores = [
-        compare(run(tree, tokens), bench.run(bench.variables, tokens), tokens)
-        for tokens in bench.scored
+        compare(run(tree, tokens), reference, tokens)
+        for tokens, reference in zip(bench.scored, bench.reference, strict=True)
     ]
     loss, kl = np.mean(scores, axis=0, dtype=float)
     return {"perplexity": np.exp(loss), "kl": kl, "seconds": seconds}
@@ -53,11 +71,9 @@ def main(
     done = json.loads(results.read_bytes()) if results.exists() else {}
     for name in models:
         bench, rows = Bench(name, text, windows, calibration_windows), []
-        for weights, rotation, activations, plain, rotated in map(CASES.get, cases):
-            runs = [("gptq", weights, None), ("gptq", weights + rotation, None)]
-            runs += [("fit", weights, plain)] * bool(plain) + [("fit", weights + rotation, rotated)]
+        for case in cases:
             baseline = None
-            for method, format, target in runs:
+            for method, format, activations, target in runs(case):
                 key = f"{text.name} {windows} {calibration_windows} {name} {method} {format}"
                 if key not in done:
                     done[key] = score(bench, method, format, activations)
