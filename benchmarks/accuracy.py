@@ -59,6 +59,11 @@ class Bench:
     def calibration(self):
         return jaxq.calibrate(self.logits, self.variables, self.batches, progress=False)
 
+    @functools.cached_property
+    def ranges(self):
+        options = {"hessians": False, "progress": False}
+        return jaxq.calibrate(self.logits, self.variables, self.batches, **options)
+
     def quantized(self, format, method):
         if format == "plan":
             rules = jaxq.plan(self.variables, 4.5, calibration=self.calibration)

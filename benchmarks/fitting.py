@@ -1,4 +1,4 @@
-"""`fit` and rotations, as ratios of KL divergence to one-pass GPTQ. It takes over an hour."""
+"""Calibrated methods and learned tables, as ratios of KL divergence. It takes hours."""
 
 import json
 import pathlib
@@ -14,34 +14,63 @@ from published import WINDOW
 
 import jaxq
 
-# The weights, their rotation, the activations, and the targets for `fit` without and with it.
-CASES = {
-    "int4": ("int4-g128", "-h64", None, 0.85, 0.55),
-    "int3": ("int3-g128", "-h64", None, None, 0.55),
-    "mxfp4": ("mxfp4", "-h32", jaxq.Rule("*", "mxfp4", scaling="rceil"), None, 0.45),
-}
-
-
 PEER_GROUP = 64  # llm-compressor needs whole groups, and SmolLM2 is 576 wide
+MXFP4 = jaxq.Rule("*", "mxfp4", scaling="rceil")
 
 
-def runs(case):
-    """Each method, its format, the activations and its target. The first is the baseline."""
-    if case == "llm-compressor":
-        methods = ("llm-compressor gptq", None), ("llm-compressor awq", None), ("fit", 1)
-        return [(method, f"int4-g{PEER_GROUP}", None, target) for method, target in methods]
-    weights, rotation, activations, plain, rotated = CASES[case]
+def against_gptq(weights, rotation, activations, plain, rotated):
     each = [("gptq", weights, None), ("gptq", weights + rotation, None)]
     each += [("fit", weights, plain)] * bool(plain) + [("fit", weights + rotation, rotated)]
     return [(method, format, activations, target) for method, format, target in each]
 
 
+def against_tables(method):
+    return [(method, f"{name}-g64", None, None) for name in ("nf4", "int4")] + [
+        (method, "lut4-g64", None, 1)
+    ]
+
+
+# Each method, its format, the activations and its target. The first is the baseline.
+CASES = {
+    "int4": against_gptq("int4-g128", "-h64", None, 0.85, 0.55),
+    "int3": against_gptq("int3-g128", "-h64", None, None, 0.55),
+    "mxfp4": against_gptq("mxfp4", "-h32", MXFP4, None, 0.45),
+    "tables": against_tables("round"),
+    "searched-tables": against_tables("mse"),
+    "dynamic": [("round", name, jaxq.Rule("*", name), None) for name in ("int8", "fp8", "nvfp4")],
+    "static": [
+        ("static range", "int8", jaxq.Rule("*", "int8", scaling="range"), None),
+        ("static searched", "int8", jaxq.Rule("*", "int8"), None),
+        ("static smoothed", "int8", jaxq.Rule("*", "int8"), 0.33),
+    ],
+}
+# For SmolLM2 alone, and only if asked for.
+PEER_CASES = {
+    "llm-compressor": [
+        ("llm-compressor gptq", f"int4-g{PEER_GROUP}", None, None),
+        ("llm-compressor awq", f"int4-g{PEER_GROUP}", None, None),
+        ("fit", f"int4-g{PEER_GROUP}", None, 1),
+    ]
+}
+
+
+def statically(bench, rules, smooth):
+    """The quantized tree, and the calibration for its activations."""
+    tree, seen = bench.variables, bench.ranges
+    if not smooth:
+        return jaxq.quantize_tree(tree, rules), seen
+    tree = jaxq.quantize_tree(tree, rules, smooth=True, calibration=seen)
+    return tree, jaxq.calibrate(bench.logits, tree, bench.batches, hessians=False, progress=False)
+
+
 def score(bench, method, format, activations):
-    start, rules = time.perf_counter(), jaxq.Rule("*/kernel", format)
+    start, rules, calibration = time.perf_counter(), jaxq.Rule("*/kernel", format), None
     if method.startswith("llm-compressor"):
         from llm_compressor_peer import llm_compressor_floats
 
         tree = llm_compressor_floats(method, PEER_GROUP, bench.batches)
+    elif method.startswith("static"):
+        tree, calibration = statically(bench, rules, "smoothed" in method)
     elif method == "fit":
         options = {"activations": activations, "progress": False}
         tree = jaxq.fit(bench.logits, bench.variables, rules, bench.batches, **options)
@@ -51,7 +80,9 @@ def score(bench, method, format, activations):
     if activations is None:  # which saves compiling the model for each format
         run, tree = bench.run, jaxq.dequantize(tree)
     else:
-        run = jax.jit(jaxq.with_qarrays(bench.logits, activations=activations))
+        run = jax.jit(
+            jaxq.with_qarrays(bench.logits, activations=activations, calibration=calibration)
+        )
     scores = [
         compare(run(tree, tokens), reference, tokens)
         for tokens, reference in zip(bench.scored, bench.reference, strict=True)
@@ -73,7 +104,7 @@ def main(
         bench, rows = Bench(name, text, windows, calibration_windows), []
         for case in cases:
             baseline = None
-            for method, format, activations, target in runs(case):
+            for method, format, activations, target in (CASES | PEER_CASES)[case]:
                 key = f"{text.name} {windows} {calibration_windows} {name} {method} {format}"
                 if key not in done:
                     done[key] = score(bench, method, format, activations)
@@ -82,7 +113,7 @@ def main(
                 ratio = against(kl / (baseline := baseline or kl), at_most=target)
                 both = f"{format}, {activations.format}" if activations else format
                 rows.append((both, method, perplexity, f"{kl:.4f}", ratio, round(seconds)))
-        headings = "weights, activations", "method", "perplexity", "KL", "KL / GPTQ's", "seconds"
+        headings = "weights, activations", "method", "perplexity", "KL", "KL / the first", "seconds"
         print_table(f"{name} on {windows * WINDOW} tokens", headings, rows)
 
 

@@ -16,7 +16,9 @@ def load_variables(module):
 
 def load_windows(module, text, count):
     """The first `count` windows of tokens in a text file."""
-    tokenizer = Tokenizer.from_file(hf_hub_download(module.REPOSITORY, "tokenizer.json")).compile()
+    tokenizer = Tokenizer.from_file(hf_hub_download(module.REPOSITORY, "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # llm-compressor holds tokenizers below 1, which lacks it
+        tokenizer = tokenizer.compile()
     tokens = tokenizer.encode(text.read_text(encoding="utf-8-sig")).ids[: count * WINDOW]
     if len(tokens) < count * WINDOW:
         raise typer.BadParameter(f"{text} has {len(tokens)} tokens, too few for {count} windows")

@@ -3,6 +3,7 @@
 from jaxq import compat, dtypes
 from jaxq._calibration.calibrate import calibrate
 from jaxq._calibration.statistics import Calibration
+from jaxq._checkpoints.calibration_file import load_calibration, save_calibration
 from jaxq._checkpoints.store import load, save
 from jaxq._formats.format import Format
 from jaxq._models.fake_quantize_tree import fake_quantize_tree
@@ -39,6 +40,7 @@ __all__ = [
     "fake_quantize_tree",
     "fit",
     "load",
+    "load_calibration",
     "load_rules",
     "matmul",
     "plan",
@@ -47,6 +49,7 @@ __all__ = [
     "rearrange",
     "report",
     "save",
+    "save_calibration",
     "save_rules",
     "swizzle_scales",
     "unswizzle_scales",

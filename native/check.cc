@@ -18,7 +18,7 @@ bool Is(const Array& array, std::initializer_list<Type> types, Index a, Index b,
   return false;
 }
 
-const char* CheckOptions(const Options& o, Index table_size) {
+const char* CheckOptions(const Options& o) {
   if (!Within(o.instruction_set, 0, 4) || !KernelsFor(InstructionSet(o.instruction_set))) {
     return "this machine does not have the instruction set";
   }
@@ -29,9 +29,6 @@ const char* CheckOptions(const Options& o, Index table_size) {
   if (Kind(o.kind) == Kind::kFloat && !(o.bits > 4 && Within(o.mantissa_bits, 0, o.bits - 2) &&
                                         Within(o.bias, 0, 64) && Within(o.specials, 0, 3))) {
     return "the float element is unknown";
-  }
-  if (Kind(o.kind) == Kind::kTable && (o.bits > 4 || table_size != 1 << o.bits)) {
-    return "the table must have an entry for each of up to 16 codes";
   }
   if (!Within(o.stream_axis, 0, 1) || !Within(o.contracted_axis, 0, 1))
     return "an axis is not 0 or 1";
@@ -72,7 +69,7 @@ const char* CheckIntegers(const Operands& a, const Options& o) {
 }  // namespace
 
 const char* Check(const Operands& a, const Options& o, Index table_size) {
-  if (const char* fault = CheckOptions(o, table_size)) return fault;
+  if (const char* fault = CheckOptions(o)) return fault;
   const auto [batch, rows, inputs] = a.x.shape;
   const Index outputs = a.y.shape[2], stack = a.codes.shape[0];
   if (!a.x.size() || !a.y.size() || !stack) return "an operand is empty";
@@ -105,6 +102,11 @@ const char* Check(const Operands& a, const Options& o, Index table_size) {
   }
   if (a.tensor_scale.size() && !Is(a.tensor_scale, {Type::kF32}, batch, 1, 1)) {
     return "the tensor scales are not a float32 for each product";
+  }
+  const bool has_table =
+      a.table.size() ? Is(a.table, {Type::kF32}, batch, 1, 1 << o.bits) : table_size == 1 << o.bits;
+  if (Kind(o.kind) == Kind::kTable ? !has_table : a.table.size()) {
+    return "the table must have an entry for each code";
   }
   if (a.index.size() ? !Is(a.index, {Type::kS32}, batch, 1, 1) : stack != batch) {
     return "each product needs a matrix of its own, or an int32 index";

@@ -18,6 +18,19 @@ struct TableValues {
   Floats table[16 / kLanes];
 };
 
+struct LongTableValues {
+  explicit LongTableValues(const Element& element)
+      : entries(element.entries), mask((1u << element.bits) - 1) {}
+  JAXQ_INLINE Floats operator()(Words codes) const {
+    Floats values{};
+    JAXQ_UNROLL for (int lane = 0; lane < kLanes; ++lane) values[lane] =
+        entries[codes[lane] & mask];
+    return values;
+  }
+  const float* entries;
+  std::uint32_t mask;
+};
+
 template <bool Signed>
 struct IntegerValues {
   explicit IntegerValues(const Element& element)
@@ -58,6 +71,7 @@ JAXQ_INLINE void WithValues(const Element& element, Use use) {
   if (element.bits <= kLookupBits) return use(TableValues<true>(element));
   switch (element.kind) {
     case Kind::kTable:
+      if (element.bits > 4) return use(LongTableValues(element));
       return use(TableValues<kLookupBits == 4>(element));
     case Kind::kSigned:
       return use(IntegerValues<true>(element));

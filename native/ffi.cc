@@ -55,7 +55,7 @@ ffi::Error Compute(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::Result
                    ffi::Span<const std::int64_t> numbers, ffi::Span<const float> table) {
   Operands a{};
   Array* inputs[] = {&a.x,          &a.x_scale, &a.x_zero_point, &a.codes, &a.scale,
-                     &a.zero_point, &a.offset,  &a.tensor_scale, &a.index};
+                     &a.zero_point, &a.offset,  &a.tensor_scale, &a.index, &a.table};
   Options options;
   if (numbers.size() * sizeof(Index) != sizeof options + sizeof(Index)) {
     return Refusal("the library is from another version of jaxq; install jaxq again");

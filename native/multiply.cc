@@ -157,6 +157,7 @@ void Multiply(const Operands& a, const Options& o, const float* table, const Poo
     w.zero_point.data = Matrix<std::uint8_t>(a.zero_point, matrix);
     w.offset.data = Matrix<std::uint8_t>(a.offset, matrix);
     if (a.tensor_scale.size()) w.factor *= *Matrix<float>(a.tensor_scale, b);
+    if (a.table.size()) w.element.SetTable(Matrix<float>(a.table, b));
     kernels.run(task, scratch.as<char>() + worker * scratch_bytes);
   });
 

@@ -25,6 +25,7 @@ struct Operands {
   Array x_scale, x_zero_point;             // [batch, rows, groups], for int8
   Array codes, scale, zero_point, offset;  // [stack, ...], a QArray's leaves
   Array tensor_scale, index;               // [batch, 1, 1]. An index outside the stack gives NaN
+  Array table;                             // [batch, 1, entries], in the place of a fixed one
   Array y;                                 // [batch, rows, outputs]
 };
 

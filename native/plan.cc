@@ -18,16 +18,14 @@ constexpr Index kGemvRows = 2;
 Leaf LeafOf(const Array& array) { return {nullptr, array.shape[1], array.shape[2], array.type}; }
 
 Element ElementOf(const Options& o, const float* table) {
-  Element element{Kind(o.kind), int(o.bits), 0, 0, Specials::kNone, {}};
+  Element element{Kind(o.kind), int(o.bits), 0, 0, Specials::kNone, {}, nullptr};
   if (element.kind == Kind::kFloat) {
     element.mantissa_bits = o.mantissa_bits, element.bias = o.bias;
     element.specials = Specials(o.specials);
   }
   const int sign = element.kind == Kind::kSigned ? 1 << (o.bits - 1) : 0;
-  for (int i = 0; i < 16; ++i) {
-    const int code = i & ((1 << o.bits) - 1);
-    element.table[i] = element.kind == Kind::kTable ? table[code] : (code ^ sign) - sign;
-  }
+  for (int i = 0; i < 16; ++i) element.table[i] = ((i & ((1 << o.bits) - 1)) ^ sign) - sign;
+  if (element.kind == Kind::kTable) element.SetTable(table);
   return element;
 }
 
@@ -84,7 +82,8 @@ Task CommonPart(const Operands& a, const Options& o, const float* table) {
   Task task{};
   Weight& w = task.weight;
   task.contracts_stream = o.stream_axis == o.contracted_axis;
-  w.element = ElementOf(o, table), w.stride = o.stride;
+  w.element = ElementOf(o, a.table.size() ? Matrix<float>(a.table, 0) : table);
+  w.stride = o.stride;
   w.length = (task.contracts_stream ? a.x : a.y).shape[2];
   w.channels = (task.contracts_stream ? a.y : a.x).shape[2];
   w.channels_are_columns = o.stream_axis == 0;

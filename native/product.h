@@ -38,7 +38,13 @@ struct Element {
   int mantissa_bits;
   int bias;
   Specials specials;
-  float table[16];  // repeated, so that the bits above a code do not matter
+  float table[16];       // repeated, so that the bits above a code do not matter
+  const float* entries;  // the whole of a table that may be longer
+
+  void SetTable(const float* values) {
+    entries = values;
+    for (int i = 0; i < 16; ++i) table[i] = values[i & ((1 << bits) - 1)];
+  }
 };
 
 // Bytes, scales, zero points or offsets: a row-major matrix, or null.

@@ -1,59 +1,34 @@
 """`calibrate`."""
 
+import collections
 import dataclasses
 import functools
-import math
+import itertools
 import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxq._calibration.census import sharing
+from jaxq._calibration.geometry import Geometry, geometry_of
 from jaxq._calibration.ranges import Ranges
 from jaxq._calibration.recorder import Recorder, Sums, Target
 from jaxq._calibration.statistics import Calibration, Statistics
 from jaxq._interpreter.replay import replay
 from jaxq._interpreter.sites import Multiply
 from jaxq._interpreter.survey import Findings, survey_tree, trace_on_floats
-from jaxq._interpreter.weight import Weight, index_label, leaf_label
+from jaxq._interpreter.weight import Weight
 from jaxq._numerics.blocks import Shape
+from jaxq._numerics.meshes import row_sharding, with_sharding
 from jaxq._qarray.qarray import is_qarray
 from jaxq._trees.paths import Leaf, flatten, listed
 
 _SAMPLES = 4
 
 Mask = Callable[[Any], Any]
-
-
-class Geometry(NamedTuple):
-    """How a parameter divides into matrices, each with a Hessian, and into parts with a range."""
-
-    axes: Shape
-    stack: Shape
-    ranges: Ranges
-
-    def labels(self, leaf: int) -> dict[str, np.ndarray]:
-        shape = self.ranges.shape
-        return {
-            "leaf": leaf_label(leaf, len(shape)),
-            "part": self.ranges.label,
-            "matrix": index_label(shape, self.stack),
-            "input": index_label(shape, self.axes),
-        }
-
-    @property
-    def channels(self) -> Shape:
-        return tuple(a for a in range(len(self.ranges.shape)) if a not in self.axes + self.stack)
-
-    @property
-    def matrices(self) -> int:
-        return math.prod(self.ranges.shape[a] for a in self.stack)
-
-    @property
-    def inputs(self) -> int:
-        return math.prod(self.ranges.shape[a] for a in self.axes)
 
 
 def calibrate(
@@ -68,13 +43,13 @@ def calibrate(
     """Runs a model on sample data, and collects what reaches each weight's matmul or convolution.
 
     The result serves GPTQ in `quantize_tree`, static scales in `with_qarrays`, and `plan`. It
-    holds K x K floats for a weight with K inputs, however many batches there are.
+    holds K x K floats for each input of K channels, however many batches and weights meet it.
 
     Args:
         fn: `fn(tree, batch)` runs the model. It is traced as by `jax.jit`.
         tree: The parameters, as they will go to `quantize_tree`. They are not changed.
         batches: Any iterable of arrays, or of pytrees of them.
-        hessians: Without them it holds only ranges, which suffice for static scales and `plan`.
+        hessians: Without them it holds only ranges, which suffice for all but GPTQ.
         mask: `mask(batch)` is false for each token that is padding. It applies to the matmuls whose
             rows have its shape, and a warning names the others.
         progress: Whether to show a progress bar on standard error.
@@ -109,8 +84,11 @@ def record(
     arrays = jax.tree.map(jnp.asarray, arrays)
     geometry: dict[int, Geometry] = {}
     sums: dict[int, Sums] = {}
+    owners: dict[int, int] = {}  # the leaf whose sums have each one's Hessians
+    shardings: dict[int, Any] = {}
     samples: list[Any] = []
     unmasked: set[int] = set()
+    kinds: set[Any] = set()
 
     @functools.partial(jax.jit, donate_argnums=0)
     def add_batch(sums: dict[int, Sums], arrays: dict[int, Any], batch: Any) -> dict[int, Sums]:
@@ -131,7 +109,35 @@ def record(
             list(operands.values()),
             Recorder(targets, Multiply(), mask_of(mask, batch), unmasked),
         )
-        return jax.tree.map(jax.freeze, refs)
+        return {
+            i: each._replace(products=with_sharding(each.products, shardings.get(i)))
+            for i, each in jax.tree.map(jax.freeze, refs).items()
+        }
+
+    def prepare_for(batch: Any) -> None:
+        """A batch of another shape may take another path, on which weights stop sharing inputs."""
+        findings = survey_tree(lambda tree: fn(tree, batch), leaves, structure)
+        if not geometry:
+            geometry.update(geometry_of(findings, leaves))
+            sums.update(
+                {i: Sums.empty(g.matrices, g.inputs, g.ranges) for i, g in geometry.items()}
+            )
+        wanted = {i: g for i, g in geometry.items() if hessians and (only is None or i in only)}
+        shared = {}
+        if alike := _may_share(wanted, findings, leaves):
+            jaxpr = trace_on_floats(fn, leaves, structure, arrays, batch)
+            shared = sharing(jaxpr, arrays, batch, alike)
+        before, firsts = dict(owners), dict[Any, int]()
+        for i, each in wanted.items():
+            owners[i] = firsts.setdefault((before.get(i), shared.get(i, i)), i)
+            if owners[i] == i != before.get(i):
+                shardings[i] = row_sharding(arrays[i], each.inputs)
+                shape = each.matrices, each.inputs, each.inputs
+                if before:
+                    products = sums[before[i]].products.copy()
+                else:
+                    products = jnp.zeros(shape, jnp.float32, device=shardings[i])
+                sums[i] = sums[i]._replace(products=products)
 
     bar = {
         "console": Console(stderr=True, quiet=not progress),
@@ -140,26 +146,42 @@ def record(
     }
     for batch in track(batches, "Calibrating", **bar):  # type: ignore[arg-type]
         if len(samples) < _SAMPLES:
-            samples.append(jax.tree.map(jnp.array, batch))  # a loader may reuse its buffers
-        if not geometry:
-            findings = survey_tree(lambda tree: fn(tree, samples[0]), leaves, structure)
-            geometry |= geometry_of(findings, leaves)
-            sums = {
-                i: Sums.empty(
-                    g.matrices, g.inputs, g.ranges, hessians and (only is None or i in only)
-                )
-                for i, g in geometry.items()
-            }
+            samples += first_batches([batch])
+        kind = jax.tree.structure(batch), *map(jax.typeof, jax.tree.leaves(batch))
+        if not geometry or (kind not in kinds and len(set(owners.values())) < len(owners)):
+            kinds.add(kind)
+            prepare_for(first_batches([batch])[0])
         sums = jax.block_until_ready(add_batch(sums, arrays, batch))
     if not samples:
         raise ValueError("batches is empty; calibrating needs at least one batch of inputs")
     warn_of_unmasked([leaves[i].path for i in sorted(unmasked) if only is None or i in only], 2)
     results = {i: _result(leaves[i], each, sums.pop(i)) for i, each in geometry.items()}
+    for i, owner in owners.items():
+        seen = dataclasses.replace(results[i][0], second_moments=results[owner][0].second_moments)
+        results[i] = seen, results[i][1]
     firsts = {leaf.path: i if leaf.shares is None else leaf.shares for i, leaf in enumerate(leaves)}
     statistics = {path: results[i][0] for path, i in firsts.items() if i in results}
     return Calibration(
         statistics, {path: results[firsts[path]][1] for path in statistics}, fn, samples
     )
+
+
+def first_batches(batches: Iterable[Any]) -> list[Any]:
+    """Copies, as a loader may reuse its buffers."""
+    return [jax.tree.map(jnp.array, batch) for batch in itertools.islice(batches, _SAMPLES)]
+
+
+def _may_share(
+    geometry: dict[int, Geometry], findings: dict[int, Findings], leaves: Sequence[Leaf]
+) -> dict[int, Geometry]:
+    """Float weights with one product each, of which another has Hessians of the same shape."""
+    shapes = {
+        i: (each.stack_shape, each.inputs)
+        for i, each in geometry.items()
+        if len(findings[i].products) == 1 and not is_qarray(leaves[i].value)
+    }
+    counts = collections.Counter(shapes.values())
+    return {i: geometry[i] for i, shape in shapes.items() if counts[shape] > 1}
 
 
 def mask_of(mask: Mask | None, batch: Any) -> jax.Array | None:
@@ -186,59 +208,19 @@ def not_finite(path: str) -> ValueError:
     )
 
 
-def geometry_of(findings: dict[int, Findings], leaves: list[Leaf]) -> dict[int, Geometry]:
-    """A Hessian is over the axes of the weight's first product."""
-    geometry, several = {}, []
-    for i, found in sorted(findings.items()):
-        if found.products and leaves[i].value.size:
-            axes, count = found.products[0].contracted, len(set(found.dot_numbers().values()))
-            uses = [use for use in found.products if set(use.contracted) <= set(axes)]
-            stack = tuple(sorted({a for use in uses for a in use.stack if a not in axes}))
-            ranges = Ranges.empty(tuple(leaves[i].value.shape), found.products, count)
-            if is_qarray(leaves[i].value):
-                ranges = dataclasses.replace(ranges, rotation=leaves[i].value.format.rotation)
-            geometry[i] = Geometry(axes, stack, ranges)
-            several += [repr(leaves[i].path)] * (len(uses) < len(found.products))
-    if several:
-        warnings.warn(
-            f"the model contracts different axes of {listed(several)} in different products, and "
-            "GPTQ will fit only the first",
-            stacklevel=3,
-        )
-    if geometry:
-        return geometry
-    changed = [
-        f"{leaves[i].path!r} (by {', '.join(sorted(found.lost_at))})"
-        for i, found in findings.items()
-        if found.lost_at and leaves[i].value.ndim > 1
-    ]
-    raise ValueError(
-        "no array of the tree reaches a matmul or a convolution"
-        + (
-            f" unchanged; the model first changes {listed(changed)}, so do that outside fn"
-            if changed
-            else "; fn(tree, batch) must run the model on the tree that it is given, not on one "
-            "that it closes over"
-        )
-    )
-
-
 def _result(leaf: Leaf, geometry: Geometry, sums: Sums) -> tuple[Statistics, Ranges]:
     (axes, stack, ranges), bounds = geometry, np.asarray(sums.bounds)
-    *arrays, finite = _finished(sums, tuple(ranges.shape[a] for a in stack))
+    *arrays, finite = _finished(sums, geometry.stack_shape)
     if not np.asarray(finite) or not np.isfinite(bounds).all():
         raise not_finite(leaf.path)
-    return Statistics(ranges.shape, axes, stack, *arrays), dataclasses.replace(
-        ranges, bounds=bounds
-    )
+    ranges = dataclasses.replace(ranges, bounds=bounds, histogram=np.asarray(sums.histogram))
+    return Statistics(ranges.shape, axes, stack, *arrays), ranges
 
 
 @functools.partial(jax.jit, static_argnums=1)
 def _finished(sums: Sums, stack: Shape) -> tuple[Any, ...]:
-    counts = jnp.maximum(sums.count, 1).astype(jnp.float32)[:, None, None]
-    means = None if sums.products is None else sums.products / counts
-    arrays = sums.count, sums.minimum, sums.maximum, means
-    # An input that saw no data has Inf for its least value.
-    is_finite = (sums.minimum > -jnp.inf).all() & (sums.maximum < jnp.inf).all()
-    is_finite = is_finite if means is None else jnp.isfinite(means).all()
+    counts = jnp.maximum(sums.count, 1).astype(jnp.float32)[:, None]
+    means = None if sums.products is None else sums.products / counts[..., None]
+    arrays = sums.count, sums.minimum, sums.maximum, means, sums.squares / counts
+    is_finite = jnp.isfinite(sums.squares).all()  # which bound every product
     return *jax.tree.map(lambda x: x.reshape(stack + x.shape[1:]), arrays), is_finite

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxq._calibration.rows import AsRows
-from jaxq._numerics.meshes import replicated
+from jaxq._numerics.meshes import replicated, with_sharding
 from jaxq.dtypes import _float32 as f32
 
 _DAMPING = 0.01  # of the Hessian's mean diagonal entry
@@ -36,30 +36,40 @@ class Batch(NamedTuple):
 
 
 def corrections(
-    weights: list[jax.Array], batches: Sequence[Batch], as_rows: AsRows
+    weights: list[jax.Array], batches: Sequence[Batch], as_rows: AsRows, sharding: Any
 ) -> tuple[jax.Array, list[jax.Array]]:
-    """The Hessian of weights that share an input, and what to add to each."""
+    """The Hessian of weights that share an input, and what to add to each.
+
+    It is summed with its rows in `sharding`, and gathered only to be factored.
+    """
     entries, length, _ = weights[0].shape
     fitting, held_out = (
         Moments(
-            jnp.zeros((entries, length, length), "float32"), [jnp.zeros_like(w) for w in weights]
+            jnp.zeros((entries, length, length), "float32", device=sharding),
+            [jnp.zeros_like(w) for w in weights],
         )
         for _ in range(2)
     )
+    added = functools.partial(_added, as_rows=as_rows, sharding=sharding)
     for index, batch in enumerate(batches):
         if len(batches) == 1:
-            fitting = _added(fitting, weights, batch, as_rows, (0, _HELD_OUT - 1))
-            held_out = _added(held_out, weights, batch, as_rows, (_HELD_OUT - 1, _HELD_OUT))
+            fitting = added(fitting, weights, batch, part=(0, _HELD_OUT - 1))
+            held_out = added(held_out, weights, batch, part=(_HELD_OUT - 1, _HELD_OUT))
         elif (len(batches) - 1 - index) % _HELD_OUT:
-            fitting = _added(fitting, weights, batch, as_rows, (0, _HELD_OUT))
+            fitting = added(fitting, weights, batch, part=(0, _HELD_OUT))
         else:
-            held_out = _added(held_out, weights, batch, as_rows, (0, _HELD_OUT))
+            held_out = added(held_out, weights, batch, part=(0, _HELD_OUT))
     return _solved(fitting, held_out)
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4), donate_argnums=0)
+@functools.partial(jax.jit, static_argnames=("as_rows", "sharding", "part"), donate_argnums=0)
 def _added(
-    sums: Moments, weights: list[jax.Array], batch: Batch, as_rows: AsRows, part: tuple[int, int]
+    sums: Moments,
+    weights: list[jax.Array],
+    batch: Batch,
+    as_rows: AsRows,
+    sharding: Any,
+    part: tuple[int, int],
 ) -> Moments:
     """`part` is where the rows start and end, in shares of one in `_HELD_OUT`."""
 
@@ -75,11 +85,13 @@ def _added(
             drift = widened(residual[0]) - widened(residual[1])
             error += drift.reshape(*x.shape[:2], -1)[:, rows]
         owed.append(total + _matmul(columns, error))
-    return Moments(sums.hessian + _matmul(columns, columns.mT), owed)
+    hessian = sums.hessian + _matmul(with_sharding(columns, sharding), columns.mT)
+    return Moments(with_sharding(hessian, sharding), owed)
 
 
 @jax.jit
 def _solved(fitting: Moments, held_out: Moments) -> tuple[jax.Array, list[jax.Array]]:
+    fitting, held_out = jax.tree.map(replicated, (fitting, held_out))
     hessian = fitting.hessian + held_out.hessian
     trial, final, changes = _solver(fitting.hessian), _solver(hessian), []
     for fitted, held in zip(fitting.owed, held_out.owed, strict=True):

@@ -16,6 +16,7 @@ from jaxq._formats.format import Format, without_rotation
 from jaxq._numerics import blocks, exact, hadamard
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import Coder
+from jaxq._numerics.meshes import is_explicitly_sharded
 from jaxq._numerics.scales import Scales, Scaling
 from jaxq._numerics.search import fit_scales
 from jaxq._qarray.layout import Layout
@@ -54,6 +55,8 @@ def gptq(
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _compiled(w: jax.Array, hessians: jax.Array, recipe: _Recipe, sharding: Any) -> QArray:
+    if sharding is None and is_explicitly_sharded(hessians):
+        sharding = jax.typeof(hessians).sharding.update(spec=jax.P())
     return sharded_as(sharding, functools.partial(_gptq, recipe=recipe), w, hessians)
 
 
@@ -76,15 +79,22 @@ def _gptq(w: jax.Array, hessians: jax.Array, recipe: _Recipe) -> QArray:
     mean = jnp.maximum(diagonal.mean(1, keepdims=True), f32.SMALLEST_NORMAL)
     leading = len(stack + inputs)
     importance = (diagonal / mean + _DAMPING).reshape(ordered[:leading] + [1] * (x.ndim - leading))
-    scales = fit_scales(x, format, block, scaling, dtype, importance.transpose(back))
-    each = jax.tree.map(lambda grid: as_matrices(grid, block), scales._replace(tensor_scale=None))
+    scales = fit_scales(x, format, block, scaling, dtype, stack, importance.transpose(back))
+    grids = scales._replace(tensor_scale=None, table=None)
+    each = jax.tree.map(lambda grid: as_matrices(grid, block), grids)
     tensor_scale = None if scales.tensor_scale is None else scales.tensor_scale.reshape(1)
+    tables = scales.table
+    if tables is not None:
+        lengths = [*ordered[: len(stack)], *[1] * (x.ndim - len(stack)), tables.shape[-1]]
+        tables = jnp.broadcast_to(tables.transpose(*order, x.ndim), lengths)
+        tables = tables.reshape(len(hessians), -1)
 
-    def solve(operands: tuple[jax.Array, jax.Array, Scales]) -> jax.Array:
-        return _solve(*operands, tensor_scale, coder, dtype)
+    def solve(operands: tuple[jax.Array, jax.Array, Scales, jax.Array | None]) -> jax.Array:
+        shared = {"tensor_scale": tensor_scale, "table": operands[3]}
+        return _solve(*operands[:3], shared, coder, dtype)
 
     matrices = x.transpose(order).reshape(len(hessians), length, -1)
-    codes = lax.map(solve, (matrices, hessians / mean[..., None], each))
+    codes = lax.map(solve, (matrices, hessians / mean[..., None], each, tables))
     codes = blocks.to_blocks(codes.reshape(ordered).transpose(back), block)
     return assemble(
         codes, x.shape, scales, Layout(format, dtype, block, centered=coder.centered), axes
@@ -108,11 +118,11 @@ def _solve(
     w: jax.Array,
     hessian: jax.Array,
     scales: Scales,
-    tensor_scale: jax.Array | None,
+    shared: dict[str, Any],
     coder: Coder,
     dtype: jnp.dtype,
 ) -> jax.Array:
-    """The codes for a matrix [K, N], given a scale for each of its entries."""
+    """The codes for a matrix [K, N], given a scale for each entry and what they all share."""
     order, length = jnp.argsort(-jnp.diagonal(hessian)), len(w)
     spare = -length % _ROWS
 
@@ -127,7 +137,7 @@ def _solve(
 
         def round_row(recent: jax.Array, row: tuple) -> tuple[jax.Array, jax.Array]:
             i, wanted, owed, scales, feedback = row
-            scales = scales._replace(tensor_scale=tensor_scale)
+            scales = scales._replace(**shared)
             codes = coder.encode(
                 wanted + owed + jnp.dot(feedback, recent, precision=_HIGHEST), scales
             )

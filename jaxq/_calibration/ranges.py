@@ -2,16 +2,33 @@
 
 import dataclasses
 import math
+import weakref
 from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxq._calibration import clipping
+from jaxq._formats.format import Format
 from jaxq._interpreter.sites import Site
 from jaxq._interpreter.survey import Use
 from jaxq._interpreter.weight import Weight, index_label
 from jaxq._numerics.blocks import Shape
+from jaxq._qarray.qarray import is_qarray, layout_of
+from jaxq._trees.paths import Leaf
+
+
+class Transform(NamedTuple):
+    """What a QArray does to its inputs, which are measured after that."""
+
+    rotation: int = 0
+    smoothed: bool = False
+
+
+def transform_of(x: Any) -> Transform:
+    return Transform(x.format.rotation, layout_of(x).smoothed) if is_qarray(x) else Transform()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -22,19 +39,31 @@ class Ranges:
         shape: The parameter's shape.
         axes: The axes that number the parts.
         bounds: [uses, parts, 2]: the least and the greatest input, or zeros where there was none.
-        rotation: That of the weight, if it was a QArray. The inputs were measured after it.
+        histogram: [uses, parts, BINS], of the inputs' magnitudes.
+        transform: The parameter's.
     """
 
     shape: Shape
     axes: Shape
     bounds: np.ndarray
-    rotation: int = 0
+    histogram: np.ndarray
+    transform: Transform
 
     @classmethod
-    def empty(cls, shape: Shape, uses: Sequence[Use], count: int) -> "Ranges":
+    def empty(cls, weight: Any, uses: Sequence[Use], count: int) -> "Ranges":
+        shape = tuple(weight.shape)
         axes = tuple(a for a, n in enumerate(shape) if n > 1 and any(a in u.apart for u in uses))
         parts = math.prod(shape[a] for a in axes)
-        return cls(shape, axes, np.zeros((count, parts, 2), np.float32))
+        bounds, histogram = (np.zeros((count, parts, n), np.float32) for n in (2, clipping.BINS))
+        return cls(shape, axes, bounds, histogram, transform_of(weight))
+
+    def clipped(self, format: Format) -> "Ranges":
+        """The same object at each call, since compiled functions are cached by it."""
+        known = _CLIPPED.setdefault(self, {})
+        if format not in known:
+            bounds = clipping.clipped(self.bounds, self.histogram, format)
+            known[format] = dataclasses.replace(self, bounds=bounds)
+        return known[format]
 
     @property
     def label(self) -> np.ndarray:
@@ -53,10 +82,14 @@ class Ranges:
         )
 
 
-def check_rotation(path: str, ranges: Ranges | None, rotation: int) -> None:
-    if ranges is not None and ranges.rotation != rotation:
+_CLIPPED = weakref.WeakKeyDictionary[Ranges, dict[Format, Ranges]]()
+
+
+def check_transform(leaf: Leaf, ranges: Ranges | None) -> None:
+    if ranges is not None and ranges.transform != (own := transform_of(leaf.value)):
+        how = "smoothed" if own.rotation == ranges.transform.rotation else "rotated"
         raise ValueError(
-            f"the activations of {path!r} are rotated otherwise than in the calibration, so its "
+            f"the activations of {leaf.path!r} are {how} otherwise than in the calibration, so its "
             "ranges do not apply; for static scales, calibrate the quantized tree"
         )
 

@@ -1,5 +1,6 @@
 """The handler that adds up the activations that meet each weight."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,35 +9,39 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxq._calibration.clipping import histogram
 from jaxq._calibration.ranges import Ranges, joins_inputs, widen
 from jaxq._calibration.rows import AsRows, Labels, flat_labels
 from jaxq._interpreter.sites import Handler, Phase, Site
 from jaxq._interpreter.weight import Weight
 from jaxq._kernels.operations import Conv, Dot
 from jaxq._numerics.blocks import Shape
-from jaxq._numerics.hadamard import rotate_activations
-from jaxq._numerics.meshes import replicated
-from jaxq._ops import rotated
+from jaxq._numerics.meshes import is_explicitly_sharded, replicated
+from jaxq._ops.smoothed import as_multiplied
 from jaxq._qarray.qarray import as_floats
 
 
 class Sums(NamedTuple):
-    """Running totals for each matrix of a stack, and `Ranges.bounds`. Arrays, or references."""
+    """Running totals for each matrix of a stack, and those of `Ranges`. Arrays, or references."""
 
     count: Any
     minimum: Any
     maximum: Any
-    products: Any
+    squares: Any
     bounds: Any
+    histogram: Any
+    products: Any = None
 
     @classmethod
-    def empty(cls, matrices: int, inputs: int, ranges: Ranges, hessians: bool) -> "Sums":
+    def empty(cls, matrices: int, inputs: int, ranges: Ranges, hessians: bool = False) -> "Sums":
         return cls(
             jnp.zeros(matrices, jnp.int32),
             jnp.full((matrices, inputs), jnp.inf, jnp.float32),
             jnp.full((matrices, inputs), -jnp.inf, jnp.float32),
-            jnp.zeros((matrices, inputs, inputs), jnp.float32) if hessians else None,
+            jnp.zeros((matrices, inputs), jnp.float32),
             jnp.array(ranges.bounds),
+            jnp.array(ranges.histogram),
+            jnp.zeros((matrices, inputs, inputs), jnp.float32) if hessians else None,
         )
 
 
@@ -86,7 +91,7 @@ class Recorder(Handler):
         )
 
     def join(self, state: dict[int, Sums]) -> None:
-        merges = jnp.add, jnp.minimum, jnp.maximum, jnp.add, _wider
+        merges = jnp.add, jnp.minimum, jnp.maximum, jnp.add, _wider, jnp.add, jnp.add
         for leaf, sums in state.items():
             for ref, new, merge in zip(self._targets[leaf].sums, sums, merges, strict=True):
                 if ref is not None:
@@ -102,19 +107,22 @@ class Recorder(Handler):
             is_shared = all(len(label) == 1 for label in flat.values())
             return _from_every_shard(x.reshape(1, -1, x.shape[2]) if is_shared else x, flat)
 
-        axis = rotated.input_axis(site.op, w.value) if isinstance(site.op, Dot) else None
-        turned = None if axis is None else rotate_activations(x, w.value.format.rotation, axis)
+        moved = as_multiplied(site.op, x, w.value)[0] if isinstance(site.op, Dot) else x
+        rounded = None if moved is x else rows(replicated(moved))[0]
         x, labels = rows(x)
-        rounded = x if turned is None else rows(turned)[0]  # what a static scale will see
+        rounded = x if rounded is None else rounded  # what a static scale will see
         targets = {leaf: self._targets[leaf] for leaf in w.leaves}
         bounds = jnp.stack([rounded.min(1), rounded.max(1)], -1)[:, :, None]
-        if not joins_inputs(site, w, {leaf: target.ranges for leaf, target in targets.items()}):
-            bounds = widen(bounds, [1])
+        is_joined = joins_inputs(site, w, {leaf: target.ranges for leaf, target in targets.items()})
+        bounds = bounds if is_joined else widen(bounds, [1])
         for leaf, target in targets.items():
             mine = labels["leaf"] == leaf
             if isinstance(site.op, Dot):
                 use = target.uses.get(site.position, slice(None))
-                _add_bounds(target.sums.bounds, use, jnp.where(mine, labels["part"], -1), bounds)
+                parts = jnp.where(mine, labels["part"], -1)
+                _add_bounds(target.sums.bounds, use, parts, bounds)
+                if not is_joined:  # those have no histogram of their own, and are not clipped
+                    _add_histogram(target.sums.histogram, use, parts, histogram(rounded))
             axes = {a for o in w.origins if o.leaf == leaf for a in o.sources(site.contracted)}
             if axes and axes <= set(target.axes):
                 _add_rows(target.sums, x, jnp.where(mine, labels["matrix"], -1), labels["input"])
@@ -160,8 +168,33 @@ def _add_bounds(ref: Any, use: int | slice, parts: jax.Array, bounds: jax.Array)
     ref[use] = _wider(ref[use], jnp.stack([low, high], -1))
 
 
+def _add_histogram(ref: Any, use: int | slice, parts: jax.Array, counts: jax.Array) -> None:
+    """Each part that is among an entry of the batch gets that entry's counts, once."""
+    present = _among_entries(parts, len(counts), ref.shape[1]).astype(jnp.float32)
+    ref[use] += jnp.matmul(present.T, counts, precision=lax.Precision.HIGHEST)
+
+
+def _among_entries(labels: jax.Array, entries: int, count: int) -> jax.Array:
+    """[entries, count]: whether each number is among each entry's labels."""
+    pairs = jnp.zeros((entries, count), bool).at[jnp.arange(entries)[:, None, None], labels]
+    return pairs.set(True, mode="drop", wrap_negative_indices=False)
+
+
 def _wider(a: jax.Array, b: jax.Array) -> jax.Array:
     return jnp.stack([jnp.minimum(a[..., 0], b[..., 0]), jnp.maximum(a[..., 1], b[..., 1])], -1)
+
+
+def _add_products(ref: Any, matrix: Any, columns: jax.Array) -> None:
+    multiply = functools.partial(jnp.matmul, columns, columns.T, precision=lax.Precision.HIGHEST)
+    if not is_explicitly_sharded(total := ref[...]):
+        ref[matrix] += multiply()
+        return
+    # Such a reference takes no index.
+    sharding = jax.typeof(total).sharding
+    own = lax.dynamic_index_in_dim(total, matrix) + multiply(
+        out_sharding=sharding.update(spec=jax.P(*sharding.spec[1:]))
+    )
+    ref[...] = lax.dynamic_update_index_in_dim(total, own, matrix, 0)
 
 
 def _add_rows(sums: Sums, x: jax.Array, matrices: jax.Array, inputs: jax.Array) -> None:
@@ -183,12 +216,12 @@ def _add_rows(sums: Sums, x: jax.Array, matrices: jax.Array, inputs: jax.Array) 
         sums.count[m] += is_data.sum(dtype=jnp.int32)
         sums.minimum[m] = jnp.minimum(sums.minimum[m], jnp.where(seen, columns, jnp.inf).min(1))
         sums.maximum[m] = jnp.maximum(sums.maximum[m], jnp.where(seen, columns, -jnp.inf).max(1))
+        sums.squares[m] += jnp.square(columns).sum(1)
         if sums.products is not None:
-            sums.products[m] += jnp.matmul(columns, columns.T, precision=lax.Precision.HIGHEST)
+            _add_products(sums.products, m, columns)
 
     if len(x) == matrices.size == 1:
         return add(0, jnp.maximum(matrices[0, 0, 0], 0))
-    pairs = jnp.zeros((len(x), count), bool).at[jnp.arange(len(x))[:, None, None], matrices]
-    present = pairs.set(True, mode="drop", wrap_negative_indices=False)
+    present = _among_entries(matrices, len(x), count)
     entries, numbers = jnp.nonzero(present, size=min(present.size, len(x) * matrices[0].size))
     lax.fori_loop(0, present.sum(), lambda i, _: add(entries[i], numbers[i]), None)

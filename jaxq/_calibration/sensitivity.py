@@ -23,6 +23,11 @@ def fisher_diagonal(
 
     One backward pass from a random change of the output gives an unbiased estimate of them all.
     """
+    if (fn := calibration._fn) is None:
+        raise ValueError(
+            "plan differentiates the model, which a saved calibration does not hold; call "
+            "load_calibration(path, fn, batches)"
+        )
     arrays = {i: leaf.value for i, leaf in enumerate(leaves) if leaf.is_array}
     weights = {i: jnp.asarray(arrays.pop(i)) for i in wanted}
 
@@ -31,9 +36,7 @@ def fisher_diagonal(
         def probed(weights: Any) -> jax.Array:
             values = others | weights
             tree = structure.unflatten(values.get(i, leaf.value) for i, leaf in enumerate(leaves))
-            return _probe(
-                run_call(open_call(calibration._fn, (tree, batch), {}), lambda _: Multiply()), key
-            )
+            return _probe(run_call(open_call(fn, (tree, batch), {}), lambda _: Multiply()), key)
 
         gradients = jax.grad(probed)(weights)
         return jax.tree.map(lambda t, g: t + g.astype(jnp.float32) ** 2, total, gradients)

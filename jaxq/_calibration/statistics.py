@@ -24,7 +24,8 @@ class Statistics:
         minimum: The least value of each input, [K].
         maximum: The greatest value of each input, [K].
         second_moments: The mean product of each pair of inputs, [K, K]: GPTQ's Hessian. It is
-            None under `hessians=False`.
+            None under `hessians=False`. Weights that share an input share this array.
+        mean_square: Its diagonal, [K], which is always recorded.
     """
 
     shape: Shape
@@ -34,6 +35,7 @@ class Statistics:
     minimum: jax.Array
     maximum: jax.Array
     second_moments: Any
+    mean_square: Any = None
 
 
 class Calibration(Mapping[str, Statistics]):
@@ -43,7 +45,7 @@ class Calibration(Mapping[str, Statistics]):
         self,
         statistics: dict[str, Statistics],
         ranges: dict[str, Ranges],
-        fn: Callable[[Any, Any], Any],
+        fn: Callable[[Any, Any], Any] | None,
         samples: list[Any],
     ) -> None:
         self._statistics, self._ranges = statistics, ranges

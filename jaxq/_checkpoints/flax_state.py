@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxq._checkpoints import manifest
-from jaxq._qarray.qarray import QArray, leaves_of
+from jaxq._qarray.qarray import QArray, children_of
 
 LABEL_KEY = "jaxq.qarray"
 _MODULE = "flax.serialization"
@@ -22,7 +22,7 @@ def label(description: Mapping[str, Any]) -> dict[str, str]:
 
 
 def to_state(q: QArray) -> dict[str, Any]:
-    return leaves_of(q)._asdict() | label(manifest.describe_qarray(q))
+    return children_of(q) | label(manifest.describe_qarray(q))
 
 
 def from_state(state: Mapping[str, Any]) -> QArray:

@@ -31,8 +31,14 @@ from jaxq._qarray.qarray import (
 )
 from jaxq._trees.paths import is_box, key_of, unbox
 
-_VERSIONS = ("1", "2", "3")
-_FIRST_VERSIONS = {"order_outer": "2", "rounded_to": "2", "rotated_axis": "3"}
+_VERSIONS = ("1", "2", "3", "4")
+_FIRST_VERSIONS = {
+    "order_outer": "2",
+    "rounded_to": "2",
+    "rotated_axis": "3",
+    "learned": "4",
+    "smoothed": "4",
+}
 VERSION_KEY, TREE_KEY = "jaxq.version", "jaxq.tree"
 
 
@@ -182,6 +188,7 @@ def describe_qarray(q: QArray) -> dict[str, Any]:
         "centered": layout.centered,
         "axis_guessed": layout.axis_guessed,
         **({} if layout.order_axis is None else {"order_axis": layout.order_axis}),
+        **({"learned": True} if element_of(q.format).learned else {}),
         **layout.rare_fields,
     }
 
@@ -239,6 +246,7 @@ def build_qarray(description: Mapping[str, Any], leaves: Mapping[str, Any]) -> Q
         order_outer=description.get("order_outer", ()),
         rounded_to=description.get("rounded_to", ()),
         rotated_axis=description.get("rotated_axis"),
+        smoothed=description.get("smoothed", False),
     )
     stored = Leaves(**leaves)
     is_well_formed = (

@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxq._checkpoints import flax_state, manifest
 from jaxq._checkpoints.tensor import Tensor, Tensors
-from jaxq._qarray.leaves import Leaves
+from jaxq._qarray.leaves import ALWAYS_NAMED, Leaves
 
 # Keys with a meaning of their own in a state dict.
 METADATA_KEY, CHUNKED_KEY = "__jaxq__", "__msgpack_chunked_array__"
@@ -36,9 +36,10 @@ def skeleton(description: Any, *, state_dict: bool) -> dict[str, Any]:
                 in_order = list(nested) == list(map(str, range(len(items))))
                 return list(nested.values()) if depth and in_order and not state_dict else nested
             case {"qarray": {"tensors": dict(names)} as described}:
+                last = max(i for i, part in enumerate(Leaves._fields) if part in names)
                 slots = {
                     free_key(part, prefix): Slot(names[part]) if part in names else None
-                    for part in Leaves._fields
+                    for part in Leaves._fields[: max(len(ALWAYS_NAMED), last + 1)]
                 }
                 return slots | flax_state.label(described) if state_dict else slots
             case {"array": str(name)} | {"key": str(name)}:

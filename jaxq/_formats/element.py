@@ -15,7 +15,7 @@ NF4_VALUES = (
 
 @dataclasses.dataclass(frozen=True)
 class Element:
-    """An element is a float, a table of values, or else an integer times `unit`."""
+    """An element is a float, an entry of a table, or else an integer times `unit`."""
 
     name: str
     bits: int
@@ -25,10 +25,15 @@ class Element:
     table: tuple[float, ...] | None = None
     signed: bool = True
     unit: float = 1.0
+    learned: bool = False  # each matrix has a table of its own
+
+    @property
+    def is_looked_up(self) -> bool:
+        return self.learned or self.table is not None
 
     @property
     def is_integer(self) -> bool:
-        return self.floating is None and self.table is None and self.unit == 1
+        return self.floating is None and not self.is_looked_up and self.unit == 1
 
     @property
     def storage_dtype(self) -> DType:
@@ -51,6 +56,8 @@ class Element:
     @property
     def center(self) -> float:
         """The zero point of a symmetric block. One bit has no code to spare for zero."""
+        if self.learned:
+            return 0
         if self.bits == 1:
             return self.lowest + 0.5
         return 0 if self.signed else 1 << (self.bits - 1)
@@ -95,5 +102,9 @@ ELEMENTS = {
         Element("nf4", 4, 1.0, DType.FLOAT32, table=NF4_VALUES),
         # The element of MXINT8: a byte in 64ths.
         Element("fixed8", 8, 127 / 64, DType.BFLOAT16, unit=1 / 64),
+        *(
+            Element(f"lut{n}", n, 1.0, DType.FLOAT32, signed=False, learned=True)
+            for n in range(1, 9)
+        ),
     )
 }

@@ -49,8 +49,10 @@ _SYNTAX = re.compile(
     rf"(?P<asym>-asym)?(?:-(?P<scale>{'|'.join(_SCALE_ALIASES)}))?(?P<two_level>-2level)?",
     re.ASCII,
 )
-_ELEMENT_CHOICES = "int1..int8, uint1..uint8, " + ", ".join(
-    _SHORT_ELEMENTS.get(name, name) for name, element in ELEMENTS.items() if not element.is_integer
+FAMILIES = ("int", "uint", "lut")  # each has an element of every width from 1 to 8 bits
+_ELEMENT_CHOICES = ", ".join(
+    [f"{family}1..{family}8" for family in FAMILIES]
+    + [_SHORT_ELEMENTS.get(name, name) for name in ELEMENTS if name[:-1] not in FAMILIES]
 )
 GRAMMAR = f"ELEMENT[-gN|-gNxM|-tensor][-asym][-{'|-'.join(_SCALE_ALIASES)}][-2level][-hN]"
 _ROTATIONS = [2**n for n in range(1, 9)]

@@ -9,13 +9,13 @@ from jax import lax
 
 from jaxq._formats.element import ELEMENTS, Element
 from jaxq._formats.format import element_of, has_e4m3_scale, has_e8m0_scale
-from jaxq._numerics import blocks, elements, exact, packing
+from jaxq._numerics import blocks, elements, exact, packing, tables
 from jaxq._qarray.qarray import QArray, codes_of, implied_zero_point, leaves_of
 from jaxq.dtypes import _codec as codec
 from jaxq.dtypes import _float32 as f32
 
 
-def raw_values(top: jax.Array, element: Element) -> jax.Array:
+def raw_values(top: jax.Array, element: Element, table: jax.Array | None = None) -> jax.Array:
     """The values, divided by `raw_unit`, of the codes in the high bits of the bytes `top`.
 
     XLA keeps a constant out of a fusion that uses it 16 times, and a shift by an amount that
@@ -29,8 +29,8 @@ def raw_values(top: jax.Array, element: Element) -> jax.Array:
         if info.nan_code is not None and not info.has_inf:
             bits = jnp.where(codec.is_nan_code(top.astype(jnp.int16) & 0xFF, info), 0x7E00, bits)
         return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32)
-    if info or element.table:
-        return elements.decode(packing.byte_codes(top) >> spare, element)
+    if info or element.is_looked_up:
+        return elements.decode(packing.byte_codes(top) >> spare, element, table)
     mask = -1 << spare if element.signed else 0xFF >> spare << spare
     return (top.astype(jnp.int32) & mask).astype(jnp.float32)
 
@@ -38,7 +38,9 @@ def raw_values(top: jax.Array, element: Element) -> jax.Array:
 def raw_unit(element: Element) -> float:
     if element.floating and _fits_float16(element):
         return 2.0 ** (15 - element.floating.bias)
-    return 1.0 if element.floating or element.table else element.unit / 2 ** (8 - element.bits)
+    if element.floating or element.is_looked_up:
+        return 1.0
+    return element.unit / 2 ** (8 - element.bits)
 
 
 def _fits_float16(element: Element) -> bool:
@@ -112,7 +114,8 @@ def weights(q: QArray, grids: Affine | None = None) -> jax.Array:
     if grids is None:  # byte scales take many instructions to decode, and each is read many times
         grids = _materialized_affine(q) if leaves_of(q).scale.dtype == jnp.uint8 else affine(q)
     top = (codes_of(q) << 8 - element_of(q.format).bits).astype(jnp.int8)
-    values = raw_values(blocks.to_blocks(top, q.block_shape), element_of(q.format))
+    table = jax.tree.map(tables.per_block, leaves_of(q).table)
+    values = raw_values(blocks.to_blocks(top, q.block_shape), element_of(q.format), table)
     w = blocks.from_blocks(grids.map(blocks.per_block).apply(values), q.shape)
     return rounded_to(q.dtype, w)
 

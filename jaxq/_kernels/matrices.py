@@ -7,7 +7,7 @@ import jax
 
 from jaxq._kernels.operations import Axes, Dimensions
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray
+from jaxq._qarray.qarray import QArray, leaves_of
 
 # form(x, q, axis) is x [rows, K] times the matrix q, whose `axis` is K.
 Form = Callable[[jax.Array, QArray, int], jax.Array]
@@ -55,6 +55,13 @@ def as_stack(q: QArray, dims: Dimensions) -> tuple[QArray | None, int]:
 def abstract_stack(q: QArray, dims: Dimensions) -> tuple[QArray | None, int]:
     stack = jax.eval_shape(lambda q: as_stack(q, dims)[0], q)
     return stack, int(contracted_axis(q, dims) != 0)
+
+
+def why_not_one_table(stack: QArray) -> str | None:
+    table = leaves_of(stack).table
+    if table is not None and table.shape[-3:-1] != (1, 1):
+        return "parts of a matrix have tables of their own"
+    return None
 
 
 def as_matrices(form: Form, x: jax.Array, q: QArray, dims: Dimensions) -> jax.Array:

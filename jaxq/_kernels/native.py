@@ -11,7 +11,13 @@ import numpy as np
 from jaxq._formats.element import Element
 from jaxq._formats.format import Format, element_of, has_e8m0_scale
 from jaxq._kernels import narrow, native_library
-from jaxq._kernels.matrices import abstract_stack, as_matrices, as_stack, keeps_axis_order
+from jaxq._kernels.matrices import (
+    abstract_stack,
+    as_matrices,
+    as_stack,
+    keeps_axis_order,
+    why_not_one_table,
+)
 from jaxq._kernels.operations import Kernel, Problem
 from jaxq._numerics import blocks
 from jaxq._numerics.scales import total_scale
@@ -58,6 +64,10 @@ def _why_not(problem: Problem) -> str | None:
         return "it sums in float32, and this product is float64"
     if not problem.x.size or not problem.w.size:
         return "the product is empty"
+    if element_of(problem.w.format).learned:
+        stack, _ = abstract_stack(problem.w, problem.op.dims)
+        if reason := why_not_one_table(stack) if stack else "its blocks do not survive flattening":
+            return reason
     return native_library.library().missing
 
 
@@ -182,20 +192,20 @@ def custom_call(
 
 
 def _weight_operands(q: QArray, view: View | None) -> list[Any]:
-    """The codes, scales, zero points, offsets, tensor scales and indices."""
+    """The codes, scales, zero points, offsets, tensor scales, indices and tables."""
     own, count, index = leaves_of(q), math.prod(q.shape[:-2]), None
     if own.tensor_scale is not None and own.tensor_scale.shape[-2:] != (1, 1):  # joined weights
         scale = total_scale(own.scale, own.tensor_scale, q.format)
         own, view = own._replace(scale=scale, tensor_scale=None), None
-    tensor_scale = jax.tree.map(
-        lambda scale: jnp.broadcast_to(scale, (*q.shape[:-2], 1, 1)).reshape(count, 1, 1),
-        own.tensor_scale,
+    tensor_scale, table = jax.tree.map(
+        lambda x: jnp.broadcast_to(x, q.shape[:-2] + x.shape[q.ndim - 2 :]).reshape(count, 1, -1),
+        (own.tensor_scale, own.table),
     )
-    stored: Leaves = jax.tree.map(_three_axes, own._replace(tensor_scale=None))
+    stored: Leaves = jax.tree.map(_three_axes, own._replace(tensor_scale=None, table=None))
     if in_place := view and view.matrices(stored, structure.packed_axis(q) is not None):
         stored, index = in_place[0], in_place[1].reshape(count, 1, 1)
     stored = jax.tree.map(lambda x: x.astype("float32") if x.dtype == "float64" else x, stored)
-    return [stored.data, stored.scale, stored.zero_point, stored.offset, tensor_scale, index]
+    return [stored.data, stored.scale, stored.zero_point, stored.offset, tensor_scale, index, table]
 
 
 def _describe(element: Element) -> dict[str, int]:
@@ -204,7 +214,7 @@ def _describe(element: Element) -> dict[str, int]:
         specials = "all ones" if info.has_negative_zero else "negative zero"
     kind = "float" if info else "signed" if element.signed else "unsigned"
     return {
-        "kind": _KINDS.index("table" if _table(element).size > 1 else kind),
+        "kind": _KINDS.index("table" if element.learned or _table(element).size > 1 else kind),
         "bits": element.bits,
         "mantissa_bits": info.mantissa_bits if info else 0,
         "bias": info.bias if info else 0,
@@ -214,7 +224,7 @@ def _describe(element: Element) -> dict[str, int]:
 
 
 def _table(element: Element) -> np.ndarray:
-    """Every value of an element that is looked up. Others get a placeholder."""
+    """Every value of an element with a fixed table. Others get a placeholder."""
     if element.floating and element.bits <= 4:
         return np.arange(1 << element.bits, dtype=np.uint8).view(element.name).astype(np.float32)
     return np.array(element.table or [0], np.float32)

@@ -42,6 +42,13 @@ class Dimensions(NamedTuple):
         """The contracted axes of `x`, in the order in which `w` stores its own."""
         return tuple(a for _, a in sorted(zip(self.w_contracted, self.x_contracted, strict=True)))
 
+    def like_x(self, y: jax.Array, ndim: int) -> jax.Array:
+        """From the axes of `w`, of which the free ones have length 1, to those of `x`."""
+        shared = y.transpose(*self.w_batch, *self.w_contracted, *self.w_free(y.ndim))
+        kept, free = self.x_batch + self.x_contracted, self.x_free(ndim)
+        shared = shared.reshape(shared.shape[: len(kept)] + (1,) * len(free))
+        return shared.transpose(np.argsort(kept + free))
+
     def labels(self, x_ndim: int, w_ndim: int) -> tuple[Axes, Axes, Axes]:
         """For the axes of `x`, `w` and the result, as in an einsum."""
         pairs = zip(self.w_contracted + self.w_batch, self.x_contracted + self.x_batch, strict=True)

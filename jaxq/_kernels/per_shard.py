@@ -102,8 +102,12 @@ def _sharding_rule(values: Sequence[Labelled], devices: int) -> tuple[str, dict[
         sizes.update({common: shared[label], own: length // shared[label]})
         return f"({common} {own})"
 
+    def axes(labels: Sequence[int], shape: Sequence[int]) -> str:
+        entries = [f"own{next(fresh)}" for _ in shape[len(labels) :]]  # of a table
+        return " ".join([*map(factors, labels, shape), *entries])
+
     *inputs, outputs = (
-        ", ".join(" ".join(map(factors, labels, leaf.shape)) for leaf in jax.tree.leaves(x))
+        ", ".join(axes(labels, leaf.shape) for leaf in jax.tree.leaves(x))
         for x, labels, _ in values
     )
     return f"{', '.join(inputs)} -> {outputs}", {k: n for k, n in sizes.items() if k not in alone}

@@ -14,9 +14,9 @@ from jax.typing import DTypeLike
 
 from jaxq._formats.format import element_of
 from jaxq._kernels.decode import affine, raw_values, rounded_to, scaled_by_both
-from jaxq._kernels.matrices import abstract_stack, as_matrices, row_count
+from jaxq._kernels.matrices import abstract_stack, as_matrices, row_count, why_not_one_table
 from jaxq._kernels.operations import Kernel, Problem
-from jaxq._numerics import blocks, packing
+from jaxq._numerics import blocks, packing, tables
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, leaves_of
 from jaxq.dtypes import _float32 as f32
@@ -50,7 +50,7 @@ def _why_not_one_row(problem: Problem) -> str | None:
     has_groups = structure.grid_shape(q)[axis - 2] > 1
     if 8 % bits or (has_groups and q.block_shape[axis - 2] * bits % 8):
         return "neither a code nor a group may straddle bytes"
-    return None
+    return why_not_one_table(q)
 
 
 def _one_row(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
@@ -62,6 +62,7 @@ def _one_row(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
 def _multiply_and_sum(dtype: DTypeLike, x: jax.Array, q: QArray, axis: int) -> jax.Array:
     """The low codes of all bytes are one plane, and each plane meets its own activations."""
     k, element = q.ndim - 2 + axis, element_of(q.format)
+    table = jax.tree.map(tables.per_block, leaves_of(q).table)
     q, run = structure.split_blocks(q, [q.ndim - 1 - axis]), packing.codes_per_run(element.bits)
     data, extent = leaves_of(q).data, q.block_shape[k] // run
     if structure.grid_shape(q)[k] == 1:
@@ -72,7 +73,8 @@ def _multiply_and_sum(dtype: DTypeLike, x: jax.Array, q: QArray, axis: int) -> j
     x = jnp.moveaxis(x.reshape(*x.shape[:-1], -1, run), -2, k)
 
     def plane(place: int) -> jax.Array:
-        values = raw_values(data.astype(jnp.int8) << 8 - element.bits * (place + 1), element)
+        top = data.astype(jnp.int8) << 8 - element.bits * (place + 1)
+        values = raw_values(top, element, table)
         return rounded_to(dtype, grids.apply(values)) * blocks.to_blocks(x[..., place], block)
 
     terms = sum(map(plane, range(1, run)), plane(0))

@@ -11,18 +11,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._calibration.ranges import Ranges, check_rotation, joins_inputs, widen
+from jaxq._calibration.ranges import Ranges, check_transform, joins_inputs, widen
 from jaxq._calibration.statistics import Calibration, ranges_for
-from jaxq._formats.format import Format, without_rotation
+from jaxq._formats.format import Format, element_of, without_rotation
 from jaxq._interpreter.sites import Handler, Phase, Site
 from jaxq._interpreter.survey import Findings
 from jaxq._interpreter.weight import Weight, leaf_label
 from jaxq._kernels.operations import Dimensions, Dot
-from jaxq._numerics.hadamard import rotate_activations
-from jaxq._ops import rotated
 from jaxq._ops.derivatives import with_derivative_of
 from jaxq._ops.quantize import quantize
-from jaxq._qarray.qarray import QArray, as_floats, unrotated, untransposed
+from jaxq._ops.smoothed import as_multiplied
+from jaxq._qarray.qarray import QArray, as_floats, untransposed
 from jaxq._trees.conventions import Role
 from jaxq._trees.paths import Leaf
 from jaxq._trees.rules import Rule, Rules, as_entries, assign_rules, format_of
@@ -42,12 +41,20 @@ def check_activations(activations: Rules | None, calibration: Calibration | None
                 f"rule {rule.pattern!r}: activations take their axis from each product, and have "
                 "no key for stochastic rounding; leave those out"
             )
+        if element_of(format).learned:
+            raise ValueError(
+                f"rule {rule.pattern!r}: '{format}' would learn a table at every call; give "
+                "activations a fixed element, such as int8 or nf4"
+            )
         if format.rotation:
             raise ValueError(
                 f"rule {rule.pattern!r}: activations take their rotation from each weight; give "
                 f"the weights -h{format.rotation}, and the activations '{without_rotation(format)}'"
             )
-        if calibration is not None and (format.block[0] or format.two_level or rule.scaling):
+        is_searched_or_range = rule.scaling in (None, "mse", "range")
+        if calibration is not None and (
+            format.block[0] or format.two_level or not is_searched_or_range
+        ):
             raise ValueError(
                 f"a calibration gives each weight's activations one static scale, from their "
                 f"range, which does not suit '{format}' with scaling={rule.scaling!r}; use a "
@@ -88,7 +95,9 @@ def settings_for(
     for index, (leaf, rule) in enumerate(zip(weights, assigned, strict=True)):
         rule = dataclasses.replace(rule, pattern="*") if rule and rule.format else None
         ranges = ranges_for(calibration, leaf.path, leaf.value.shape) if rule else None
-        check_rotation(leaf.path, ranges, leaf.value.format.rotation)
+        check_transform(leaf, ranges)
+        if ranges and rule and rule.scaling != "range":
+            ranges = ranges.clipped(Format.parse(rule.format or ""))
         uses: dict[tuple[int, ...], int] = {}
         if ranges and (ranges.seen.sum(0) > 1).any():
             uses = survey()[index].dot_numbers()
@@ -125,9 +134,8 @@ class RoundActivations(Handler):
         if not applies or not any(by_rule) or not jnp.issubdtype(x.dtype, jnp.floating):
             return self.inner.product(site, x, w)
         x = as_floats(x)  # such as rows from a quantized embedding
-        if (axis := rotated.input_axis(site.op, w.value)) is not None:
-            x = rotate_activations(x, w.value.format.rotation, axis)
-            w = w.holding(unrotated(w.value), w.view)
+        x, stored = as_multiplied(site.op, x, w.value)
+        w = w.holding(stored, w.view)
         if len(by_rule) == 1:
             return self._rounded_product(site, x, w, w.leaves)
         return sum(self._part_of_joined(site, x, w, leaves) for leaves in by_rule.values())  # type: ignore[return-value]
@@ -138,7 +146,7 @@ class RoundActivations(Handler):
         free = dims.w_free(mask.ndim)
         if all(any(mask.shape[a] != 1 for a in axes) for axes in (free, dims.w_contracted)):
             w = w.holding(jnp.where(mask, w.floats(), 0))
-        x = jnp.where(_like_x(mask.any(free, keepdims=True), dims, x.ndim), x, 0)
+        x = jnp.where(dims.like_x(mask.any(free, keepdims=True), x.ndim), x, 0)
         y = self._rounded_product(site, x, w, leaves)
         outputs = mask.transpose(*dims.w_batch, *free, *dims.w_contracted)
         outputs = outputs.any(range(mask.ndim - len(dims.w_contracted), mask.ndim))
@@ -191,16 +199,7 @@ class RoundActivations(Handler):
         merged = dims.w_free(w.value.ndim)
         merged += () if joins_inputs(site, w, all_ranges) else dims.w_contracted
         ends = jnp.unstack(widen(bounds, merged), axis=-1)
-        return jnp.stack([_like_x(end, dims, x.ndim) for end in ends], -1)
-
-
-def _like_x(y: jax.Array, dims: Dimensions, ndim: int) -> jax.Array:
-    """From the weight's axes, of which the free ones have length 1, to those of the activations."""
-    shared = y.transpose(*dims.w_batch, *dims.w_contracted, *dims.w_free(y.ndim))
-    kept, free = dims.x_batch + dims.x_contracted, dims.x_free(ndim)
-    return shared.reshape(shared.shape[: len(kept)] + (1,) * len(free)).transpose(
-        np.argsort(kept + free)
-    )
+        return jnp.stack([dims.like_x(end, x.ndim) for end in ends], -1)
 
 
 def _quantize(x: jax.Array, axes: tuple[int, ...], format: Format, rule: Rule) -> QArray:

@@ -17,7 +17,7 @@ from jaxq._qarray.qarray import (
     leaves_of,
     rotated_axis_of,
     to_array,
-    unrotated_float32,
+    untransformed_float32,
     with_dtype,
 )
 from jaxq._trees.paths import flatten
@@ -66,7 +66,7 @@ def _rounded(x: jax.Array, q: QArray, to_nearest: bool) -> jax.Array:
     def passed(x: jax.Array, q: QArray) -> jax.Array:
         if (axis := rotated_axis_of(q)) is not None:  # it is the rotated values that clip
             size = q.format.rotation
-            stored = passed(rotated(x.astype(jnp.float32), size, axis), unrotated_float32(q))
+            stored = passed(rotated(x.astype(jnp.float32), size, axis), untransformed_float32(q))
             return rotated(stored, size, axis).astype(x.dtype)
         return jnp.where(_clipped(jax.lax.stop_gradient(x), q, to_nearest), 0, x)
 
@@ -75,6 +75,8 @@ def _rounded(x: jax.Array, q: QArray, to_nearest: bool) -> jax.Array:
 
 def _clipped(x: jax.Array, q: QArray, to_nearest: bool) -> jax.Array:
     element, x = element_of(q.format), x.astype(jnp.float32)
+    if element.learned:  # the table follows the weights
+        return jnp.zeros_like(x, bool)
     scale = jnp.abs(total_scale(leaves_of(q).scale, leaves_of(q).tensor_scale, q.format))
     scale = blocks.spread(scale, q.block_shape, q.shape)
     if element.floating or element.table:

@@ -9,20 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq._calibration.calibrate import (
-    Geometry,
     Mask,
-    geometry_of,
     mask_of,
     record,
     warn_of_unmasked,
 )
+from jaxq._calibration.census import Census, followed
+from jaxq._calibration.geometry import Geometry, geometry_of
 from jaxq._calibration.lockstep import Lockstep, Visitor
 from jaxq._calibration.statistics import warn_of_no_data
 from jaxq._calibration.streams import Pair, Stream
 from jaxq._interpreter.survey import survey_tree, trace_on_floats
-from jaxq._interpreter.weight import Weight, index_label
 from jaxq._models.activations import check_activations
-from jaxq._models.fitter import Census, Fitter
+from jaxq._models.fitter import Fitter
 from jaxq._models.steps import Step, steps_from, warn_of_costly_guesses
 from jaxq._numerics.blocks import normalize_axes
 from jaxq._qarray.qarray import as_floats, is_qarray
@@ -98,7 +97,7 @@ def fit(
     in_turn, previous = {i for i, each in geometry.items() if _is_by_matrix(steps[i], each)}, None
     while in_turn != previous:
         census, previous = Census(geometry), in_turn
-        walk(census, {i: _followed(i, arrays[i], geometry[i]) for i in in_turn}, 0)
+        walk(census, {i: followed(i, arrays[i], geometry[i]) for i in in_turn}, 0)
         in_turn = census.regular()
 
     at_once = geometry.keys() - in_turn
@@ -117,7 +116,7 @@ def fit(
             results[i] = step.apply()
     del seen
 
-    values: dict[int, Any] = {i: _followed(i, arrays[i], geometry[i]) for i in in_turn}
+    values: dict[int, Any] = {i: followed(i, arrays[i], geometry[i]) for i in in_turn}
     values |= {i: Pair(arrays[i], as_floats(q)) for i, q in results.items() if steps[i].quantizes}
     with Progress(
         console=Console(stderr=True, quiet=not progress), disable=not progress, transient=True
@@ -177,9 +176,3 @@ def _is_by_matrix(step: Step, geometry: Geometry) -> bool:
     """Whether the rule's blocks run within the matrices of a stack."""
     axis = step.rule.axis if step.rule else None
     return axis is None or not {*normalize_axes(axis, geometry.ranges.shape)} & {*geometry.stack}
-
-
-def _followed(leaf: int, value: Any, geometry: Geometry) -> Weight:
-    labels = geometry.labels(leaf) | {"output": index_label(value.shape, geometry.channels)}
-    del labels["part"]
-    return Weight.of(leaf, value, labels)

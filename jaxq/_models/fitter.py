@@ -1,4 +1,4 @@
-"""What `fit` does at each product: first a census of them, and then the quantizing."""
+"""What `fit` does at each product."""
 
 import collections
 import dataclasses
@@ -6,16 +6,18 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxq._calibration.calibrate import Geometry, not_finite
+from jaxq._calibration.calibrate import not_finite
+from jaxq._calibration.census import Matrix, Piece, pieces_of
 from jaxq._calibration.correction import Batch, corrections
-from jaxq._calibration.rows import AsRows, flat_labels, matrix_axes
+from jaxq._calibration.geometry import Geometry
+from jaxq._calibration.rows import AsRows, matrix_axes
 from jaxq._calibration.statistics import Statistics
 from jaxq._calibration.streams import Pair, Stream
 from jaxq._formats.format import Format
@@ -25,112 +27,19 @@ from jaxq._kernels.operations import Dot
 from jaxq._models.steps import Step
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.hadamard import rotate_activations
-from jaxq._numerics.meshes import replicated, with_auto_axes
+from jaxq._numerics.meshes import replicated, row_sharding, with_auto_axes
 from jaxq._ops.quantize import fake_quantize
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, leaves_of, to_array, with_dtype
 from jaxq._qarray.sharding import leaf_shardings
 from jaxq._trees.rules import Rule
 
-Matrix = tuple[int, int]  # a leaf, and a place in its stack
-
-
-class _Piece(NamedTuple):
-    """Where a product's matrices [B, K, N] hold entries of a parameter's matrix.
-
-    Attributes:
-        matrix: The parameter's.
-        entry: The place on B.
-        rows: The places on K.
-        columns: The places on N.
-        inputs: The matrix's own index of each row.
-        outputs: Its own index of each column.
-    """
-
-    matrix: Matrix
-    entry: int
-    rows: np.ndarray
-    columns: np.ndarray
-    inputs: np.ndarray
-    outputs: np.ndarray
-
-
-def _pieces(site: Site, w: Weight) -> list[_Piece] | None:
-    """None if some matrix is not simply a choice of rows and of columns."""
-    labels = {name: np.asarray(x) for name, x in flat_labels(site, w).items()}
-    sizes = [math.prod(w.value.shape[a] for a in axes) for axes in matrix_axes(site, w.value.ndim)]
-    pieces = []
-    for entry in range(sizes[0]):
-        own = {name: x[min(entry, len(x) - 1)] for name, x in labels.items()}
-        ids = own["leaf"].astype(np.int64) << 32 | own["matrix"]
-        for each in np.unique(ids[ids >= 0]).tolist():
-            mine = ids == each
-            rows, columns = (
-                np.flatnonzero(np.broadcast_to(mine.any(1 - a), sizes[1 + a])) for a in (0, 1)
-            )
-            inputs, outputs = (
-                np.broadcast_to(own[name], sizes[1:]) for name in ("input", "output")
-            )
-            inputs, outputs = inputs[rows, columns[0]], outputs[rows[0], columns]
-            is_grid = np.array_equal(mine, mine.any(1, keepdims=True) & mine.any(0))
-            if (
-                not is_grid
-                or _varies(own["input"], rows, columns)
-                or _varies(own["output"].T, columns, rows)
-            ):
-                return None
-            pieces.append(_Piece(divmod(each, 1 << 32), entry, rows, columns, inputs, outputs))
-    return pieces
-
-
-def _varies(label: np.ndarray, rows: np.ndarray, columns: np.ndarray) -> bool:
-    """Whether it differs between these columns."""
-    if label.shape[1] == 1:
-        return False
-    return bool(np.ptp(label[np.minimum(rows, len(label) - 1)][:, columns], axis=1).any())
-
-
-class Census:
-    """Finds the leaves that can be fitted in turn, whose matrices each meet one input, whole."""
-
-    def __init__(self, geometry: Mapping[int, Geometry]) -> None:
-        self._geometry = geometry
-        self._irregular: set[int] = set()
-        self._inputs: dict[Matrix, tuple[Any, ...]] = {}
-
-    def regular(self) -> set[int]:
-        met = collections.Counter(leaf for leaf, _ in self._inputs)
-        return {i for i, n in met.items() if n == self._geometry[i].matrices} - self._irregular
-
-    def product(self, site: Site, x: Stream, w: Weight) -> tuple[Stream, Pair]:
-        pieces = _pieces(site, w)
-        for origin in w.origins:
-            axes = self._geometry[origin.leaf].axes
-            if pieces is None or not set(origin.sources(site.contracted)) <= set(axes):
-                self._irregular.add(origin.leaf)
-        for piece in pieces or ():
-            met = x, AsRows.at(site, w), piece.entry, piece.rows.tobytes(), piece.inputs.tobytes()
-            every_input = np.arange(self._geometry[piece.matrix[0]].inputs)
-            is_whole = np.array_equal(np.sort(piece.inputs), every_input)
-            if self._inputs.setdefault(piece.matrix, met) != met or not is_whole:
-                self._irregular.add(piece.matrix[0])
-        return x, Pair(None)
-
-    def escaped(self, w: Weight) -> None:
-        self._irregular.update(w.leaves)
-
-    def residual(self, weights: Pair, stream: Stream) -> None:
-        pass
-
-    def settle(self) -> None:
-        pass
-
 
 @dataclasses.dataclass
 class _Product:
     site: Site
     weights: Pair
-    pieces: list[_Piece]
+    pieces: list[Piece]
     residual: Stream | None = None
 
 
@@ -164,7 +73,9 @@ class Fitter:
 
     def product(self, site: Site, x: Stream, w: Weight) -> tuple[Stream, Pair]:
         x, weights = self._with_rounding(site, x, w), Pair(jnp.asarray(w.floats()))
-        self._waiting[x, AsRows.at(site, w)].append(_Product(site, weights, _pieces(site, w) or []))
+        self._waiting[x, AsRows.at(site, w)].append(
+            _Product(site, weights, pieces_of(site, w) or [])
+        )
         return x, weights
 
     def escaped(self, w: Weight) -> None:
@@ -222,7 +133,8 @@ class Fitter:
             Batch(pair(x, i), [pair(p.residual, i) for p in products], mask)
             for i, mask in enumerate(self.masks)
         ]
-        hessian, changes = corrections(weights, batches, as_rows)
+        sharding = row_sharding(products[0].weights.exact, weights[0].shape[1])
+        hessian, changes = corrections(weights, batches, as_rows, sharding)
         places = collections.defaultdict(list)
         for product, change in zip(products, changes, strict=True):
             for piece in product.pieces:
@@ -246,7 +158,7 @@ class Fitter:
         return geometry.stack, geometry.axes, geometry.channels
 
     def _quantized(
-        self, matrix: Matrix, hessians: jax.Array, found: list[tuple[_Piece, jax.Array]]
+        self, matrix: Matrix, hessians: jax.Array, found: list[tuple[Piece, jax.Array]]
     ) -> QArray:
         step, axes = self.steps[matrix[0]], self._axes(matrix)
         value, first = step.leaf.value, found[0][0]

@@ -13,7 +13,7 @@ from jaxq._interpreter.sites import Event, Handler, Multiply, Site
 from jaxq._interpreter.weight import Weight
 from jaxq._numerics.meshes import is_explicitly_sharded, with_auto_axes
 from jaxq._qarray import lossless, structure
-from jaxq._qarray.canonical import canonical, is_fused, unfused
+from jaxq._qarray.canonical import canonical, is_fused, shared_again, unfused
 from jaxq._qarray.qarray import QArray, is_qarray, leaves_of
 from jaxq._qarray.sharding import leaf_shardings, moved_sharding, named_sharding
 from jaxq._qarray.widening import LossyError
@@ -89,6 +89,7 @@ class Mover(Handler):
         is_concrete = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(q))
         if is_concrete and any(map(is_fused, sources)):
             q = unfused(q)
+        q = shared_again(q) if is_concrete else q
         typed = jax.typeof(leaves_of(q).data).sharding
         q = with_auto_axes(canonical, (q,), lambda q: leaf_shardings(q, typed))
         if _is_costly([q]) and (grown := [i for i in w.leaves if i in self._grown_by]):

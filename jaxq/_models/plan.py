@@ -17,9 +17,9 @@ from jaxq._calibration.sensitivity import fisher_diagonal
 from jaxq._calibration.statistics import Calibration, check_calibration, statistics_for
 from jaxq._formats.format import Format
 from jaxq._models.steps import Step, steps_for
-from jaxq._numerics.blocks import Shape, normalize_axes
+from jaxq._numerics.blocks import Shape, normalize_axes, stack_axes
 from jaxq._numerics.scales import Scaling
-from jaxq._ops.quantize import dequantize, quantize
+from jaxq._ops.quantize import fake_quantize, quantize
 from jaxq._qarray.qarray import is_qarray
 from jaxq._trees.conventions import LeafKind
 from jaxq._trees.paths import flatten
@@ -52,7 +52,7 @@ def plan(
         formats: The candidates. By default, NF4 and integers from 2.25 to 8 bits.
         calibration: From `calibrate`. The model is then differentiated on a few of its batches,
             and the first float array that it returns is read as logits, or as a loss if it is a
-            scalar. Without it, each tensor's relative error counts the same.
+            scalar. Without it, each matrix's relative error counts the same.
         rules: Choices that are already made. They come first in the result, and what they quantize
             counts against the budget.
         scaling: For each new rule, as in `quantize`.
@@ -141,7 +141,7 @@ def _fitting(format: Format, step: Step) -> Format:
 
 def _with_seen_axes(step: Step, calibration: Calibration) -> Step:
     seen = step.leaf.is_array and statistics_for(calibration, step.leaf.path, step.leaf.value.shape)
-    return Step(step.leaf, LeafKind(step.kind.role, seen.axes), step.rule) if seen else step
+    return Step(step.leaf, LeafKind(step.kind.role, seen.axes), step.rule, seen) if seen else step
 
 
 def _ends_quantized(step: Step) -> bool:
@@ -170,7 +170,10 @@ def _stored_bytes(shape: Shape, format: Format, axes: Shape) -> int:
 def _losses(
     step: Step, x: Any, fisher: Any, formats: Sequence[Format], scaling: Scaling | None
 ) -> list[float]:
-    """What each format is expected to cost, from its error on a sample of the channels."""
+    """What each format is expected to cost, from its error on a sample of the channels.
+
+    Each matrix of a stack counts as it would if it were a leaf of its own.
+    """
     x, axes = np.asarray(x), normalize_axes(step.kind.axes, x.shape)
     if not x.size:
         return [0.0] * len(formats)
@@ -178,28 +181,42 @@ def _losses(
         raise ValueError(
             f"{step.leaf.path!r} holds NaN or Inf; repair it, or leave it alone by a rule"
         )
-    sample, inputs = _sample(x, axes), tuple(range(1, len(axes) + 1))
-    if fisher is None:  # so that the loss is the tensor's relative error
-        importance, total = None, 1 / max(np.mean(np.square(sample, dtype=np.float64)), 1e-300)
+    stack = step.statistics.stack if step.statistics else stack_axes(x.ndim, axes)
+    sample, inputs = _sample(x, stack, axes), tuple(range(2, len(axes) + 2))
+    within = (1, *inputs)
+    if fisher is None:  # so that the loss is each matrix's relative error
+        importance = np.ones_like(sample)
+        totals = 1 / np.maximum(np.square(sample, dtype=np.float64).mean(within), 1e-300)
     else:
-        importance, total = (
-            _sample(np.asarray(fisher), axes),
-            np.asarray(fisher).sum(dtype=np.float64),
-        )
-        importance = importance if importance.any() else None  # the sample may miss every use
-    decoded = (dequantize(quantize(sample, f, axis=inputs, scaling=scaling)) for f in formats)
-    errors = (np.square(np.asarray(y) - sample, dtype=np.float64) for y in decoded)
-    return [float(total * np.average(error, weights=importance)) for error in errors]
+        fisher = np.moveaxis(np.asarray(fisher), stack, range(len(stack)))
+        totals = fisher.reshape(len(sample), -1).sum(1, dtype=np.float64)
+        importance = _sample(np.moveaxis(fisher, range(len(stack)), stack), stack, axes)
+        importance += ~importance.any(within, keepdims=True)  # the sample may miss every use
+
+    def loss(format: Format) -> float:
+        decoded = np.asarray(_rounded(sample, format, scaling))
+        errors = np.square(decoded - sample, dtype=np.float64)
+        return float(totals @ np.average(errors, within, importance))
+
+    return list(map(loss, formats))
 
 
-def _sample(x: np.ndarray, axes: Shape) -> np.ndarray:
-    """[channels, *inputs] in float32, evenly spread."""
-    rows = np.moveaxis(x, axes, range(-len(axes), 0))
-    channels = rows.shape[: x.ndim - len(axes)] or (1,)
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _rounded(sample: jax.Array, format: Format, scaling: Scaling | None) -> jax.Array:
+    inputs = tuple(range(1, sample.ndim - 1))
+    return jax.lax.map(lambda x: fake_quantize(x, format, axis=inputs, scaling=scaling), sample)
+
+
+def _sample(x: np.ndarray, stack: Shape, axes: Shape) -> np.ndarray:
+    """[matrices, channels, *inputs] in float32, evenly spread."""
+    rows = np.moveaxis(x, stack + axes, [*range(len(stack)), *range(-len(axes), 0)])
+    matrices, inputs = rows.shape[: len(stack)], rows.shape[x.ndim - len(axes) :]
+    channels = rows.shape[len(stack) : x.ndim - len(axes)] or (1,)
     count = math.prod(channels)
     taken = np.linspace(0, count - 1, min(count, _SAMPLED_CHANNELS)).astype(int)
-    rows = rows.reshape(*channels, *rows.shape[-len(axes) :])
-    return rows[np.unravel_index(taken, channels)].astype(np.float32)
+    places: Any = (*[slice(None)] * len(stack), *np.unravel_index(taken, channels))
+    rows = rows.reshape(*matrices, *channels, *inputs)[places]
+    return rows.reshape(-1, len(taken), *inputs).astype(np.float32)
 
 
 def best_choices(sizes: np.ndarray, losses: np.ndarray, budget: int) -> np.ndarray:

@@ -26,6 +26,7 @@ def quantize_tree(
     key: jax.Array | None = None,
     method: Literal["round", "gptq"] = "round",
     calibration: Calibration | None = None,
+    smooth: bool = False,
 ) -> Any:
     """Quantizes the weights in Linen variables, NNX state, a module or any other pytree.
 
@@ -42,7 +43,9 @@ def quantize_tree(
         method: "round" rounds each weight on its own. "gptq" makes the errors cancel on the data
             that `calibration` saw, and searches for scales unless a rule names its `scaling`. It
             warns about any weight that saw no data, and rounds that.
-        calibration: From `calibrate`, for GPTQ. It settles the contracted axes too.
+        calibration: From `calibrate`, for GPTQ or `smooth`. It settles the contracted axes too.
+        smooth: Whether to prepare for static int8 activations. Where that lessens the error, a
+            matrix takes over part of its largest inputs' range, and its products scale them down.
 
     Raises:
         ValueError: A rule matches nothing, or cannot be applied to a leaf.
@@ -55,31 +58,43 @@ def quantize_tree(
     check_calibration(calibration)
     if method not in ("round", "gptq"):
         raise ValueError(f"unknown method {method!r}; choose from round, gptq")
-    if (method == "gptq") != (calibration is not None):
+    if (method == "gptq" or smooth) != (calibration is not None):
+        needs = "smooth=True" if smooth else "method='gptq'"
         raise ValueError(
-            "method='gptq' and a calibration go together; pass both, with "
+            f"{needs} and a calibration go together; pass both, with "
             "calibration=jaxq.calibrate(fn, tree, batches), or neither"
         )
     leaves, structure = flatten(tree)
     steps = steps_for(leaves, structure, rules, trace)
     if calibration is not None:
-        steps = _with_statistics(steps, calibration)
+        steps = _with_statistics(steps, calibration, method == "gptq", smooth)
     warn_of_costly_guesses(steps)
     return structure.unflatten(step.apply(step_key) for step, step_key in keyed(steps, key))
 
 
-def _with_statistics(steps: Sequence[Step], calibration: Calibration) -> list[Step]:
+def _with_statistics(
+    steps: Sequence[Step], calibration: Calibration, uses_gptq: bool, smooths: bool
+) -> list[Step]:
     calibrated, unseen = [], []
     for step in steps:
         if step.quantizes:
             seen = statistics_for(calibration, step.leaf.path, np.shape(step.leaf.value))
             if seen is None or not np.asarray(seen.count).all():
                 unseen.append(step.leaf.path)
-            if seen is not None and seen.second_moments is None:
+            if uses_gptq and seen is not None and seen.second_moments is None:
                 raise ValueError("GPTQ needs Hessians; calibrate without hessians=False")
             if seen is not None:
-                step = Step(step.leaf, LeafKind(step.kind.role, seen.axes), step.rule, seen)
+                step = Step(
+                    step.leaf,
+                    LeafKind(step.kind.role, seen.axes),
+                    step.rule,
+                    seen,
+                    uses_gptq,
+                    smooths,
+                )
         calibrated.append(step)
     if unseen:
-        warn_of_no_data(unseen, "are rounded without GPTQ there", 2)
+        warn_of_no_data(
+            unseen, f"are rounded without {'GPTQ' if uses_gptq else 'smoothing'} there", 2
+        )
     return calibrated

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxq._calibration import smoothing
 from jaxq._calibration.gptq import gptq
 from jaxq._calibration.statistics import Statistics
 from jaxq._formats.format import Format, element_of
@@ -16,7 +17,8 @@ from jaxq._interpreter.survey import Findings, survey_tree
 from jaxq._numerics import blocks
 from jaxq._numerics.blocks import Shape, normalize_axes
 from jaxq._ops.quantize import float_array, quantize
-from jaxq._qarray.qarray import QArray, relayout
+from jaxq._qarray.qarray import QArray, relayout, with_dtype, with_input_scale
+from jaxq._qarray.sharding import named_sharding, sharded_as
 from jaxq._trees.conventions import LeafKind, Role, classify
 from jaxq._trees.paths import Leaf, Structure, listed
 from jaxq._trees.rules import Rule, Rules, assign_rules, format_of
@@ -31,7 +33,9 @@ class Step:
     leaf: Leaf
     kind: LeafKind
     rule: Rule | None
-    statistics: Statistics | None = None  # for GPTQ
+    statistics: Statistics | None = None
+    uses_gptq: bool = True  # if there are statistics
+    smooths: bool = False
 
     @property
     def format(self) -> Format | None:
@@ -62,7 +66,12 @@ class Step:
     def _quantize(self, rule: Rule, format: Format, key: jax.Array | None) -> QArray:
         x, seen = self.leaf.value, self.statistics
         axis = self.kind.axes if rule.axis is None else rule.axis
-        if seen is None:
+        if seen is not None and self.smooths:
+            x = float_array(x)
+            factors = smoothing.input_scale(x, seen, format, normalize_axes(axis, x.shape))
+            if factors is not None:
+                return self._smoothed(x, seen, factors, key)
+        if seen is None or not self.uses_gptq:
             key = key if rule.rounding == "stochastic" else None
             return quantize(
                 x, format, axis=axis, scaling=rule.scaling, rounding=rule.rounding, key=key
@@ -72,6 +81,17 @@ class Step:
         x, axes = float_array(x), normalize_axes(axis, x.shape)
         scaling = rule.scaling or "mse"
         return gptq(x, seen.second_moments, seen.stack, seen.axes, format, axes, scaling)
+
+    def _smoothed(
+        self, x: jax.Array, seen: Statistics, factors: jax.Array, key: jax.Array | None
+    ) -> QArray:
+        if self.uses_gptq:
+            hessians = smoothing.smoothed_hessians(seen, factors)
+            seen = dataclasses.replace(seen, second_moments=hessians)
+        leaf = dataclasses.replace(self.leaf, value=x.astype("float32") / factors)
+        stored = dataclasses.replace(self, leaf=leaf, statistics=seen, smooths=False).apply(key)
+        q = with_input_scale(with_dtype(stored, x.dtype), factors)
+        return sharded_as(named_sharding(x), lambda q: q, q)
 
 
 def keyed(steps: Sequence[Step], key: jax.Array | None) -> list[tuple[Step, jax.Array | None]]:

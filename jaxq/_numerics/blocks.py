@@ -80,6 +80,11 @@ def from_blocks(blocks: jax.Array, shape: Shape) -> jax.Array:
     return lax.slice(_reshape(blocks, padded), [0] * len(shape), shape)
 
 
+def stack_axes(ndim: int, contracted: Sequence[int]) -> Shape:
+    """The leading axes that tell matrices apart, as far as the shape shows."""
+    return tuple(range(min([*contracted, max(ndim - 2, 0)])))
+
+
 def per_block(grid: jax.Array) -> jax.Array:
     """A grid, shaped to broadcast against the result of `to_blocks`."""
     return jnp.expand_dims(grid, range(1, 2 * grid.ndim, 2))

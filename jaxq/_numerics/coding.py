@@ -59,6 +59,7 @@ class Coder:
             scaled,
             self.element,
             zero_point=self._zero_point(scales),
+            table=scales.table,
             balanced=self.balanced,
             rounding=rounding,
             noise=noise,
@@ -78,7 +79,7 @@ class Coder:
         return scales._replace(scale=jnp.where(has_nan, nan_scale(self.format), scales.scale))
 
     def decode(self, codes: jax.Array, scales: Scales) -> jax.Array:
-        values = elements.decode(codes, self.element)
+        values = elements.decode(codes, self.element, scales.table)
         if (zero_point := self._zero_point(scales)) is not None:
             values -= zero_point.astype(jnp.float32)
         return apply_scale(values, scales.scale, scales.tensor_scale, self.format)

@@ -48,6 +48,26 @@ def replicated(x: jax.Array) -> jax.Array:
     return jax.reshard(x, NamedSharding(jax.typeof(x).sharding.mesh, jax.P()))
 
 
+def row_sharding(like: Any, rows: int) -> NamedSharding | None:
+    """For [count, rows, columns], over all of the mesh of `like` that divides the rows."""
+    given = getattr(jax.tree.leaves(like)[0], "sharding", None)
+    if not isinstance(given, NamedSharding):
+        return None
+    names: tuple[str, ...] = ()
+    for name in given.mesh.explicit_axes or given.mesh.auto_axes:
+        if rows % math.prod(given.mesh.shape[each] for each in (*names, name)) == 0:
+            names += (name,)
+    return NamedSharding(given.mesh, jax.P(None, names or None))
+
+
+def with_sharding(x: jax.Array, sharding: NamedSharding | None) -> jax.Array:
+    if sharding is None:
+        return x
+    return (jax.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint)(
+        x, sharding
+    )
+
+
 def with_auto_axes(fn: Callable[..., Any], args: Any, shardings: Callable[[Any], Any]) -> Any:
     """`fn(*args)`, free to cut and regroup axes in ways that an Explicit mesh refuses.
 

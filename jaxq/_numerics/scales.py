@@ -11,8 +11,8 @@ from jax import lax
 
 from jaxq._formats.element import Element
 from jaxq._formats.format import Format, element_of, has_e4m3_scale, has_e8m0_scale
-from jaxq._numerics import exact
-from jaxq._numerics.blocks import Shape, block_max
+from jaxq._numerics import exact, tables
+from jaxq._numerics.blocks import Shape, block_max, per_block
 from jaxq.dtypes import _codec as codec
 from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._table import DType, float_info
@@ -30,11 +30,19 @@ _SMALLEST_SCALE = {
 
 
 class Scales(typing.NamedTuple):
-    """Arrays of the data's rank and in their stored dtypes; the first two are grids."""
+    """Arrays of the data's rank and in their stored dtypes; the first two are grids.
+
+    A learned table has one more axis, for its entries.
+    """
 
     scale: jax.Array
     zero_point: jax.Array | None = None
     tensor_scale: jax.Array | None = None
+    table: jax.Array | None = None
+
+    def per_block(self) -> "Scales":
+        grids = jax.tree.map(per_block, self._replace(table=None))
+        return grids._replace(table=jax.tree.map(tables.per_block, self.table))
 
 
 def resolve_scaling(scaling: Scaling | None, format: Format) -> Scaling:
@@ -206,7 +214,8 @@ def choose_scales(
         ideal = exact.divide(ideal, tensor_scale)
 
     ideal = representable(ideal, format)
-    if not has_e4m3_scale(format) or element.bits == 1:  # NVFP4 keeps its floor
+    # NVFP4 keeps its floor. An element that has no zero needs a zero scale.
+    if not has_e4m3_scale(format) or element.bits == 1 or element.learned:
         ideal = jnp.where(span < f32.SMALLEST_NORMAL, 0, ideal)
     scale = ops.store_scale(jnp.where(finite, ideal, jnp.nan), format)
     if not format.asymmetric:

@@ -13,6 +13,7 @@ from jaxq._formats.format import Format, element_of, has_e8m0_scale
 from jaxq._numerics import blocks, exact
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import Coder
+from jaxq._numerics.kmeans import with_table
 from jaxq._numerics.scales import (
     Scales,
     Scaling,
@@ -43,15 +44,37 @@ def fit_scales(
     block: Shape,
     scaling: Scaling,
     dtype: DTypeLike,
+    stack: Shape,
     importance: jax.Array | None = None,
 ) -> Scales:
-    """The scales for float32 `x`, which will be decoded to `dtype`.
+    """The scales, and any tables, for float32 `x`, which will be decoded to `dtype`.
 
-    `importance` broadcasts against `x`, and weighs each squared error in a search.
+    Each index of the `stack` axes has a table. `importance` broadcasts against `x`, and weighs
+    each squared error in a search.
     """
+
+    def learn(scales: Scales) -> Scales:
+        return with_table(x, scales, format, block, stack, importance)
+
     if scaling != "mse":
-        return choose_scales(x, format, block, scaling)
+        return learn(choose_scales(x, format, block, scaling))
     default = choose_scales(x, format, block, resolve_scaling(None, format))
+    if element_of(format).learned and not has_e8m0_scale(format):
+        # With every peak on one side, the table spends fewer entries on the other.
+        sign = _sign(*block_range(x, block), format)
+        turned = store_scale(scale_value(default.scale, format) * sign, format)
+        default = default._replace(scale=turned)
+    return learn(_searched(x, learn(default), format, block, dtype, importance))
+
+
+def _searched(
+    x: jax.Array,
+    default: Scales,
+    format: Format,
+    block: Shape,
+    dtype: DTypeLike,
+    importance: jax.Array | None,
+) -> Scales:
     low, high = block_range(x, block)
     peak, coder = jnp.maximum(-low, high), Coder(format, "mse")
     units = [x.ndim + a for a, extent in enumerate(block) if extent == 1]
@@ -82,7 +105,7 @@ def fit_scales(
                 (*trial[:2], trial_error),
                 (*best[:2], least),
             )
-            return (Scales(grids[0], grids[1], best.tensor_scale), grids[2]), None
+            return (best._replace(scale=grids[0], zero_point=grids[1]), grids[2]), None
 
         return lax.scan(attempt, state, choices)[0]
 
@@ -100,7 +123,7 @@ def fit_scales(
 
         state = improve(state, recentered, choices)
     else:
-        sign = _sign(low, high, format)
+        sign = 1.0 if coder.element.learned else _sign(low, high, format)
         state = improve(state, lambda _, r: _rescaled(default, sign * r, format), _ratios(steps))
     return improve(state, lambda best, r: _rescaled(best, r, format), _ratios(_FINE_STEPS))[0]
 
@@ -110,9 +133,9 @@ def _ratios(steps: list[Any]) -> np.ndarray:
 
 
 def _sign(low: jax.Array, high: jax.Array, format: Format) -> jax.Array | float:
-    """Turns each block's peak to the side with more codes: negative, or positive in NF4."""
+    """Turns each block's peak to the side with more codes: negative, or positive in a table."""
     element = element_of(format)
-    if element.floating or element.bits == 1:
+    if element.floating or (element.is_integer and element.bits == 1):
         return 1.0
     return jnp.where((high > -low) == element.is_integer, -1.0, 1.0).astype(jnp.float32)
 
@@ -135,4 +158,4 @@ def _centered_on(middle: jax.Array, scales: Scales, nudge: jax.Array, format: Fo
 
 def _neighbour(scales: Scales, move: jax.Array) -> Scales:
     codes = jnp.clip(scales.scale.astype(jnp.int32) + move, 0, E8M0_NAN - 1)
-    return Scales(codes.astype(jnp.uint8))
+    return scales._replace(scale=codes.astype(jnp.uint8))

@@ -14,6 +14,7 @@ from jaxq._kernels.registry import Implementation, check_implementation, is_name
 from jaxq._numerics.hadamard import rotate_activations
 from jaxq._numerics.meshes import with_auto_axes
 from jaxq._ops import rotated
+from jaxq._ops.smoothed import scaled_inputs
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import (
     QArray,
@@ -21,9 +22,11 @@ from jaxq._qarray.qarray import (
     as_stored,
     check_leaves,
     is_qarray,
+    is_transformed,
     layout_of,
     leaves_of,
     unrotated,
+    unsmoothed,
     untransposed,
     with_dtype,
 )
@@ -106,9 +109,13 @@ def contract(
 ) -> jax.Array:
     """Activations times a weight, which is read as it is stored.
 
-    A transpose of the weight moves onto the result, and its rotation and act-order onto the
-    activations.
+    A transpose of the weight moves onto the result, and its smoothing, rotation and act-order onto
+    the activations.
     """
+    if layout_of(w).smoothed:
+        if (scaled := scaled_inputs(op, x, w)) is None:
+            return op.on_floats(as_floats(x), as_floats(w)).astype(op.dtype)
+        return contract(op, scaled, unsmoothed(w), implementation, view)
     if size := w.format.rotation:
         if (x_axis := rotated.input_axis(op, w)) is not None:
             x = rotated.rotated_inputs(x, size, x_axis)
@@ -117,7 +124,7 @@ def contract(
             return op.on_floats(as_floats(x), as_floats(w)).astype(op.dtype)
         y = contract(op, x, unrotated(w), implementation, view, unrounded)
         return rotate_activations(y, size, y_axis)
-    if isinstance(x, QArray) and x.format.rotation:
+    if isinstance(x, QArray) and is_transformed(x):
         x = as_floats(x)
     if casts := layout_of(w).rounded_to:  # a kernel rounds once, so to the least precise
         dtypes = w.dtype, *map(jnp.dtype, casts)

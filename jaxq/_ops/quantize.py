@@ -15,8 +15,9 @@ from jaxq._formats.format import Format, without_rotation
 from jaxq._kernels.registry import Implementation, wants_pallas
 from jaxq._kernels.stablehlo.quantize import exportable
 from jaxq._numerics import blocks, hadamard
-from jaxq._numerics.blocks import Shape, per_block
+from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import Coder
+from jaxq._numerics.kmeans import with_table
 from jaxq._numerics.meshes import with_auto_axes
 from jaxq._numerics.scales import Scales, Scaling, resolve_scaling
 from jaxq._numerics.search import fit_scales
@@ -27,11 +28,11 @@ from jaxq._qarray.qarray import (
     QArray,
     assemble,
     is_qarray,
-    layout_of,
+    is_transformed,
     leaves_of,
-    rotated_back,
     to_array,
-    unrotated_float32,
+    transformed_back,
+    untransformed_float32,
     with_dtype,
     with_rotation,
 )
@@ -150,9 +151,9 @@ def dequantize(
         from jaxq._kernels.pallas import mx
 
         def decode(q: QArray) -> jax.Array:
-            if not q.format.rotation:
+            if not is_transformed(q):
                 return mx.dequantize(q)
-            return rotated_back(mx.dequantize(unrotated_float32(q)), layout_of(q))
+            return transformed_back(mx.dequantize(untransformed_float32(q)), q)
 
         return with_auto_axes(decode, (q,), lambda _: jax.typeof(leaves_of(q).data).sharding)
 
@@ -235,13 +236,17 @@ def _encode(
 ) -> QArray:
     format, axes, block, rounding, _ = recipe
     dtype, x = x.dtype, f32.widen(x)
-    scales = given or fit_scales(x, format, block, coder.scaling or "range", dtype)
+    stack = blocks.stack_axes(x.ndim, axes)
+    if given:
+        scales = with_table(x, given, format, block, stack)
+    else:
+        scales = fit_scales(x, format, block, coder.scaling or "range", dtype, stack)
     # Without the barrier, XLA works each scale out again for every value in its block.
     scales = lax.optimization_barrier(scales)
     noise = None if key is None else jax.random.uniform(key, x.shape, jnp.float32)
     codes = coder.encode(
         blocks.to_blocks(x, block),
-        jax.tree.map(per_block, scales),
+        scales.per_block(),
         rounding,
         None if noise is None else blocks.to_blocks(noise, block),
     )

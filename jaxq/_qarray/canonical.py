@@ -9,7 +9,8 @@ from jax import lax
 
 from jaxq._numerics import blocks
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray, as_stored, relayout, with_leaves
+from jaxq._qarray.leaves import PER_ENTRY
+from jaxq._qarray.qarray import QArray, relayout, with_leaves
 from jaxq._qarray.structure import packed_axis
 
 
@@ -79,10 +80,20 @@ def is_fused(q: QArray) -> bool:
     )
 
 
+def shared_again(q: QArray) -> QArray:
+    """For a concrete array, whose table or input scale was copied along an axis to be joined."""
+    for name in q._leaves.side.keys() & {"table", "input_scale"} if q.size else ():
+        x = getattr(q._leaves, name)
+        axes = [a for a in range(max(q.ndim - 2, 0), q.ndim) if (x.min(a) == x.max(a)).all()]
+        q = with_leaves(q, **{name: x.max(axes, keepdims=True)})
+    return q
+
+
 def unfused(q: QArray) -> QArray:
     """A concrete piece of a fused weight, with one scale again wherever its copies are equal."""
     scale = q._leaves.tensor_scale
-    copies = as_stored(q)._leaves.side if scale is None else {"tensor_scale": scale}
+    grids = {name: x for name, x in q._leaves.side.items() if name not in PER_ENTRY}
+    copies = grids if scale is None else {"tensor_scale": scale}
     axes = tuple(
         a
         for a in range(max(q.ndim - 2, 0), q.ndim)

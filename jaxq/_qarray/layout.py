@@ -10,7 +10,7 @@ import numpy as np
 from jaxq._formats.format import Format, element_of
 from jaxq._numerics.blocks import Shape
 
-_RARE_FIELDS = ("order_outer", "rounded_to", "rotated_axis")
+_RARE_FIELDS = ("order_outer", "rounded_to", "rotated_axis", "smoothed")
 
 
 class _Unrecorded(tuple[tuple[int, int], ...]):
@@ -42,6 +42,7 @@ class Layout:
             first. Entries are sorted across them all, and `order` holds row-major indices.
         rounded_to: The narrower floats that it was cast from, which round it in turn.
         rotated_axis: The negative axis that a rotated format's runs lie along, or None.
+        smoothed: Whether it has an `input_scale` leaf.
     """
 
     format: Format
@@ -56,6 +57,7 @@ class Layout:
     order_outer: Shape = ()
     rounded_to: tuple[str, ...] = ()
     rotated_axis: int | None = None
+    smoothed: bool = False
 
     def __post_init__(self) -> None:
         trimmed = tuple(itertools.dropwhile(lambda extent: extent == 1, self.block))

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -15,7 +16,10 @@ WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 class Leaves(NamedTuple):
-    """Each has the array's rank. Users' checkpoints hold them under these names, in this order."""
+    """Each has the array's rank, and a table one more axis, for its entries.
+
+    Users' checkpoints hold them under these names, in this order.
+    """
 
     data: Any
     scale: Any
@@ -23,6 +27,8 @@ class Leaves(NamedTuple):
     offset: Any = None
     tensor_scale: Any = None
     order: Any = None
+    table: Any = None
+    input_scale: Any = None
 
     @property
     def present(self) -> dict[str, Any]:
@@ -33,11 +39,30 @@ class Leaves(NamedTuple):
         """All that are present but the codes."""
         return self._replace(data=None).present
 
+    def map(self, change: Callable[[str, jax.Array], jax.Array]) -> "Leaves":
+        """`change(name, leaf)` on those that are present. It does not see a table's last axis."""
+
+        def changed(name: str, leaf: jax.Array) -> jax.Array:
+            if name != "table":
+                return change(name, leaf)
+            return jax.vmap(lambda entry: change(name, entry), -1, -1)(leaf)
+
+        return self._replace(**{name: changed(name, leaf) for name, leaf in self.present.items()})
+
+
+ALWAYS_NAMED = Leaves._fields[:6]
+
+
+def child_count(layout: Layout) -> int:
+    """Users' files hold pytree structures, so later leaves are children only where needed."""
+    return 8 if layout.smoothed else 6 + element_of(layout.format).learned
+
 
 class SideLeaf(NamedTuple):
-    """`shape` is the grid of blocks, one that broadcasts to it, or a run along one axis."""
+    """It has a number for each block or each entry. If `shared`, any axis may have length 1."""
 
-    shape: Literal["grid", "broadcast", "order_axis"]
+    per: Literal["block", "entry"]
+    shared: bool
     dtypes: Callable[[Format], tuple[Any, ...]]
 
 
@@ -47,12 +72,16 @@ def _zero_point_dtypes(format: Format) -> tuple[Any, ...]:
 
 
 SIDE_LEAVES = {
-    "scale": SideLeaf("grid", lambda format: (scale_storage_dtype(format),)),
-    "zero_point": SideLeaf("grid", _zero_point_dtypes),
-    "offset": SideLeaf("grid", lambda _: WIDE_FLOATS),
-    "tensor_scale": SideLeaf("broadcast", lambda _: ("float32",)),
-    "order": SideLeaf("order_axis", lambda _: ("int32",)),
+    "scale": SideLeaf("block", False, lambda format: (scale_storage_dtype(format),)),
+    "zero_point": SideLeaf("block", False, _zero_point_dtypes),
+    "offset": SideLeaf("block", False, lambda _: WIDE_FLOATS),
+    "tensor_scale": SideLeaf("block", True, lambda _: ("float32",)),
+    "order": SideLeaf("entry", True, lambda _: ("int32",)),
+    "table": SideLeaf("block", True, lambda _: ("float32",)),
+    "input_scale": SideLeaf("entry", True, lambda _: ("float32",)),  # in the stored order
 }
+SHARED = {name for name, leaf in SIDE_LEAVES.items() if leaf.shared}
+PER_ENTRY = {name for name, leaf in SIDE_LEAVES.items() if leaf.per == "entry"}
 
 
 def check(layout: Layout, leaves: Leaves, name: object) -> None:
@@ -75,10 +104,12 @@ def check(layout: Layout, leaves: Leaves, name: object) -> None:
     if (layout.order_axis is None) != (leaves.order is None):
         raise ValueError(f"{name!r} has an `order` leaf that does not fit its scattered blocks")
     for key, leaf in leaves.side.items():
-        kind, actual = SIDE_LEAVES[key].shape, tuple(leaf.shape)
-        wanted = shape if kind == "order_axis" else grid
-        fits = actual == wanted if kind == "grid" else _broadcasts(actual, wanted)
-        if fits and kind == "order_axis":
+        wanted, actual = shape if key in PER_ENTRY else grid, tuple(leaf.shape)
+        wanted += (1 << element_of(layout.format).bits,) * (key == "table")
+        fits = broadcasts(actual, wanted) if key in SHARED else actual == wanted
+        if fits and key == "table":
+            fits = actual[-1] == wanted[-1]
+        if fits and key == "order":
             fits = all(actual[axis] == shape[axis] for axis in layout.order_axes)
         if not fits:
             raise ValueError(
@@ -103,6 +134,10 @@ def mismatch(layout: Layout, leaves: Leaves) -> str | None:
             return f"its {key} is {leaf.dtype}"
     if format.two_level != (leaves.tensor_scale is not None):
         return "a tensor_scale goes with a two-level format"
+    if element_of(format).learned != (leaves.table is not None):
+        return "a table goes with lut1 to lut8"
+    if layout.smoothed is not (leaves.input_scale is not None):
+        return "an input_scale goes with a smoothed array"
     if format.asymmetric and leaves.zero_point is None and leaves.offset is None:
         return "it has no zero_point or offset"
     if layout.centered and (leaves.zero_point is not None or not element_of(format).is_integer):
@@ -119,5 +154,5 @@ def mismatch(layout: Layout, leaves: Leaves) -> str | None:
     return None
 
 
-def _broadcasts(shape: blocks.Shape, to: blocks.Shape) -> bool:
+def broadcasts(shape: blocks.Shape, to: blocks.Shape) -> bool:
     return len(shape) == len(to) and all(n in (1, m) for n, m in zip(shape, to, strict=True))

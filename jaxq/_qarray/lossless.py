@@ -16,6 +16,7 @@ from jaxq._formats.format import element_of
 from jaxq._numerics import blocks
 from jaxq._numerics.blocks import Shape
 from jaxq._qarray import structure
+from jaxq._qarray.leaves import PER_ENTRY, SHARED
 from jaxq._qarray.qarray import QArray, as_stored, relayout, with_leaves
 from jaxq._qarray.structure import grid_shape, order_axes, packed_axis, with_extents
 from jaxq._qarray.widening import LossyError, widened
@@ -165,18 +166,14 @@ def take(q: QArray, indices: Any, axis: int) -> QArray:
     if axis == packed_axis(q):
         q = structure.unpacked(q)
 
-    def taken(leaf: jax.Array, indices: Any) -> jax.Array:
-        return jnp.take(leaf, indices, axis, mode="clip")
+    def taken(name: str, leaf: jax.Array) -> jax.Array:
+        if name in SHARED and leaf.shape[axis] == 1:
+            return leaf
+        places = indices if name in ("data", *PER_ENTRY) else indices[::kept] // extent
+        return jnp.take(leaf, places, axis, mode="clip")
 
-    starts = indices[::kept] // extent
-    side = {
-        name: leaf
-        if leaf.shape[axis] == 1 and name in ("tensor_scale", "order")
-        else taken(leaf, starts)
-        for name, leaf in q._leaves.side.items()
-    }
     block = tuple(kept if a == axis else n for a, n in enumerate(q.block_shape))
-    return relayout(with_leaves(q, data=taken(q._leaves.data, indices), **side), block=block)
+    return relayout(QArray(q._layout, q._leaves.map(taken)), block=block)
 
 
 def strided(q: QArray, axis: int, stride: int) -> QArray:

@@ -11,10 +11,10 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq._formats.format import Format, element_of
-from jaxq._numerics import elements
+from jaxq._numerics import blocks, elements, tables
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.scales import scale_value, store_scale, zero_point_dtype
-from jaxq._qarray.leaves import WIDE_FLOATS
+from jaxq._qarray.leaves import WIDE_FLOATS, Leaves, broadcasts
 from jaxq.dtypes._codec import decode_e8m0, encode_float
 
 
@@ -42,6 +42,52 @@ def exact_codes(values: ArrayLike, format: Format) -> jax.Array:
         codes = elements.encode(jnp.asarray(given), element)
     _require_equal(elements.decode(codes, element), given, f"{element.name} cannot hold the value")
     return codes
+
+
+def exact_indices(values: ArrayLike, table: jax.Array, block: Shape) -> jax.Array:
+    given, table = _float32(values), tables.per_block(table)
+    by_block = blocks.to_blocks(jnp.asarray(given), block)
+    codes = tables.place_of(by_block, table)
+    found = blocks.from_blocks(tables.look_up(table, codes), given.shape)
+    _require_equal(found, given, "the table cannot give the value")
+    return blocks.from_blocks(codes, given.shape)
+
+
+def checked_table(table: ArrayLike | None, format: Format, grid: Shape) -> jax.Array | None:
+    """In increasing order, which is how values are found in it."""
+    element = element_of(format)
+    if element.learned != (table is not None):
+        raise ValueError(
+            f"format '{format}' needs a table"
+            if element.learned
+            else f"format '{format}' has no table; use lut1..lut8"
+        )
+    if table is None:
+        return None
+    given, count = _float32(table), 1 << element.bits
+    cells = (1,) * len(grid) if given.ndim == 1 else given.shape[:-1]
+    if given.shape[-1:] != (count,) or not broadcasts(cells, grid):
+        raise ValueError(
+            f"table must have shape {(count,)}, or broadcast to {(*grid, count)}; got {given.shape}"
+        )
+    if _any(~jnp.isfinite(given)):
+        raise ValueError("table holds NaN or Inf; its entries must be finite")
+    return jnp.sort(jnp.asarray(given).reshape(*cells, count))
+
+
+def checked_input_scale(scale: ArrayLike, shape: Shape, axes: Shape) -> jax.Array:
+    given = jnp.asarray(_float32(scale))
+    if not broadcasts(given.shape, shape):
+        raise ValueError(
+            f"input_scale must have the rank of {shape} and broadcast to it, got {given.shape}"
+        )
+    return for_each_matrix(Leaves(None, None, input_scale=given), shape, axes).input_scale
+
+
+def for_each_matrix(shared: Leaves, shape: Shape, axes: Sequence[int]) -> Leaves:
+    """With a copy for each matrix of a stack, so that `scan` can slice every leaf."""
+    stack = shape[: len(blocks.stack_axes(len(shape), axes))]
+    return shared.map(lambda _, leaf: jnp.broadcast_to(leaf, stack + leaf.shape[len(stack) :]))
 
 
 def rounded_scale(scale: ArrayLike, format: Format, grid: Shape) -> jax.Array:
@@ -116,9 +162,7 @@ def checked_tensor_scale(scale: ArrayLike | None, format: Format, grid: Shape) -
     given = jnp.asarray(_float32(scale))
     if given.size == 1:
         return given.reshape((1,) * len(grid))
-    if given.ndim != len(grid) or any(
-        n not in (1, length) for n, length in zip(given.shape, grid, strict=True)
-    ):
+    if not broadcasts(given.shape, grid):
         raise ValueError(
             f"tensor_scale must be a scalar or broadcast to {grid}, got shape {given.shape}"
         )
@@ -141,9 +185,7 @@ def checked_order(
     if np.array_equal(order, np.arange(len(order))):
         return None
     shaped = order.astype(np.int32).reshape([-1 if a == axis else 1 for a in range(len(shape))])
-    # A copy for each matrix of a stack, so that `scan` can slice every leaf.
-    stack = shape[: min(axis, max(len(shape) - 2, 0))]
-    return jnp.asarray(np.broadcast_to(shaped, stack + shaped.shape[len(stack) :]))
+    return for_each_matrix(Leaves(None, None, order=shaped), shape, axes).order
 
 
 def _array(x: Any) -> Any:

@@ -13,7 +13,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq._formats.format import Format, element_of, without_rotation
-from jaxq._numerics import blocks, elements, exact, hadamard, packing
+from jaxq._numerics import blocks, elements, exact, hadamard, packing, tables
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.by_export import Exportable
 from jaxq._numerics.meshes import divisible_sharding, with_auto_axes
@@ -39,7 +39,8 @@ class QArray:
     """A quantized array: `x ≈ (values - zero_point) * (tensor_scale * scale) + offset`.
 
     It is a pytree whose leaves are the packed codes and the scales. Make one with `quantize` or
-    `QArray.from_parts`. In a rotated format, the parts describe `x` after its rotation.
+    `QArray.from_parts`. In a rotated format, the parts describe `x` after its rotation. In a
+    smoothed array, they describe `x / input_scale`.
 
     >>> import jax.numpy as jnp, jaxq
     >>> q = jaxq.quantize(jnp.ones((4, 64)), "mxfp4")
@@ -70,6 +71,8 @@ class QArray:
         offset: ArrayLike | None = None,
         tensor_scale: ArrayLike | None = None,
         group_index: ArrayLike | None = None,
+        table: ArrayLike | None = None,
+        input_scale: ArrayLike | None = None,
         dtype: DTypeLike = jnp.float32,
     ) -> "QArray":
         """Packs numbers that were quantized elsewhere, changing none of them.
@@ -86,6 +89,9 @@ class QArray:
             tensor_scale: A scalar. Needed by two-level formats, and refused by others.
             group_index: The block of each entry along the blocked axis, if blocks are scattered,
                 as in GPTQ's act-order. Every block but the last must be full.
+            table: The entries that `values` are drawn from, on the last axis. Any other axes
+                broadcast to the grid. Needed by lut1 to lut8, and refused by others.
+            input_scale: A factor for each input, shaped to broadcast against `values`.
             dtype: What the array dequantizes to.
 
         Raises:
@@ -112,8 +118,12 @@ class QArray:
             parts.exact_scale(scale, format, grid),
             None if centered else parts.checked_zero_point(zero_point, format, grid, wide=True),
             parts.checked_tensor_scale(tensor_scale, format, grid),
+            parts.checked_table(table, format, grid),
         )
-        codes, order = parts.exact_codes(values, format), None
+        if scales.table is None:
+            codes, order = parts.exact_codes(values, format), None
+        else:
+            codes, order = parts.exact_indices(values, scales.table, block), None
         if group_index is not None:
             order = parts.checked_order(group_index, shape, block, axes)
         if order is not None:
@@ -128,6 +138,11 @@ class QArray:
         )
         if order is not None:
             q = relayout(with_leaves(q, order=order), order_axis=axes[0] - len(shape))
+        if input_scale is not None:
+            factors = parts.checked_input_scale(input_scale, shape, axes)
+            if order is not None and factors.shape[axes[0]] != 1:
+                factors = jnp.take_along_axis(factors, order, axes[0])
+            q = with_input_scale(q, factors)
         if not rotation:
             return q
         return with_rotation(q, rotation, hadamard.rotated_axis(shape, axes, rotation))
@@ -210,6 +225,23 @@ class QArray:
         return None if self._layout.order_axis is None else _computed(_group_index, self)
 
     @property
+    def table(self) -> jax.Array | None:
+        """The entries of lut1 to lut8, or None. Several tables broadcast to the grid of blocks."""
+        table = self._leaves.table
+        is_single = table is not None and table.size == table.shape[-1]
+        return _computed(lambda q: q._leaves.table.ravel(), self) if is_single else table
+
+    @property
+    def indices(self) -> jax.Array | None:
+        """Where each of the values is in its `table`, as uint8, or None."""
+        return None if self._leaves.table is None else _computed(_indices, self)
+
+    @property
+    def input_scale(self) -> jax.Array | None:
+        """The factor for each input of a smoothed array, shaped to broadcast, or None."""
+        return _computed(_input_scale, self) if self._layout.smoothed else None
+
+    @property
     def T(self) -> "QArray":
         return self.transpose()
 
@@ -227,7 +259,7 @@ class QArray:
             return axis and order.index(axis + self.ndim) - self.ndim
 
         result = relayout(
-            jax.tree.map(lambda leaf: leaf.transpose(order), self),
+            map_leaves(lambda leaf: leaf.transpose(order), self),
             block=tuple(self.block_shape[a] for a in order),
             packed_axis=moved(self._layout.packed_axis),
             order_axis=moved(self._layout.order_axis),
@@ -283,7 +315,7 @@ class QArray:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_data" in state:  # older pickles have a field for each leaf
-            state["_leaves"] = Leaves(*(state.pop(f"_{name}") for name in Leaves._fields))
+            state["_leaves"] = Leaves(*(state.pop(f"_{name}") for name in leaves.ALWAYS_NAMED))
         vars(self).update(state)
 
     def __repr__(self) -> str:
@@ -291,13 +323,14 @@ class QArray:
             return (
                 f"QArray({self.format}, data={self._leaves.data!r}, scale={self._leaves.scale!r})"
             )
-        return f"QArray({self.dtype}{list(self.shape)} as {self.format}, block={self.block_shape})"
+        kind = f"{self.dtype}{list(self.shape)} as {self.format}"
+        return f"QArray({kind}, block={self.block_shape}{', smoothed' * self._layout.smoothed})"
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Layout]:
-        return tuple(self._leaves), self._layout
+        return self._leaves[: leaves.child_count(self._layout)], self._layout
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Layout]:
-        return list(zip(_KEYS, self._leaves, strict=True)), self._layout
+        return list(zip(_KEYS, self.tree_flatten()[0], strict=False)), self._layout
 
     @classmethod
     def tree_unflatten(cls, layout: Layout, leaves: Sequence[Any]) -> "QArray":
@@ -318,6 +351,15 @@ def is_qarray(x: object) -> bool:
 
 def leaves_of(q: QArray) -> Leaves:
     return q._leaves
+
+
+def children_of(q: QArray) -> dict[str, Any]:
+    return dict(zip(Leaves._fields, q.tree_flatten()[0], strict=False))
+
+
+def map_leaves(change: Callable[[jax.Array], jax.Array], q: QArray) -> QArray:
+    """For a function of arrays with the rank of `q`."""
+    return QArray(q._layout, q._leaves.map(lambda _, leaf: change(leaf)))
 
 
 def layout_of(q: QArray) -> Layout:
@@ -374,25 +416,58 @@ def unrotated(q: QArray) -> QArray:
     if not q.format.rotation:
         return q
     layout = dataclasses.replace(q._layout, format=without_rotation(q.format), rotated_axis=None)
-    result = QArray(layout, q._leaves)
+    return _with_source(QArray(layout, q._leaves), q, unrotated)
+
+
+def with_input_scale(q: QArray, factors: jax.Array) -> QArray:
+    """The array that `q` is the smoothed form of."""
+    layout = dataclasses.replace(q._layout, smoothed=True)
+    return QArray(layout, q._leaves._replace(input_scale=factors))
+
+
+def unsmoothed(q: QArray) -> QArray:
+    """The same codes without their `input_scale`."""
+    if not q._layout.smoothed:
+        return q
+    layout = dataclasses.replace(q._layout, smoothed=False)
+    return _with_source(QArray(layout, q._leaves._replace(input_scale=None)), q, unsmoothed)
+
+
+def _with_source(result: QArray, q: QArray, change: Callable[[QArray], QArray]) -> QArray:
     if q._transposed:
-        object.__setattr__(result, "_transposed", (unrotated(q._transposed[0]), q._transposed[1]))
+        object.__setattr__(result, "_transposed", (change(q._transposed[0]), q._transposed[1]))
     return result
 
 
-def unrotated_float32(q: QArray) -> QArray:
-    """`unrotated`, with none of the rounding that `rotated_back` does."""
-    layout = dataclasses.replace(unrotated(q)._layout, dtype=np.dtype("float32"), rounded_to=())
+def is_transformed(q: QArray) -> bool:
+    """Whether it is rotated or smoothed, which products move onto their inputs."""
+    return bool(q.format.rotation) or q._layout.smoothed
+
+
+def untransformed_float32(q: QArray) -> QArray:
+    """Neither rotated nor smoothed, and with none of the rounding that `transformed_back` does."""
+    q = unrotated(unsmoothed(q))
+    layout = dataclasses.replace(q._layout, dtype=np.dtype("float32"), rounded_to=())
     return QArray(layout, q._leaves)
 
 
-def rotated_back(x: jax.Array, layout: Layout) -> jax.Array:
-    """From the floats of `unrotated_float32` to those of the rotated array itself."""
-    assert layout.rotated_axis is not None
-    x = hadamard.rotate(x, layout.format.rotation, layout.rotated_axis)
+def transformed_back(x: jax.Array, q: QArray) -> jax.Array:
+    """From the floats of `untransformed_float32` to those of `q` itself."""
+    layout = q._layout
+    if layout.rotated_axis is not None:
+        x = hadamard.rotate(x, layout.format.rotation, layout.rotated_axis)
+    if layout.smoothed:
+        x = f32.opaque(x) * _input_scale(q)
     for dtype in layout.rounded_to:
         x = exact.rounded(dtype, exact.saturate(x, dtype))
     return exact.saturate(x, layout.dtype).astype(layout.dtype)
+
+
+def _input_scale(q: QArray) -> jax.Array:
+    factors, order = q._leaves.input_scale, q._leaves.order
+    if all(factors.shape[a] == 1 for a in q._layout.order_axes):
+        return factors
+    return unsorted(jnp.broadcast_to(factors, jnp.broadcast_shapes(factors.shape, order.shape)), q)
 
 
 def untransposed(q: QArray) -> "tuple[QArray, list[int]] | None":
@@ -416,12 +491,9 @@ def assemble(
         layout = layout.packed_along(axis, shape)
     else:
         data = blocks.from_blocks(codes.astype(element.storage_dtype), shape)
-    tensor_scale = scales.tensor_scale
-    if tensor_scale is not None and tensor_scale.size == 1:
-        # A copy for each matrix of a stack, so that `scan` can slice every leaf.
-        stack = scales.scale.shape[: min([*axes, max(len(shape) - 2, 0)])]
-        tensor_scale = jnp.broadcast_to(tensor_scale, stack + (1,) * (len(shape) - len(stack)))
-    return from_leaves(layout, Leaves(data, scales.scale, scales.zero_point, offset, tensor_scale))
+    shared = Leaves(None, None, tensor_scale=scales.tensor_scale, table=scales.table)
+    copies = parts.for_each_matrix(shared, scales.scale.shape, axes).present
+    return from_leaves(layout, Leaves(data, scales.scale, scales.zero_point, offset, **copies))
 
 
 def check_leaves(q: QArray) -> None:
@@ -510,9 +582,24 @@ def _sharded_like_data(expand: Callable[[QArray], jax.Array]) -> Callable[[QArra
     return on_any_mesh
 
 
+def values_by_block(q: QArray) -> jax.Array:
+    """As float32, in the stored order, and shaped as by `blocks.to_blocks`."""
+    table = jax.tree.map(tables.per_block, q._leaves.table)
+    return elements.decode(
+        blocks.to_blocks(codes_of(q), q.block_shape), element_of(q.format), table
+    )
+
+
+@_sharded_like_data
+def _indices(q: QArray) -> jax.Array:
+    return unsorted(codes_of(q), q).astype(jnp.uint8)
+
+
 @_sharded_like_data
 def _values(q: QArray) -> jax.Array:
     element = element_of(q.format)
+    if element.learned:
+        return unsorted(blocks.from_blocks(values_by_block(q), q.shape), q)
     if element.bits == 8 and element.unit == 1:
         return lax.bitcast_convert_type(unsorted(q._leaves.data, q), element.values_dtype)
     values = elements.decode(unsorted(codes_of(q), q), element)
@@ -526,10 +613,9 @@ def _values(q: QArray) -> jax.Array:
 @_sharded_like_data
 def to_array(q: QArray) -> jax.Array:
     """The equation in float32, rounded once to `q.dtype`. Overflow saturates."""
-    if q.format.rotation:
-        return rotated_back(to_array.plain(unrotated_float32(q)), q._layout)
-    element = element_of(q.format)
-    values = elements.decode(blocks.to_blocks(codes_of(q), q.block_shape), element)
+    if is_transformed(q):
+        return transformed_back(to_array.plain(untransformed_float32(q)), q)
+    element, values = element_of(q.format), values_by_block(q)
     if (zero_point := implied_zero_point(q)) is not None:
         values -= blocks.per_block(zero_point).astype(jnp.float32)
     tensor_scale = (

@@ -90,7 +90,7 @@ def shardings_for_cut(x: Any, mesh: Mesh, cut: jax.P) -> list[NamedSharding]:
     lengths = NamedSharding(mesh, cut).shard_shape(x.shape)
     specs = [cut]
     for grid in grids:
-        axes = zip(cut, lengths, x.block_shape, grid.shape, strict=True)
+        axes = zip(cut, lengths, x.block_shape, grid.shape[: x.ndim], strict=True)
         specs.append(jax.P(*(None if n % extent or g == 1 else by for by, n, extent, g in axes)))
     return [NamedSharding(mesh, spec) for spec in specs]
 

@@ -18,7 +18,7 @@ from jaxq._formats.format import element_of
 from jaxq._numerics import blocks, packing
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.scales import nan_scale
-from jaxq._qarray.leaves import Leaves
+from jaxq._qarray.leaves import PER_ENTRY, SHARED, Leaves
 from jaxq._qarray.qarray import (
     QArray,
     as_floats,
@@ -26,6 +26,7 @@ from jaxq._qarray.qarray import (
     code_bytes,
     codes_of,
     from_leaves,
+    map_leaves,
     relayout,
     take_across,
     unsorted,
@@ -52,7 +53,7 @@ def without_order(q: QArray) -> QArray:
     """The same numbers without scattered blocks, at the cost of a scale for every entry."""
     if not (axes := order_axes(q)):
         return q
-    return relayout(jax.tree.map(lambda leaf: unsorted(leaf, q), split_blocks(as_stored(q), axes)))
+    return relayout(map_leaves(lambda leaf: unsorted(leaf, q), split_blocks(as_stored(q), axes)))
 
 
 def order_moved_onto(x: Any, x_axes: Sequence[int], q: QArray) -> tuple[Any, QArray]:
@@ -87,11 +88,11 @@ def slice_axis(q: QArray, axis: int, start: int | jax.Array, size: int) -> QArra
     def part(leaf: jax.Array, first: Any, count: int) -> jax.Array:
         return lax.dynamic_slice_in_dim(leaf, first, count, axis, allow_negative_indices=False)
 
-    def cut_grid(grid: jax.Array) -> jax.Array:
-        count = -(-size // extent)
+    def cut_grid(name: str, grid: jax.Array) -> jax.Array:
+        unit = 1 if name in PER_ENTRY else extent
+        first, count = start // unit, -(-size // unit)
         return part(grid, 0, min(count, 1)) if grid.shape[axis] == 1 else part(grid, first, count)
 
-    first = start // extent
     if axis != packed_axis(q):
         return _rebuild(q, part(q._leaves.data, start, size), cut_grid)
     first_byte = start // packing.codes_per_run(bits) * packing.bytes_per_run(bits)
@@ -127,11 +128,11 @@ def concatenate(pieces: Sequence[QArray], axis: int) -> QArray | None:
         return dataclasses.replace(q._layout, spare_bits=0, ragged=()), *dtypes
 
     def join(name: str) -> jax.Array:
-        """A tensor scale or an order may be shared along any axis, but each piece has its own."""
+        """A leaf may be shared along any axis, but each piece has its own."""
         each = [getattr(q._leaves, name) for q in pieces]
-        if name in ("tensor_scale", "order"):
+        if name in SHARED:
             shape = jnp.broadcast_shapes(*(_resized(x.shape, axis, 1) for x in each))
-            lengths = [(q.shape if name == "order" else grid_shape(q))[axis] for q in pieces]
+            lengths = [(q.shape if name in PER_ENTRY else grid_shape(q))[axis] for q in pieces]
             pairs = zip(each, lengths, strict=True)
             each = [jnp.broadcast_to(x, _resized(shape, axis, n)) for x, n in pairs]
         if name == "order" and axis in order_axes(last):
@@ -195,22 +196,18 @@ def reshape(q: QArray, shape: Shape) -> QArray | None:
         for a, extent in zip(target, extents, strict=True):
             block[a] = extent
 
-    def reshaped(leaf: jax.Array, old: Shape, new: Shape) -> jax.Array:
-        """A tensor scale or an order keeps length 1 on the axes that it does not vary along."""
+    def reshaped(name: str, leaf: jax.Array) -> jax.Array:
+        """A shared leaf keeps length 1 on the axes that it does not vary along."""
+        grids = grid_shape(q), blocks.grid_shape(shape, tuple(block))
+        old, new = (q.shape, shape) if name in PER_ENTRY else grids
         varied = [pair for pair in groups if any(leaf.shape[a] != 1 for a in pair[0])]
         sources, targets = ({a for pair in varied for a in pair[i]} for i in (0, 1))
         leaf = jnp.broadcast_to(leaf, [n if a in sources else 1 for a, n in enumerate(old)])
         return leaf.reshape([n if a in targets else 1 for a, n in enumerate(new)])
 
     def rebuilt(data: jax.Array, packed_axis: int | None) -> QArray:
-        grids = grid_shape(q), blocks.grid_shape(shape, tuple(block))
-        side = {
-            name: reshaped(leaf, *((q.shape, shape) if name == "order" else grids))
-            for name, leaf in q._leaves.side.items()
-        }
         fields = order_fields(ordered or (), len(shape))
-        result = with_leaves(q, data=data, **side)
-        return relayout(result, block=tuple(block), packed_axis=packed_axis, **fields)
+        return _rebuild(q, data, reshaped, block=tuple(block), packed_axis=packed_axis, **fields)
 
     axis, bits = packed_axis(q), element_of(q.format).bits
     if axis is None:
@@ -252,7 +249,7 @@ def broadcast(q: QArray, shape: Shape, axes: Sequence[int]) -> QArray:
 
     def grow(name: str, leaf: jax.Array) -> jax.Array:
         # What a matrix shares is copied only along leading axes, which `scan` may slice.
-        copied = min(kept, default=len(shape)) if name in ("tensor_scale", "order") else len(shape)
+        copied = min(kept, default=len(shape)) if name in SHARED else len(shape)
         lengths = [
             leaf.shape[kept[to]] if to in kept else n if to < copied else 1
             for to, n in enumerate(shape)
@@ -261,7 +258,7 @@ def broadcast(q: QArray, shape: Shape, axes: Sequence[int]) -> QArray:
 
     axis = packed_axis(q)
     return relayout(
-        with_leaves(q, **{name: grow(name, leaf) for name, leaf in q._leaves.present.items()}),
+        QArray(q._layout, q._leaves.map(grow)),
         block=tuple(q.block_shape[kept[to]] if to in kept else 1 for to in range(len(shape))),
         packed_axis=None if axis is None else axes[axis] - len(shape),
         rotated_axis=(turned := q._layout.rotated_axis) and axes[turned] - len(shape),
@@ -277,7 +274,7 @@ def split_blocks(q: QArray, axes: Sequence[int]) -> QArray:
         q = unpacked(q)
     q = with_extents(q, dict.fromkeys(axes, 1))
 
-    def full_length(leaf: jax.Array) -> jax.Array:
+    def full_length(_: str, leaf: jax.Array) -> jax.Array:
         shape = [q.shape[a] if a in axes else n for a, n in enumerate(leaf.shape)]
         return jnp.broadcast_to(leaf, shape)
 
@@ -296,18 +293,15 @@ def with_extents(q: QArray, extents: Mapping[int, int]) -> QArray:
     ]
 
     def repeat(name: str, leaf: jax.Array) -> jax.Array:
-        if name == "order":
+        if name in PER_ENTRY:
             return leaf
-        varied = [
-            a in extents and (name != "tensor_scale" or n != 1) for a, n in enumerate(leaf.shape)
-        ]
+        varied = [a in extents and (name not in SHARED or n != 1) for a, n in enumerate(leaf.shape)]
         shape = tuple(new[a] if varied[a] else n for a, n in enumerate(leaf.shape))
         return blocks.spread(
             leaf, tuple(n if v else 1 for n, v in zip(copies, varied, strict=True)), shape
         )
 
-    side = {name: repeat(name, leaf) for name, leaf in q._leaves.side.items()}
-    return relayout(with_leaves(q, **side), block=block)
+    return _rebuild(q, q._leaves.data, repeat, block=block)
 
 
 def gather(
@@ -329,7 +323,7 @@ def gather(
         return lax.gather(leaf, indices, numbers, sizes, mode=mode, fill_value=fill)
 
     taken = with_leaves(
-        jax.tree.map(take, q), scale=take(q._leaves.scale, nan_scale(q.format).item())
+        map_leaves(take, q), scale=take(q._leaves.scale, nan_scale(q.format).item())
     )
     places = dict(
         zip((a for a in range(q.ndim) if a not in dropped), numbers.offset_dims, strict=True)
@@ -365,7 +359,7 @@ def needed_indices(
 
 def map_entries(move: Callable[[jax.Array], jax.Array], q: QArray, axes: Sequence[int]) -> QArray:
     """Applies a function that picks or reorders single entries along `axes`."""
-    return relayout(jax.tree.map(move, split_blocks(q, axes)))
+    return relayout(map_leaves(move, split_blocks(q, axes)))
 
 
 def strided(q: QArray, axis: int, stride: int) -> QArray:
@@ -401,7 +395,8 @@ def _repacked(q: QArray, axis: int | None) -> jax.Array:
 
 
 def _rebuild(
-    q: QArray, data: jax.Array, on_grid: Callable[[jax.Array], jax.Array], **layout: Any
+    q: QArray, data: jax.Array, change: Callable[[str, jax.Array], jax.Array], **layout: Any
 ) -> QArray:
-    side = {name: on_grid(leaf) for name, leaf in q._leaves.side.items()}
+    """With these codes, and `change(name, leaf)` for each side leaf."""
+    side = q._leaves._replace(data=None).map(change).present
     return relayout(with_leaves(q, data=data, **side), **layout)

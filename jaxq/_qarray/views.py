@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxq._qarray import structure
-from jaxq._qarray.leaves import Leaves
+from jaxq._qarray.leaves import SHARED, Leaves
 from jaxq._qarray.qarray import QArray, leaves_of
 
 
@@ -22,7 +22,7 @@ class View:
     XLA removes whichever of the two a kernel does not read.
 
     Attributes:
-        stack: The leaves that were indexed, as [pieces, size]. There is no tensor scale.
+        stack: The leaves that were indexed, as [pieces, size]. None of them is shared.
         index: int32, of any shape. It is negative for a piece that was filled with NaN.
         is_packed: Whether the stack's codes are packed, rather than one to a byte.
         transposed: Whether that QArray has been transposed since.
@@ -58,7 +58,7 @@ def view_of(
         return None
     shape = q.shape[:lead]
     count = math.prod(shape)
-    leaves = leaves_of(structure.split_blocks(q, range(lead)))._replace(tensor_scale=None)
+    leaves = leaves_of(structure.split_blocks(q, range(lead)))._replace(**dict.fromkeys(SHARED))
     stored = jax.tree.map(lambda x: lax.stop_gradient(x).reshape(count, 1, -1), leaves)
     is_packed = structure.packed_axis(q) is not None
     found = parent and not parent.transposed and parent.matrices(stored, is_packed)

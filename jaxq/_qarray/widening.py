@@ -13,7 +13,15 @@ from jaxq._formats.format import Format, element_of
 from jaxq._numerics import blocks, elements, packing
 from jaxq._numerics.scales import total_scale, zero_point_dtype
 from jaxq._qarray import parts, structure
-from jaxq._qarray.qarray import QArray, codes_of, implied_zero_point, relayout, with_leaves
+from jaxq._qarray.qarray import (
+    QArray,
+    code_bytes,
+    codes_of,
+    implied_zero_point,
+    relayout,
+    with_input_scale,
+    with_leaves,
+)
 
 
 class LossyError(ValueError):
@@ -28,7 +36,7 @@ def widened(pieces: Sequence[QArray]) -> list[QArray]:
             f"they are rounded to different dtypes ({', '.join(dtypes)}); cast each to the "
             "narrowest of those first"
         )
-    pieces = _with_offsets(_with_one_element(pieces))
+    pieces = _with_input_scales(_with_offsets(_with_one_element(pieces)))
     element, side = element_of(pieces[0].format), pieces[0]._leaves.side
     asymmetric = any(q.format.asymmetric for q in pieces) and element.is_integer
     kinds = {(q.format.scale_dtype, q.format.two_level, q._leaves.scale.dtype) for q in pieces}
@@ -49,6 +57,8 @@ def _with_one_element(pieces: Sequence[QArray]) -> list[QArray]:
 
     if len(set(map(kind, pieces))) == 1:
         return list(pieces)
+    if any(element_of(q.format).learned for q in pieces):
+        return _with_tables(pieces)
     pieces = [_in_whole_units(q) for q in pieces]
     own = [element_of(q.format) for q in pieces]
     if all(each.is_integer and not _center(q) % 1 for each, q in zip(own, pieces, strict=True)):
@@ -63,13 +73,46 @@ def _with_one_element(pieces: Sequence[QArray]) -> list[QArray]:
             return _with_zero_points(pieces)
     needed = set().union(*map(_numbers_of, pieces))
     for element in sorted([*own, *ELEMENTS.values()], key=lambda each: each.bits):
-        if needed <= _bit_patterns(_values(element)):
+        if not element.learned and needed <= _bit_patterns(_values(element)):
             return [_recoded(q, element, None) for q in pieces]
+    raise _no_common_element(pieces)
+
+
+def _no_common_element(pieces: Sequence[QArray]) -> LossyError:
     names = " and ".join(sorted({str(q.format) for q in pieces}))
-    raise LossyError(
+    return LossyError(
         f"no element type holds every value of {names}; quantize them to formats of one kind, "
         "or keep them apart"
     )
+
+
+def _with_tables(pieces: Sequence[QArray]) -> list[QArray]:
+    """Each keeps its codes, as indices into a table of its own values."""
+    if any(q._leaves.zero_point is not None or element_of(q.format).holds_nan for q in pieces):
+        raise _no_common_element(pieces)
+    bits = max(element_of(q.format).bits for q in pieces)
+
+    def looked_up(q: QArray) -> QArray:
+        own, table, axis = element_of(q.format), q._leaves.table, structure.packed_axis(q)
+        if table is None:
+            table = elements.decode(jnp.arange(1 << own.bits, dtype=jnp.int32), own) - _center(q)
+            table = jnp.expand_dims(table, range(q.ndim))
+        table = jnp.pad(table, [(0, 0)] * q.ndim + [(0, (1 << bits) - (1 << own.bits))], "edge")
+        format = dataclasses.replace(q.format, element=f"lut{bits}", asymmetric=False)
+        layout = dataclasses.replace(
+            q._layout, format=format, packed_axis=None, spare_bits=0, centered=False
+        )
+        q = QArray(layout, q._leaves._replace(data=code_bytes(q), table=table))
+        return structure.packed_along(q, axis)
+
+    return list(map(looked_up, pieces))
+
+
+def _with_input_scales(pieces: Sequence[QArray]) -> list[QArray]:
+    if not any(q._layout.smoothed for q in pieces):
+        return list(pieces)
+    ones = jnp.ones((1,) * pieces[0].ndim, jnp.float32)
+    return [q if q._layout.smoothed else with_input_scale(q, ones) for q in pieces]
 
 
 def _center(q: QArray) -> float:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxq._formats.element import ELEMENTS
-from jaxq._formats.format import GRAMMAR, PRESETS, Format, aliases_of
+from jaxq._formats.format import FAMILIES, GRAMMAR, PRESETS, Format, aliases_of
 from jaxq._ops.quantize import quantize
 from jaxq._report.table import Table
 
@@ -20,6 +20,7 @@ _COMMON = {
     "int4-g128": "Groups of 128, for GPTQ",
     "uint4-g128-asym-f16": "With zero points, as in AWQ",
     "nf4-g64": "QLoRA's table",
+    "lut4-g64-f16": "A table learned for each matrix",
 }
 
 
@@ -44,12 +45,12 @@ def catalog_text() -> str:
         [(f["name"], f"{f['bits_per_weight']:.2f}", f["about"]) for f in known["formats"]],
         [f"Bits include the scales of a {_WEIGHT[0]} x {_WEIGHT[1]} weight."],
     )
-    others = [e for e in known["elements"] if not ELEMENTS[e["name"]].is_integer]
-    integers = [(f"{kind}1..{kind}8", "1..8", "") for kind in ("int", "uint")]
+    others = [e for e in known["elements"] if e["name"][:-1] not in FAMILIES]
+    families = [(f"{kind}1..{kind}8", "1..8", "") for kind in FAMILIES]
     elements = Table(
         ("element", "bits", "also called"),
         ["bits"],
-        integers + [(e["name"], str(e["bits"]), ", ".join(e["aliases"])) for e in others],
+        families + [(e["name"], str(e["bits"]), ", ".join(e["aliases"])) for e in others],
     )
     return f"{formats}\n\nOr write your own: {GRAMMAR}\n\n{elements}"
 

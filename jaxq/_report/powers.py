@@ -10,6 +10,7 @@ import numpy as np
 from jaxq._formats.format import element_of
 from jaxq._ops.quantize import dequantize
 from jaxq._qarray import structure
+from jaxq._qarray.leaves import PER_ENTRY
 from jaxq._qarray.qarray import (
     QArray,
     layout_of,
@@ -45,7 +46,8 @@ def estimate_powers(q: QArray, original: Any) -> np.ndarray:
     is_packed = axis == structure.packed_axis(q)
     stored, per_run = leaves_of(q), step // q.block_shape[axis]
     data = sample(stored.data, step * element_of(q.format).bits // 8 if is_packed else step)
-    part = with_leaves(q, data=data, **{k: sample(x, per_run) for k, x in stored.side.items()})
+    side = {k: sample(x, step if k in PER_ENTRY else per_run) for k, x in stored.side.items()}
+    part = with_leaves(q, data=data, **side)
     part = relayout(part, spare_bits=0 if is_packed else layout_of(q).spare_bits)
     return measure_powers(part, sample(original, step)) * q.size / part.size
 

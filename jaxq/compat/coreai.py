@@ -1,4 +1,4 @@
-"""Core AI's `quantize_weights` graph pass."""
+"""Core AI's `quantize_weights` graph pass, and its k-means palettizer."""
 
 import dataclasses
 import enum
@@ -6,10 +6,12 @@ import functools
 import math
 import numbers
 import warnings
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
@@ -21,9 +23,17 @@ from jaxq._qarray.layout import Layout
 from jaxq._qarray.qarray import QArray, assemble
 from jaxq._trees.conventions import LeafKind, Role, classify, module_of
 from jaxq._trees.paths import Leaf, flatten
+from jaxq.compat._palettes import palettize
 from jaxq.dtypes import _float32 as f32
 
-__all__ = ["CompressionGranularity", "DType", "QScheme", "quantize_weight", "quantize_weights"]
+__all__ = [
+    "CompressionGranularity",
+    "DType",
+    "QScheme",
+    "palettize_weights",
+    "quantize_weight",
+    "quantize_weights",
+]
 
 
 class DType(enum.StrEnum):
@@ -128,20 +138,86 @@ def quantize_weights(
     QArray(float32[64, 32] as int8, block=(64, 1))
     """
     config = _Config.of(dtype, qscheme, granularity, block_size, scale_dtype)
+
+    def quantize(leaf: Leaf, axes: _Axes) -> QArray:
+        return _quantize(float_array(leaf.value), config, axes)
+
+    return _map_weights(quantize, params, config, weight_num_threshold)
+
+
+def palettize_weights(
+    params: Any,
+    n_bits: int = 4,
+    *,
+    granularity: CompressionGranularity | str = CompressionGranularity.PER_TENSOR,
+    group_size: int = 32,
+    enable_per_channel_scale: bool = False,
+    enable_fast_kmeans_mode: bool = True,
+    rounding_precision: int = 4,
+    weight_num_threshold: int = 1024,
+) -> Any:
+    """Scalar palettization by exact k-means, of the weights that `quantize_weights` takes.
+
+    It runs on the host, and so not under `jax.jit`.
+
+    Args:
+        params: A Flax tree.
+        n_bits: 1, 2, 3, 4, 6 or 8.
+        granularity: What shares a table: PER_TENSOR, PER_GROUPED_CHANNEL or PER_CHANNEL.
+        group_size: The output channels in a group. It must divide them.
+        enable_per_channel_scale: Whether each channel is first divided by its largest magnitude.
+        enable_fast_kmeans_mode: Whether values are clustered as float16, and with few decimals.
+        rounding_precision: How many decimals that keeps.
+        weight_num_threshold: A weight of at most this many values is left alone.
+
+    >>> palettize_weights({"kernel": jnp.ones((64, 32))}, 2)["kernel"]
+    QArray(float32[64, 32] as lut2-tensor, block=(64, 32))
+    """
+    if n_bits not in (1, 2, 3, 4, 6, 8):
+        raise ValueError(f"n_bits must be 1, 2, 3, 4, 6 or 8, got {n_bits!r}")
+    if not isinstance(group_size, numbers.Integral) or group_size <= 0:
+        raise ValueError(f"group_size must be a positive int, got {group_size!r}")
+    groups = _Config.of(DType.INT8, QScheme.SYMMETRIC, granularity, group_size, None)
+    if groups.granularity == "per_block":
+        raise ValueError("palettes have no per_block; use per_tensor or per_grouped_channel")
+    channels = dataclasses.replace(groups, granularity=CompressionGranularity.PER_CHANNEL)
+
+    def palettized(leaf: Leaf, axes: _Axes) -> QArray:
+        w = np.asarray(float_array(leaf.value))
+        if not np.isfinite(w).all():
+            raise ValueError(f"{leaf.path!r} holds NaN or Inf; repair it")
+        group, channel = (config.block(w.shape, axes) for config in (groups, channels))
+        precision = w.dtype if w.itemsize < 4 else np.dtype(np.float32)
+        format = (channels if enable_per_channel_scale else groups).format(group, precision)
+        return palettize(
+            w,
+            dataclasses.replace(format, element=f"lut{int(n_bits)}"),
+            group,
+            channel if enable_per_channel_scale else None,
+            axes.inputs,
+            rounding_precision if enable_fast_kmeans_mode else None,
+        )
+
+    return _map_weights(palettized, params, groups, weight_num_threshold)
+
+
+def _map_weights(
+    compress: Callable[[Leaf, "_Axes"], QArray], params: Any, config: "_Config", threshold: int
+) -> Any:
     leaves, structure = flatten(params)
     values = [leaf.value for leaf in leaves]
     for i, (leaf, kind) in enumerate(zip(leaves, classify(leaves), strict=True)):
         if (
             kind.role not in (Role.WEIGHT, Role.EMBEDDING)
-            or leaf.value.size <= weight_num_threshold
+            or leaf.value.size <= threshold
             or "transpose" in module_of(leaf)
         ):
             continue
         axes = _layer_axes(leaf, kind)
         if problem := config.misfit(leaf.value.shape, axes):
-            warnings.warn(f"{leaf.path!r} is left unquantized: {problem}", stacklevel=2)
+            warnings.warn(f"{leaf.path!r} is left unquantized: {problem}", stacklevel=3)
         else:
-            values[i] = _quantize(float_array(leaf.value), config, axes)
+            values[i] = compress(leaf, axes)
     return structure.unflatten(values)
 
 

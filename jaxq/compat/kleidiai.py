@@ -82,7 +82,7 @@ class _LinearQuantizer:
         stored, wanted = leaves_of(q), self._format
         kind = q.format.element, q.format.asymmetric, q.format.rotation
         if kind != (wanted.element, wanted.asymmetric, 0) or any(
-            leaf is not None for leaf in (stored.offset, stored.tensor_scale, stored.order)
+            name not in ("scale", "zero_point") for name in stored.side
         ):
             raise ValueError(
                 f"this quantizer packs {wanted}, and cannot pack {q!r}; pass the result of its "

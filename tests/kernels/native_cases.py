@@ -8,7 +8,7 @@ import numpy as np
 from jaxq._formats.element import ELEMENTS
 from jaxq._kernels import native
 
-OPERANDS = "x x_scale x_zero_point codes scale zero_point offset tensor_scale index"
+OPERANDS = "x x_scale x_zero_point codes scale zero_point offset tensor_scale index table"
 
 
 class Case(NamedTuple):
@@ -75,10 +75,14 @@ def random_case(seed):
     a["index"] = None if stack == batch else rng.integers(-1, stack + 1, (batch, 1, 1), "i4")
     index = np.arange(batch) if a["index"] is None else a["index"].ravel()
     scale, rounding = scale.astype("f4")[index % stack], "float32"
+    w = w[index % stack]
+    if element.learned:
+        a["table"] = rng.normal(size=(batch, 1, len(values))).astype("f4")
+        w = np.take_along_axis(a["table"], codes[index % stack].astype(int), -1)
     if pick(False, True):
         a["tensor_scale"] = rng.uniform(0.5, 2, (batch, 1, 1)).astype("f4")
         scale *= a["tensor_scale"]
-    w = (w[index % stack] * spread(scale)).astype("f4")
+    w = (w * spread(scale)).astype("f4")
     magnitude = abs(w)
     if not is_integer and pick(False, False, True):
         a["offset"] = rng.normal(size=grid).astype(pick("float32", "float16", "bfloat16"))

@@ -22,7 +22,7 @@ int main() {
     Operands a;
     std::vector<std::unique_ptr<char[]>> memory;
     for (Array* array : {&a.x, &a.x_scale, &a.x_zero_point, &a.codes, &a.scale, &a.zero_point,
-                         &a.offset, &a.tensor_scale, &a.index, &a.y}) {
+                         &a.offset, &a.tensor_scale, &a.index, &a.table, &a.y}) {
       Index type;
       if (!Read(&type) || !Read(array->shape, 3)) return 1;
       array->type = Type(type);

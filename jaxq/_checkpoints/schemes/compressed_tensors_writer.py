@@ -70,6 +70,10 @@ def _weights(name: str, q: QArray, has_inputs: bool) -> tuple[str, dict[str, Any
         raise ValueError(
             f"compressed-tensors has no layout for {name!r} in {format}; use {CHOICES}"
         )
+    if stored.input_scale is not None:
+        raise ValueError(
+            f"compressed-tensors has no input scale, and {name!r} is smoothed; drop smooth=True"
+        )
     if stored.order is not None:
         raise ValueError(f"compressed-tensors no longer holds act-order weights, such as {name!r}")
     packed_axis = -1 if element.bits < 8 else None

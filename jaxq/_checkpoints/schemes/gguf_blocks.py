@@ -16,7 +16,7 @@ from jaxq._checkpoints.tensor import Tensor, deferred
 from jaxq._formats.element import ELEMENTS
 from jaxq._formats.format import Format, element_of, has_e8m0_scale
 from jaxq._numerics.blocks import Shape
-from jaxq._qarray.qarray import QArray, layout_of, leaves_of
+from jaxq._qarray.qarray import QArray, is_transformed, layout_of, leaves_of
 
 Parts = tuple[np.ndarray, ...]
 
@@ -160,8 +160,8 @@ def is_k_quant(name: str, format: Format) -> bool:
 def why_unpackable(q: QArray) -> str | None:
     """From the layout alone. `pack` can still meet a scale that float16 does not hold."""
     length, along = q.shape[-1], q.block_shape[-1]
-    if q.format.rotation:
-        return "llama.cpp has no rotated weights"
+    if is_transformed(q):
+        return "llama.cpp has no rotated or smoothed weights"
     if leaves_of(q).order is not None:
         return "its groups are scattered (act-order)"
     if along % BLOCK and along < length:
@@ -174,7 +174,7 @@ def type_for(q: QArray) -> str | None:
     element, stored, is_centered = element_of(q.format), leaves_of(q), layout_of(q).centered
     if element.name == TYPES["MXFP4"].element and has_e8m0_scale(q.format):
         return "MXFP4" if stored.offset is None else None
-    if element.floating or element.table or (is_centered and element.center % 1):
+    if element.floating or element.is_looked_up or (is_centered and element.center % 1):
         return None
     width, choices = element.bits, ["Q4_1", "Q5_1"]
     if stored.offset is None:

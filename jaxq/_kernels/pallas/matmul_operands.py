@@ -32,6 +32,8 @@ def why_not(problem: Problem) -> str | None:
         return "it accumulates in float32, so cast float64 operands"
     if not problem.x.size or not problem.w.size:
         return "the product is empty"
+    if element_of(problem.w.format).learned:
+        return "it has no learned tables, so use NF4"
     q, axis = abstract_stack(problem.w, problem.op.dims)
     if q is None:
         return "flattening it into a matrix breaks its blocks, so use ones that divide their axis"

@@ -1,5 +1,6 @@
 """The `jaxq.dequantize` composite, whose decomposition has `to_array`'s bits without its shifts."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -12,7 +13,7 @@ from jaxq._formats.element import Element
 from jaxq._formats.format import element_of, has_e8m0_scale
 from jaxq._kernels.stablehlo import constants
 from jaxq._kernels.stablehlo.values import look_up, scale_of, values_of, widened
-from jaxq._numerics import blocks
+from jaxq._numerics import blocks, tables
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.by_export import Value, composite, emit
 from jaxq._numerics.scales import with_tensor_scale
@@ -20,12 +21,15 @@ from jaxq._qarray.layout import Layout
 from jaxq._qarray.qarray import (
     QArray,
     as_stored,
+    is_transformed,
     layout_of,
     leaves_of,
-    rotated_back,
+    relayout,
     to_array,
-    unrotated_float32,
+    transformed_back,
     unsorted,
+    untransformed_float32,
+    with_leaves,
 )
 from jaxq.dtypes import _float32 as f32
 
@@ -39,9 +43,8 @@ def dequantize(ctx: Any, q: QArray, written: Shape | None = None) -> Value:
     """
     if 0 in q.shape:
         return emit(ctx, lambda data: jnp.zeros_like(data, q.dtype, q.shape), leaves_of(q).data)
-    if q.format.rotation:
-        stored = dequantize(ctx, unrotated_float32(q))
-        return emit(ctx, functools.partial(rotated_back, layout=layout_of(q)), stored)
+    if is_transformed(q):
+        return emit(ctx, transformed_back, dequantize(ctx, untransformed_float32(q)), q)
     if (order := constants.transposition(leaves_of(q).data.ir)) is None:
         return _dequantize(ctx, q, written)
     # Transposing the floats instead lets a tied weight be stored once.
@@ -51,7 +54,7 @@ def dequantize(ctx: Any, q: QArray, written: Shape | None = None) -> Value:
 
 
 def _dequantize(ctx: Any, q: QArray, written: Shape | None) -> Value:
-    operands = {"values": values_of(ctx, q)} | leaves_of(as_stored(q)).side
+    operands = {"values": values_of(ctx, _as_indices(q))} | leaves_of(as_stored(q)).side
     operands["scale"] = scale_of(ctx, q)
     equation = functools.partial(_equation, layout_of(q), _may_leave_range(q))
 
@@ -73,6 +76,14 @@ def _dequantize(ctx: Any, q: QArray, written: Shape | None) -> Value:
         attributes = _attributes(q) | {"operands": list(operands)}
         x = composite(ctx, NAME, attributes, decomposition, *operands.values())
     return emit(ctx, unsorted, x, q)
+
+
+def _as_indices(q: QArray) -> QArray:
+    """The codes of a learned table are unsigned integers."""
+    if not (element := element_of(q.format)).learned:
+        return q
+    format = dataclasses.replace(q.format, element=f"uint{element.bits}")
+    return relayout(with_leaves(q, table=None), format=format)
 
 
 def _attributes(q: QArray) -> dict[str, Any]:
@@ -100,7 +111,7 @@ def _may_leave_range(q: QArray) -> bool:
     if has_e8m0_scale(q.format) and sizes["scale"].min() < 2.0**-100:
         return True
     largest = {name: float(x.max()) for name, x in sizes.items()}
-    value = 2 * (element.peak + 1) + largest.get("zero_point", 0)
+    value = 2 * (largest.get("table", element.peak) + 1) + largest.get("zero_point", 0)
     bound = value * largest["scale"] * largest.get("tensor_scale", 1) + largest.get("offset", 0)
     dtypes = (np.float32, q.dtype, *layout_of(q).rounded_to)
     return not bound < min(float(jnp.finfo(dtype).max) for dtype in dtypes)
@@ -114,13 +125,17 @@ def _equation(
     zero_point: jax.Array | None = None,
     offset: jax.Array | None = None,
     tensor_scale: jax.Array | None = None,
+    table: jax.Array | None = None,
 ) -> jax.Array:
     element, shape = element_of(layout.format), values.shape
     if jax.dtypes.itemsize_bits(values.dtype) < 8 and not _has_whole_vectors(layout, shape):
         values = lax.optimization_barrier(widened(values))
     if element.table:
         values = look_up(jnp.array(element.table, jnp.float32), values)
-    values = blocks.to_blocks(values.astype(jnp.float32), layout.block_shape(len(shape)))
+    values = values.astype(jnp.float32 if table is None else jnp.int32)
+    values = blocks.to_blocks(values, layout.block_shape(len(shape)))
+    if table is not None:
+        values = tables.gathered(tables.per_block(table), values)
     if element.unit != 1:
         values = f32.opaque(values * element.unit)
     if layout.centered:

@@ -30,7 +30,12 @@ Quantizer = Callable[[jax.Array, Scales | None], QArray]
 
 def exportable(plain: Quantizer, coder: Coder, axes: Shape, block: Shape) -> Quantizer:
     """`plain`, which rounds to nearest even, with this module's form in `jax.export`."""
-    if not is_native(coder.element) or coder.element.table or coder.scaling == "mse" or not axes:
+    if (
+        coder.element.is_looked_up
+        or not is_native(coder.element)
+        or coder.scaling == "mse"
+        or not axes
+    ):
         return plain
     plain = jax.jit(plain, inline=True)  # so that it is traced once
 
@@ -56,7 +61,7 @@ def _quantize(
     scales = lax.optimization_barrier(scales)  # or each is worked out again for every value
     values = _values(coder, blocks.to_blocks(x, block), jax.tree.map(blocks.per_block, scales))
     values, dtype = blocks.from_blocks(values, x.shape), native_dtype(coder.element)
-    scale, zero_point, tensor_scale = coder.marking_nan(x, scales, block, blocks.plain_max)
+    scale, zero_point, tensor_scale, _ = coder.marking_nan(x, scales, block, blocks.plain_max)
     if tensor_scale is not None:
         tensor_scale = jnp.broadcast_to(tensor_scale, leaves_of(like).tensor_scale.shape)
     data = to_bytes(values, dtype, structure.packed_axis(like))

@@ -1,0 +1,89 @@
+"""`save_calibration` and `load_calibration`."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxq._calibration.calibrate import first_batches
+from jaxq._calibration.clipping import BINS
+from jaxq._calibration.ranges import Ranges, Transform
+from jaxq._calibration.statistics import Calibration, Statistics, ranges_for
+from jaxq._checkpoints.store import load, save
+
+_KEY, _VERSION = "jaxq.calibration", 1
+
+
+def save_calibration(path: str | os.PathLike[str], calibration: Calibration) -> None:
+    """Writes what `calibrate` recorded, as `save` writes a tree. No batch is in it."""
+    if not isinstance(calibration, Calibration):
+        raise TypeError(
+            f"calibration must come from jaxq.calibrate, got {type(calibration).__name__}"
+        )
+    shared = {id(s.second_moments): s.second_moments for s in calibration.values()}
+    places, weights = {key: place for place, key in enumerate(shared)}, []
+    for name, seen in calibration.items():
+        ranges = ranges_for(calibration, name, seen.shape)
+        assert ranges is not None
+        weights.append(
+            {
+                "path": name,
+                "statistics": vars(seen) | {"second_moments": places[id(seen.second_moments)]},
+                "ranges": dataclasses.asdict(ranges) | {"transform": tuple(ranges.transform)},
+            }
+        )
+    save(path, {_KEY: _VERSION, "weights": weights, "hessians": list(shared.values())})
+
+
+def load_calibration(
+    path: str | os.PathLike[str],
+    fn: Callable[[Any, Any], Any] | None = None,
+    batches: Iterable[Any] = (),
+) -> Calibration:
+    """Reads what `save_calibration` wrote.
+
+    Args:
+        path: The file or folder.
+        fn: As in `calibrate`. Only `plan` needs it, to differentiate the model.
+        batches: To go with `fn`. The first four are kept.
+    """
+    samples = first_batches(batches)
+    if (fn is None) != (not samples):
+        raise ValueError("fn and batches go together; pass both for plan, or neither")
+    tree = load(path)
+    version = tree.get(_KEY) if isinstance(tree, dict) else None
+    if not isinstance(version, int):
+        raise ValueError(f"{os.fspath(path)!r} is not a calibration; open it with jaxq.load")
+    if version != _VERSION:
+        raise ValueError(
+            f"{os.fspath(path)!r} is a calibration of version {version}, and this jaxq reads "
+            f"version {_VERSION}; upgrade jaxq to open a newer file"
+        )
+    try:
+        found = {each["path"]: _weight(each, tree["hessians"]) for each in tree["weights"]}
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"{os.fspath(path)!r} is a damaged calibration: {error!r:.300}") from None
+    statistics, ranges = ({name: pair[i] for name, pair in found.items()} for i in (0, 1))
+    return Calibration(statistics, ranges, fn, samples)
+
+
+def _weight(stored: dict[str, Any], hessians: list[jax.Array | None]) -> tuple[Any, Any]:
+    own, fields = stored["statistics"], stored["ranges"]
+    seen = Statistics(**own | {"second_moments": hessians[own["second_moments"]]})
+    arrays = {name: np.asarray(fields[name]) for name in ("bounds", "histogram")}
+    ranges = Ranges(**fields | arrays | {"transform": Transform(*fields["transform"])})
+    stack = tuple(seen.shape[a] for a in seen.stack)
+    inputs, parts = (np.prod([seen.shape[a] for a in axes]) for axes in (seen.axes, ranges.axes))
+    wanted = [
+        (seen.count, stack),
+        *((x, (*stack, inputs)) for x in (seen.minimum, seen.maximum, seen.mean_square)),
+        (seen.second_moments, (*stack, inputs, inputs)),
+        (ranges.bounds, (len(ranges.bounds), parts, 2)),
+        (ranges.histogram, (len(ranges.bounds), parts, BINS)),
+    ]
+    if any(x is not None and x.shape != shape for x, shape in wanted):
+        raise ValueError(f"the arrays of {stored['path']} do not fit its shape")
+    return seen, ranges
