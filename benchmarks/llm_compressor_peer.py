@@ -1,5 +1,7 @@
 """The same work in llm-compressor, which needs PyTorch and so is in no extra."""
 
+from unittest import mock
+
 import jax.numpy as jnp
 import llama_model
 import torch
@@ -12,6 +14,8 @@ from llmcompressor.modifiers.transform import AWQModifier
 from transformers import AutoModelForCausalLM
 
 
+# AWQ pins memory for an accelerator even if there is none.
+@mock.patch("llmcompressor.pipelines.cache.IntermediatesCache.pin_memory", lambda *_: None)
 def llm_compressor_floats(method, group, batches):
     """SmolLM2's variables in symmetric int4, with scales searched by importance, as floats."""
     args = QuantizationArgs(num_bits=4, strategy="group", group_size=group, observer="imatrix_mse")
