@@ -37,7 +37,7 @@ CASES = {
     "mxfp4": against_gptq("mxfp4", "-h32", MXFP4, None, 0.45),
     "tables": against_tables("round"),
     "searched-tables": against_tables("mse"),
-    "dynamic": [("round", name, jaxq.Rule("*", name), None) for name in ("int8", "fp8", "nvfp4")],
+    "dynamic": [("round", name, jaxq.Rule("*", name), None) for name in ("int8", "fp8")],
     "static": [
         ("static range", "int8", jaxq.Rule("*", "int8", scaling="range"), None),
         ("static searched", "int8", jaxq.Rule("*", "int8"), None),

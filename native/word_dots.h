@@ -91,18 +91,26 @@ struct FloatCodes {
 
 #ifdef JAXQ_AVX2  // which looks up 16 bytes quickly, but not 16 floats
 
-// For a table of halves of small integers, as FP4's is.
+// For a table of bytes times one step, as FP4's is, and most learned ones.
 struct ByteTableCodes {
-  static bool Fits(const Element& element) {
-    for (float value : element.table) {
-      if (!(__builtin_fabsf(value) < 64) || 2 * value != int(2 * value)) return false;
+  // Or 0 if it has none.
+  static float StepOf(const Element& element) {
+    float peak = 0;
+    for (float value : element.table) peak = __builtin_fmaxf(peak, __builtin_fabsf(value));
+    const float steps[] = {0.5f, peak / 127};
+    for (float step : steps) {
+      bool fits = 0x1p-20f < step && step < 0x1p20f && peak <= 127 * step;
+      for (float value : element.table) fits &= __builtin_rintf(value / step) * step == value;
+      if (fits) return step;
     }
-    return true;
+    return 0;
   }
+  static bool Fits(const Element& element) { return StepOf(element); }
   explicit ByteTableCodes(const Element& element) {
+    const float step = StepOf(element);
     std::int8_t bytes[32];
-    for (int i = 0; i < 32; ++i) bytes[i] = 2 * element.table[i % 16];
-    table = Load<__m256i>(bytes);
+    for (int i = 0; i < 32; ++i) bytes[i] = __builtin_rintf(element.table[i % 16] / step);
+    table = Load<__m256i>(bytes), unit = 0x1p-24f * step;
   }
   template <class Use>
   JAXQ_INLINE void operator()(const Word<4>& word, Use use) const {
@@ -118,7 +126,7 @@ struct ByteTableCodes {
     }
   }
   __m256i table;
-  static constexpr float unit = 0x1p-25f;
+  float unit;
 };
 
 // For any table: each of a float's four bytes is looked up.

@@ -16,6 +16,7 @@ from jaxq.dtypes import _float32 as f32
 
 _BINS = 8192  # Lloyd's steps run on a histogram, so that the weights are read once
 _STEPS = 32
+_BYTES_MAY_COST = 1.02  # times the squared error
 
 
 def with_table(
@@ -67,12 +68,27 @@ def _centroids(
     sums = jax.ops.segment_sum(jnp.stack([weights, weights * values], 1), bins, _BINS)
     means = _means(sums, 0)
 
+    def nearest(table: jax.Array) -> jax.Array:
+        return jnp.searchsorted(table[1:] / 2 + table[:-1] / 2, means)
+
     def step(_: int, table: jax.Array) -> jax.Array:
-        nearest = jnp.searchsorted(table[1:] / 2 + table[:-1] / 2, means)
-        return jnp.sort(_means(jax.ops.segment_sum(sums, nearest, count), table))
+        return jnp.sort(_means(jax.ops.segment_sum(sums, nearest(table), count), table))
+
+    def error(table: jax.Array) -> jax.Array:
+        return (sums[:, 0] * (means - table[nearest(table)]) ** 2).sum()
 
     start = means[_companded(sums[:, 0], count)] if start is None else start
-    return lax.fori_loop(0, _STEPS, step, start)
+    table = lax.fori_loop(0, _STEPS, step, start)
+    if count != 16:
+        return table
+    in_bytes = _in_bytes(table)
+    return jnp.where(error(in_bytes) < _BYTES_MAY_COST * error(table), in_bytes, table)
+
+
+def _in_bytes(table: jax.Array) -> jax.Array:
+    """Exact multiples of the peak over 127, which AVX2 looks up as fast as it decodes int4."""
+    step = f32.from_bits(f32.to_bits(jnp.abs(table).max() / 127) & ~0x7F)
+    return jnp.round(table / step) * step
 
 
 def _means(sums: jax.Array, otherwise: jax.Array | float) -> jax.Array:

@@ -78,6 +78,8 @@ def random_case(seed):
     w = w[index % stack]
     if element.learned:
         a["table"] = rng.normal(size=(batch, 1, len(values))).astype("f4")
+        if pick(False, True):  # bytes times a step
+            a["table"] = np.rint(a["table"] / abs(a["table"]).max() * 127) * np.float32(3 / 256)
         w = np.take_along_axis(a["table"], codes[index % stack].astype(int), -1)
     if pick(False, True):
         a["tensor_scale"] = rng.uniform(0.5, 2, (batch, 1, 1)).astype("f4")

@@ -68,6 +68,18 @@ def test_it_beats_fixed_tables_with_the_same_scales(scaling):
     assert learned > max(fixed) + 0.1
 
 
+def test_sixteen_entries_are_bytes_times_a_step_unless_that_costs_accuracy():
+    def is_in_bytes(x):
+        table = np.asarray(jaxq.quantize(x, "lut4-tensor").table)
+        step = np.abs(table).max() / np.float32(127)
+        return np.array_equal(np.rint(table / step) * step, table)
+
+    x = normal(64, 256)
+    assert is_in_bytes(x)
+    x[0, 0] = 300
+    assert not is_in_bytes(x)
+
+
 def test_as_many_distinct_values_as_entries_are_kept():
     x = np.random.default_rng(0).choice([-3, 0, 0.1, 7], (32, 64), p=[0.01, 0.9, 0.08, 0.01])
     np.testing.assert_allclose(floats(jaxq.quantize(x, "lut2-tensor")), x, rtol=1e-5)
