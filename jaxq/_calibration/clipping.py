@@ -10,6 +10,7 @@ from jaxq.dtypes import _float32 as f32
 # A bin is a float32's exponent and top three mantissa bits, from 2**-32 to 2**32.
 BINS, _SHIFT, _FIRST = 512, f32.MANTISSA_BITS - 3, (f32.BIAS - 32) * 8
 _RUN = 16
+_MARGIN = 0.9  # the errors are estimates, so clipping has to win clearly
 _EDGES = ((np.arange(BINS + 1, dtype=np.int32) + _FIRST) << _SHIFT).view("f4").astype(np.float64)
 
 
@@ -59,4 +60,5 @@ def _best_limit(bounds: np.ndarray, counts: np.ndarray, format: Format) -> float
     else:
         step = limits / element.peak
     errors = np.maximum(np.minimum(values**2, step**2 / 12), (values - limits).clip(0) ** 2)
-    return limits[(errors @ counts[counts > 0]).argmin(), 0]
+    totals = errors @ counts[counts > 0]
+    return limits[totals.argmin(), 0] if totals.min() < _MARGIN * totals[0] else peak
