@@ -1,5 +1,6 @@
 """How much of what rounding loses is recovered by training a small language model through it."""
 
+import functools
 import pathlib
 from typing import Annotated
 
@@ -22,41 +23,48 @@ def loss(variables, windows):
     return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
 
 
-def train(variables, windows, steps, rate, transform=lambda variables: variables):
+def load_bytes(text):
+    """Windows to hold out, and the rest."""
+    data = np.frombuffer(text.read_bytes(), np.uint8).astype(np.int32)
+    windows = data[: len(data) - len(data) % (LENGTH + 1)].reshape(-1, LENGTH + 1)
+    if len(windows) < 1024:
+        raise typer.BadParameter(f"{text} is too short; it needs {1024 * (LENGTH + 1)} bytes")
+    return windows[:512], windows[512:]
+
+
+def train(variables, windows, steps, rate, objective=lambda v, batch, key: loss(v, batch)):
     optimizer, rng = (
         optax.adam(optax.cosine_decay_schedule(rate, steps)),
         np.random.default_rng(steps),
     )
 
     @jax.jit
-    def step(variables, state, batch):
-        gradients = jax.grad(lambda variables: loss(transform(variables), batch))(variables)
+    def step(variables, state, batch, index):
+        gradients = jax.grad(objective)(variables, batch, jax.random.key(index))
         updates, state = optimizer.update(gradients, state)
         return optax.apply_updates(variables, updates), state
 
     state = optimizer.init(variables)
-    for _ in track(range(steps), "Training", transient=True):
-        variables, state = step(variables, state, rng.choice(windows, BATCH))
+    for index in track(range(steps), "Training", transient=True):
+        variables, state = step(variables, state, rng.choice(windows, BATCH), index)
     return variables
+
+
+def rounded_loss(format, variables, batch, key):
+    return loss(jaxq.fake_quantize_tree(variables, format), batch)
 
 
 def main(
     text: Annotated[pathlib.Path, typer.Argument(exists=True, dir_okay=False)], steps: int = 1500
 ):
-    data = np.frombuffer(text.read_bytes(), np.uint8).astype(np.int32)
-    windows = data[: len(data) - len(data) % (LENGTH + 1)].reshape(-1, LENGTH + 1)
-    if len(windows) < 1024:
-        raise typer.BadParameter(f"{text} is too short; it needs {1024 * (LENGTH + 1)} bytes")
-    held_out, windows = windows[:512], windows[512:]
+    held_out, windows = load_bytes(text)
     score = jax.jit(jaxq.with_qarrays(lambda variables: loss(variables, held_out)))
     floats = train(MODEL.init(jax.random.key(0), windows[0]), windows, steps, 5e-3)
     # The float model gets the further steps too, so that they do not count as recovery.
     best, rows = float(score(train(floats, windows, steps // 3, 1e-3))), []
     for format in ("int3-g32", "uint2-g32-asym"):
         rounded = float(score(jaxq.quantize_tree(floats, format)))
-        aware = train(
-            floats, windows, steps // 3, 1e-3, lambda v, f=format: jaxq.fake_quantize_tree(v, f)
-        )
+        aware = train(floats, windows, steps // 3, 1e-3, functools.partial(rounded_loss, format))
         trained = float(score(jaxq.quantize_tree(aware, format)))
         recovered = against((rounded - trained) / (rounded - best), at_least=0.5, unit="")
         rows.append((format, *(f"{x:.3f}" for x in (best, rounded, trained)), recovered))

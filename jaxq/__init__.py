@@ -18,6 +18,8 @@ from jaxq._ops.quantize import dequantize, fake_quantize, quantize
 from jaxq._qarray.qarray import QArray
 from jaxq._report.build import report
 from jaxq._report.report import Report
+from jaxq._training.recipe import Recipe
+from jaxq._training.with_recipe import with_recipe
 from jaxq._trees.rules import Rule
 from jaxq._trees.rules_file import load_rules, save_rules
 from jaxq._tuning.autotune import autotune
@@ -28,6 +30,7 @@ __all__ = [
     "Calibration",
     "Format",
     "QArray",
+    "Recipe",
     "Report",
     "Rule",
     "Tuning",
@@ -54,4 +57,5 @@ __all__ = [
     "swizzle_scales",
     "unswizzle_scales",
     "with_qarrays",
+    "with_recipe",
 ]

@@ -13,7 +13,16 @@ ROOT = pathlib.Path(__file__).parent.parent
 LAYERS = [
     *("_version", "_extras"),
     *("dtypes", "_formats", "_numerics", "_qarray", "_trees", "_kernels", "_ops", "_interpreter"),
-    *("_calibration", "_models", "compat", "_checkpoints", "_report", "_tuning", "_cli"),
+    *(
+        "_calibration",
+        "_models",
+        "_training",
+        "compat",
+        "_checkpoints",
+        "_report",
+        "_tuning",
+        "_cli",
+    ),
     *("__init__", "__main__"),
 ]
 

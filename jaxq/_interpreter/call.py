@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -49,14 +49,17 @@ def qarrays_of(call: Any) -> list[Leaf]:
     return found
 
 
-def run_call(call: Any, prepare: Prepare, converts: bool = False) -> Any:
+def run_call(
+    call: Any, prepare: Prepare, converts: bool = False, floats: Mapping[int, int] = {}
+) -> Any:
     """NNX objects are split for the call, and afterwards given the state that it changed.
 
     A function that `converts` may take its arguments apart, as by `pop`, to build its result.
+    `floats` has the index, by its `id`, of each array that is to be followed as the QArrays are.
     """
     nodes, others, join = _partition(call)
     if not nodes:
-        return _run(lambda call: (_invoke(call, converts), None), call, None, prepare)[0]
+        return _run(lambda call: (_invoke(call, converts), None), call, None, prepare, floats)[0]
     from flax import nnx
 
     untouched, join_result = False, join
@@ -75,7 +78,7 @@ def run_call(call: Any, prepare: Prepare, converts: bool = False) -> Any:
     with nnx.update_context(_TAG):
         with nnx.split_context(_TAG) as context:
             graphdef, state = context.split(nodes)
-        rest, after = _run(pure, (state, others), _indices(call, state), prepare)
+        rest, after = _run(pure, (state, others), _indices(call, state), prepare, floats)
         if untouched:  # an enclosing jit or grad may forbid writing, even of the same values
             return join_result([], rest)
         with nnx.merge_context(_TAG, False) as context:
@@ -98,19 +101,25 @@ def _invoke(call: Any, converts: bool) -> Any:
 
 
 def _run(
-    function: Callable[[Any], Any], inputs: Any, indices: Sequence[int] | None, prepare: Prepare
+    function: Callable[[Any], Any],
+    inputs: Any,
+    indices: Sequence[int] | None,
+    prepare: Prepare,
+    floats: Mapping[int, int],
 ) -> tuple[Any, Any]:
     """Traces `function` with floats for the QArrays, and replays it with the QArrays."""
     leaves, structure = jax.tree.flatten(inputs, is_leaf=is_qarray)
     qarrays = {i: leaf for i, leaf in enumerate(leaves) if is_qarray(leaf)}
+    numbers = dict(zip(qarrays, indices or range(len(qarrays)), strict=True))
+    numbers |= {i: floats[id(leaf)] for i, leaf in enumerate(leaves) if id(leaf) in floats}
     given = set(map(id, leaves))
     outputs: list[Any] = []
     computed: list[int] = []
     output_structure = structure
 
-    def on_floats(*floats: jax.Array) -> list[Any]:
+    def on_floats(*arrays: jax.Array) -> list[Any]:
         nonlocal output_structure
-        standins = dict(zip(qarrays, floats, strict=True))
+        standins = dict(zip(numbers, arrays, strict=True))
         result = function(
             jax.tree.unflatten(structure, (dict(enumerate(leaves)) | standins).values())
         )
@@ -123,8 +132,8 @@ def _run(
             outputs[i] = None
         return tracers
 
-    jaxpr = jax.make_jaxpr(on_floats)(*map(float_type, qarrays.values()))
-    numbered = list(zip(indices or range(len(qarrays)), qarrays.values(), strict=True))
+    jaxpr = jax.make_jaxpr(on_floats)(*(float_type(leaves[i]) for i in numbers))
+    numbered = [(index, leaves[i]) for i, index in numbers.items()]
     handler = prepare(lambda: survey(jaxpr, [Weight.of(*pair) for pair in numbered]))
     weights = [Weight.of(index, q, handler.labels(index, q.ndim)) for index, q in numbered]
     results = replay(jaxpr, weights, handler)

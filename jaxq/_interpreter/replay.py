@@ -128,6 +128,7 @@ def _jit(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     if (
         scope.handler.observes
         or scope.handler.converts
+        or scope.handler.holds_arrays
         or isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer)
     ):
         return _inline(body, scope, shardings, args)

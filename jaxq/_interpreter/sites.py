@@ -76,6 +76,8 @@ class Handler:
     # Whether the weights themselves are the results. It then does each rearrangement, in `move`.
     # Calls are inlined, indices are worked out while tracing, and results are made one at a time.
     converts = False
+    # Whether it holds arrays, which may be tracers. Calls are then inlined, and never cached.
+    holds_arrays = False
 
     def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
         raise NotImplementedError

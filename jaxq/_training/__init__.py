@@ -1,0 +1,1 @@
+"""Training whose products run narrow."""

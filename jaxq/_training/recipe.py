@@ -1,0 +1,106 @@
+"""`Recipe` and its presets."""
+
+import dataclasses
+
+from jaxq._formats.format import Format, element_of
+from jaxq._numerics.scales import resolve_scaling
+from jaxq._trees.rules import Rule, format_of
+
+Operand = Rule | Format | str | None
+
+_PRODUCTS = (
+    ("forward_input", "forward_weight"),
+    ("dgrad_gradient", "dgrad_weight"),
+    ("wgrad_input", "wgrad_gradient"),
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """How the operands of a layer's three products are rounded: `X @ W`, `G @ W.T` and `X.T @ G`.
+
+    Each is a format, a `Rule("*", format, scaling=..., rounding=...)`, or None. Blocks run along
+    the axis that the product contracts. Both operands of a product may have one `-hN` rotation,
+    which in the backward pass comes with random signs.
+
+    Attributes:
+        forward_input: X in the forward product. None leaves it in floats.
+        forward_weight: W there.
+        dgrad_gradient: G in the input's gradient. None leaves it in floats.
+        dgrad_weight: W there. None takes it as the forward product rounded it.
+        wgrad_input: X in the weight's gradient. None takes it as the forward product rounded it.
+        wgrad_gradient: G there. None leaves it in floats.
+
+    >>> Recipe.preset("mxfp8").wgrad_input.scaling
+    'rceil'
+    """
+
+    forward_input: Operand = None
+    forward_weight: Operand = None
+    dgrad_gradient: Operand = None
+    dgrad_weight: Operand = None
+    wgrad_input: Operand = None
+    wgrad_gradient: Operand = None
+
+    def __post_init__(self) -> None:
+        for name, operand in vars(self).items():
+            object.__setattr__(self, name, _checked(name, operand))
+        for first, second in _PRODUCTS:
+            if rotation_of(getattr(self, first)) != rotation_of(getattr(self, second)):
+                raise ValueError(
+                    f"a rotation cancels only if both operands have it; give {first} and {second} "
+                    "the same -hN"
+                )
+
+    @classmethod
+    def preset(cls, name: "str | Recipe") -> "Recipe":
+        """One of fp8, fp8-blockwise, mxfp8, nvfp4 and int8. A `Recipe` is returned as it is."""
+        if isinstance(name, Recipe):
+            return name
+        if not isinstance(name, str) or name.strip().lower() not in _PRESETS:
+            raise ValueError(
+                f"unknown recipe {name!r}; choose from {', '.join(_PRESETS)}, or pass a jaxq.Recipe"
+            )
+        operands = zip(sum(_PRODUCTS, ()), _PRESETS[name.strip().lower()], strict=True)
+        return cls(**dict(operands))
+
+
+def rotation_of(operand: Operand) -> int:
+    format = format_of(operand) if isinstance(operand, Rule) else None
+    return format.rotation if format else 0
+
+
+def is_stochastic(recipe: Recipe) -> bool:
+    return any(rule and rule.rounding == "stochastic" for rule in vars(recipe).values())
+
+
+def _checked(name: str, operand: Operand) -> Rule | None:
+    rule = operand if isinstance(operand, Rule) else Rule("*", operand)
+    if (format := format_of(rule)) is None:
+        return None
+    if rule.pattern != "*" or rule.axis is not None:
+        raise ValueError(
+            f"{name} applies to every layer, along each product's own axis; use the pattern '*' "
+            "and no axis, and keep layers in floats with with_recipe's exclude="
+        )
+    if element_of(format).learned:
+        raise ValueError(
+            f"{name}: '{format}' would learn a table at every step; use a fixed element"
+        )
+    resolve_scaling(rule.scaling, format)
+    return rule
+
+
+def _noisy(format: str) -> Rule:
+    return Rule("*", format, rounding="stochastic")
+
+
+_NVFP4_WEIGHT = "fp4-g16x16-e4m3-2level"  # square, so that both passes see the same weight
+# In the order of `Recipe`'s operands.
+_PRESETS: dict[str, tuple[Operand, ...]] = {
+    "fp8": ("fp8-tensor", "fp8-tensor", "bf8-tensor", None, None, "bf8-tensor"),
+    "fp8-blockwise": ("fp8-g128", "fp8-g128x128", "fp8-g128", None, "fp8-g128", "fp8-g128"),
+    "mxfp8": (Rule("*", "mxfp8", scaling="rceil"),) * 6,
+    "nvfp4": ("nvfp4", _NVFP4_WEIGHT, _noisy("nvfp4"), None, "nvfp4-h16", _noisy("nvfp4-h16")),
+    "int8": ("int8", "int8", _noisy("int8"), "int8", "int8", _noisy("int8")),
+}

@@ -1,0 +1,254 @@
+"""`with_recipe`, against a NumPy account of each preset."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import optax
+import pytest
+import scipy.linalg
+from jax.sharding import AxisType, NamedSharding
+from support import assert_close, kernels_of, normal, sqnr_db
+
+import jaxq
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
+X, W, G = normal(256, 128), normal(128, 160, seed=1), normal(256, 160, seed=2)
+KEY = jax.random.key(0)
+E4M3, E5M2, E2M1 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float4_e2m1fn
+
+
+def linear(params, x):
+    return x @ params["kernel"]
+
+
+def three_products(fn, w=W, x=X, g=G):
+    y, back = jax.vjp(fn, {"kernel": w}, x)
+    dw, dx = back(g)
+    return y, dx, dw["kernel"]
+
+
+def run(recipe, fn=linear, key=None, **operands):
+    return jax.jit(lambda key: three_products(jaxq.with_recipe(fn, recipe, key=key), **operands))(
+        key
+    )
+
+
+def peaks(x, block):
+    result = np.abs(x)
+    for axis, extent in enumerate(block):
+        starts = np.arange(0, x.shape[axis], extent)
+        result = np.maximum.reduceat(result, starts, axis).take(
+            np.arange(x.shape[axis]) // extent, axis
+        )
+    return result
+
+
+def cast(x, scale, dtype):
+    largest = float(ml_dtypes.finfo(dtype).max)
+    return (x / scale).clip(-largest, largest).astype(dtype).astype("f4") * scale
+
+
+def fp8(x, *block, dtype=E4M3):
+    return cast(x, peaks(x, block) / np.float32(ml_dtypes.finfo(dtype).max), dtype)
+
+
+def mx(x, *block):
+    return cast(x, 2 ** np.ceil(np.log2(peaks(x, block) / 448)), E4M3)
+
+
+def nv(x, *block):
+    return cast(x, cast(peaks(x, block) / 6, np.abs(x).max() / (6 * 448), E4M3), E2M1)
+
+
+def int8(x, *block):
+    return np.rint(x / (scale := peaks(x, block) / 127)) * scale
+
+
+def hadamard(x):
+    signs = np.float32([1, 1, 1, -1, 1, -1, -1, -1, -1, -1, -1, 1, -1, 1, -1, -1])
+    matrix = (signs[:, None] * scipy.linalg.hadamard(16) / 4).astype("f4")
+    return (matrix.T @ x.reshape(-1, 16, x.shape[1])).reshape(x.shape)
+
+
+ALL = 999
+# X and W, G and W, X and G. A gradient that is rounded stochastically is given unrounded.
+ACCOUNTS = {
+    "fp8": lambda: [fp8(x, ALL, ALL, dtype=E5M2 if x is G else E4M3) for x in (X, W, G, W, X, G)],
+    "fp8-blockwise": lambda: [
+        *(fp8(X, 1, 128), fp8(W, 128, 128), fp8(G, 1, 128), fp8(W, 128, 128)),
+        *(fp8(X, 128, 1), fp8(G, 128, 1)),
+    ],
+    "mxfp8": lambda: [
+        mx(X, 1, 32),
+        mx(W, 32, 1),
+        mx(G, 1, 32),
+        mx(W, 1, 32),
+        mx(X, 32, 1),
+        mx(G, 32, 1),
+    ],
+    "nvfp4": lambda: [
+        nv(X, 1, 16),
+        nv(W, 16, 16),
+        G,
+        nv(W, 16, 16),
+        nv(hadamard(X), 16, 1),
+        hadamard(G),
+    ],
+    "int8": lambda: [int8(X, 1, ALL), int8(W, ALL, 1), G, int8(W, 1, ALL), int8(X, ALL, 1), G],
+}
+
+
+def products(x, w, g, w_again, x_again, g_again):
+    return x @ w, g @ w_again.T, x_again.T @ g_again
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8-blockwise", "mxfp8"])
+def test_each_operand_is_rounded_as_the_recipe_says(name):
+    assert_close(run(name), products(*ACCOUNTS[name]()), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "int8"])
+def test_stochastic_gradients_average_to_the_account(name):
+    keys = jax.random.split(KEY, 64)
+    each = jax.lax.map(lambda key: three_products(jaxq.with_recipe(linear, name, key=key)), keys)
+    y, *gradients = products(*ACCOUNTS[name]())
+    assert_close(each[0][0], y, 1e-4)
+    for samples, expected in zip(each[1:], gradients, strict=True):
+        assert sqnr_db(expected, samples.mean(0)) > sqnr_db(expected, samples[0]) + 15
+
+
+def test_a_float_backward_pass_is_quantization_aware_training():
+    x, w = int8(X, 1, ALL), nv(W, 16, 1)
+    recipe = jaxq.Recipe(forward_input="int8", forward_weight="nvfp4")
+    assert_close(run(recipe), products(x, w, G, w, x, G), 1e-4)
+
+
+def test_lengths_that_no_block_divides():
+    x, w, g = X[:37, :50], W[:50, :21], G[:37, :21]
+    for actual, exact in zip(
+        run("nvfp4", key=KEY, x=x, w=w, g=g), products(x, w, g, w, x, g), strict=True
+    ):
+        assert 10 < sqnr_db(exact, actual) < 25
+
+
+@pytest.mark.parametrize(
+    ("name", "kernel"), [("mxfp8", "scaled_dot"), ("fp8", "narrow_dot"), ("int8", "narrow_dot")]
+)
+def test_all_three_products_are_narrow(name, kernel):
+    def step(w, x):
+        return three_products(jaxq.with_recipe(linear, name, key=KEY), w, x)
+
+    assert kernels_of(step, W, X, platform="tpu") == {kernel}
+
+
+def test_the_backward_pass_keeps_quantized_residuals():
+    def kept(fn):
+        like = [jax.ShapeDtypeStruct(x.shape, "bfloat16") for x in (W, X)]
+        back = jax.eval_shape(lambda w, x: jax.vjp(fn, {"kernel": w}, x)[1], *like)
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(back))
+
+    assert kept(jaxq.with_recipe(linear, "mxfp8")) == pytest.approx(kept(linear) * 33 / 64, abs=16)
+
+
+def test_scanned_rematerialized_and_batched_layers():
+    def layer(x, w):
+        return jnp.tanh(x @ w / 8), None
+
+    def unrolled(params, x):
+        return layer(layer(x, params["kernel"][0])[0], params["kernel"][1])[0]
+
+    def scanned(params, x):
+        return jax.lax.scan(jax.checkpoint(jax.jit(layer)), x, params["kernel"])[0]
+
+    operands = {"w": normal(2, 64, 64), "x": normal(2, 32, 64), "g": normal(2, 32, 64, seed=1)}
+    assert_close(run("mxfp8", scanned, **operands), run("mxfp8", unrolled, **operands), 1e-3)
+
+
+def test_experts_in_a_ragged_dot():
+    sizes, w = np.int32([64, 0, 192]), np.stack([W, 2 * W, W[::-1]])
+    y, dx, dw = run("mxfp8", lambda p, x: jax.lax.ragged_dot(x, p["kernel"], sizes), w=w)
+    first, last = (
+        run("mxfp8", w=w[e], x=X[rows], g=G[rows]) for e, rows in ((0, np.s_[:64]), (2, np.s_[64:]))
+    )
+    assert_close([y, dx], [np.concatenate(pair) for pair in zip(first[:2], last[:2], strict=True)])
+    assert_close(dw, np.stack([first[2], 0 * W, last[2]]))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_on_a_mesh(kind):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)
+    specs = jax.P(None, "model"), jax.P("data"), jax.P("data", "model")
+    operands = [
+        jax.device_put(x, NamedSharding(mesh, spec))
+        for x, spec in zip((W, X, G), specs, strict=True)
+    ]
+    with jax.set_mesh(mesh):
+        results = jax.jit(three_products, static_argnums=0)(
+            jaxq.with_recipe(linear, "mxfp8"), *operands
+        )
+    assert_close(results, products(*ACCOUNTS["mxfp8"]()), 1e-4)
+
+
+def test_an_optax_loop_with_a_layer_kept_in_floats():
+    model, x = nn.Sequential([nn.Dense(32), nn.gelu, nn.Dense(4)]), X[:64, :32]
+    params, optimizer = model.init(KEY, x), optax.adam(1e-2)
+
+    @jax.jit
+    def step(params, state, key):
+        apply = jaxq.with_recipe(model.apply, "nvfp4", key=key, exclude="*/layers_2/*")
+        loss, grads = jax.value_and_grad(lambda p: ((apply(p, x) - x[:, :4]) ** 2).mean())(params)
+        updates, state = optimizer.update(grads, state)
+        return optax.apply_updates(params, updates), state, loss
+
+    first = jaxq.with_recipe(lambda p, x: nn.Dense(32).apply({"params": p}, x), "nvfp4", key=KEY)
+    hidden = nn.gelu(first(params["params"]["layers_0"], x))
+    expected = nn.Dense(4).apply({"params": params["params"]["layers_2"]}, hidden)
+    state, losses = optimizer.init(params), []
+    for key in jax.random.split(KEY, 60):
+        params, state, loss = step(params, state, key)
+        losses.append(float(loss))
+    assert losses[0] == pytest.approx(float(((expected - x[:, :4]) ** 2).mean()), rel=1e-4)
+    assert losses[-1] < losses[0] / 10
+
+
+def test_an_nnx_module(nnx):
+    layer = nnx.Linear(128, 160, kernel_init=lambda *_: jnp.asarray(W), rngs=nnx.Rngs(0))
+    grads = nnx.jit(nnx.grad(lambda m: (jaxq.with_recipe(m, "mxfp8")(X) * G).sum()))(layer)
+    assert_close(grads.kernel[...], products(*ACCOUNTS["mxfp8"]())[2], 1e-4)
+    assert_close(grads.bias[...], G.sum(0))
+
+
+def test_what_cannot_be_narrow_is_named():
+    conv, x = nn.Conv(4, (3,)), normal(2, 8, 4)
+    with pytest.warns(UserWarning, match="keeps floats where 'params/kernel' is in a conv"):
+        jaxq.with_recipe(conv.apply, "fp8")(conv.init(KEY, x), x)
+    with (
+        pytest.warns(UserWarning, match="'kernel' is changed by mul"),
+        pytest.raises(ValueError, match="would do nothing"),
+    ):
+        jaxq.with_recipe(lambda p: X @ (2 * p["kernel"]), "fp8")({"kernel": W})
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: jaxq.with_recipe(linear, "fp7"), "choose from fp8, "),
+        (lambda: jaxq.with_recipe(linear, "nvfp4"), "pass a new key="),
+        (lambda: jaxq.Recipe(wgrad_input="nvfp4-h16"), "the same -hN"),
+        (lambda: jaxq.Recipe(forward_input="lut4"), "learn a table"),
+        (lambda: jaxq.Recipe(forward_input=jaxq.Rule("a/*", "fp8")), "exclude="),
+        (lambda: jaxq.with_recipe(linear, "fp8", exclude="head")({"kernel": W}, X), "'head'"),
+        (
+            lambda: jaxq.with_recipe(lambda p: three_products(linear, p["kernel"]), "fp8")(
+                {"kernel": W}
+            ),
+            "grad outside",
+        ),
+    ],
+)
+def test_refusals(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
