@@ -42,7 +42,7 @@ EVERY_BFLOAT16 = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
 
 
 def sampled(cases, every=2):
-    """The cases, of which all but every nth run only with `-m thorough`, as they do in CI."""
+    """The cases, of which all but every nth run only with `-m thorough`."""
     thorough = pytest.mark.thorough
     return [
         pytest.param(*(case if type(case) is tuple else [case]), marks=thorough)

@@ -25,7 +25,9 @@ def packed_size(tree):
     return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
 
-@pytest.mark.parametrize("format", ["int4-g32", "int8", "fp8", "mxfp4", "nvfp4", "nf4-g64"])
+@pytest.mark.parametrize(
+    "format", ["int4-g32", "int8", "fp8", "mxfp4", "nvfp4", "nf4-g64", "lut4-g64"]
+)
 def test_a_layer_stays_packed(format):
     x, q = normal(1, 1024), jaxq.quantize(normal(1024, 512), format, axis=0)
     size, run = compiled(lambda x: x @ q, x)

@@ -110,3 +110,22 @@ def test_a_bad_rules_file_is_named(tmp_path, text, message):
     (tmp_path / "rules.json").write_text(text)
     with pytest.raises(ValueError, match=rf"rules\.json: .*{message}"):
         jaxq.load_rules(tmp_path / "rules.json")
+
+
+def test_a_stack_counts_as_its_layers_do():
+    """A layer with large weights must not hide those beside it."""
+    layers = [normal(64, 32, seed=i) ** 3 for i in range(4)] + [1000 * np.sign(normal(64, 32))]
+    tree = {"stack": {"kernel": np.stack(layers)}, "other": {"kernel": normal(64, 160)}}
+    rules = jaxq.plan(tree, 6.5, ["int4", "int8"], scaling=None)
+    assert {r.pattern: str(r.format) for r in rules} == {
+        "stack/kernel": "int8",
+        "other/kernel": "int4",
+    }
+
+
+def test_it_chooses_among_tables_and_rotations():
+    clustered, spiky = np.float32([-1, 0.01, 0.02, 0.3])[np.arange(2048) % 4], normal(64, 32)
+    spiky[::64] *= 30
+    tree = {"a": {"kernel": clustered.reshape(32, 64).T}, "b": {"kernel": spiky}}
+    rules = jaxq.plan(tree, 3.5, ["int4-bf16", "lut2-tensor", "int4-bf16-h64"], scaling=None)
+    assert [str(rule.format) for rule in rules] == ["lut2-tensor", "int4-bf16-h64"]

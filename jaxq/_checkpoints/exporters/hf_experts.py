@@ -69,6 +69,8 @@ def unstacked(tree: Mapping[str, Any], base: Base) -> dict[str, Any]:
 
 def _check_separable(name: str, q: QArray, transposed: bool, parts: int) -> None:
     layout, outputs = layout_of(q), -1 if transposed else -2
+    if leaves_of(q).table is not None:
+        raise ValueError(f"compressed-tensors has no learned tables, and {name!r} is {q.format}")
     rows, extent = q.shape[outputs], q.block_shape[outputs]
     if (
         layout.packed_axis in (-3, outputs)
