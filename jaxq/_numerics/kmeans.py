@@ -16,7 +16,7 @@ from jaxq.dtypes import _float32 as f32
 
 _BINS = 8192  # Lloyd's steps run on a histogram, so that the weights are read once
 _STEPS = 32
-_BYTES_MAY_COST = 1.02  # times the squared error
+_ZERO_MAY_COST, _BYTES_MAY_COST = 1.1, 1.02  # times the squared error
 
 
 def with_table(
@@ -78,11 +78,18 @@ def _centroids(
         return (sums[:, 0] * (means - table[nearest(table)]) ** 2).sum()
 
     start = means[_companded(sums[:, 0], count)] if start is None else start
-    table = lax.fori_loop(0, _STEPS, step, start)
+    free = lax.fori_loop(0, _STEPS, step, start)
+    zeroed = lax.fori_loop(0, 2 * _STEPS, lambda i, table: _with_zero(step(i, table)), free)
+    table = jnp.where(error(zeroed) < _ZERO_MAY_COST * error(free), zeroed, free)
     if count != 16:
         return table
     in_bytes = _in_bytes(table)
     return jnp.where(error(in_bytes) < _BYTES_MAY_COST * error(table), in_bytes, table)
+
+
+def _with_zero(table: jax.Array) -> jax.Array:
+    """Tiny weights then stay tiny, which helps a model more than their error shows."""
+    return jnp.where(jnp.arange(len(table)) == jnp.abs(table).argmin(), 0, table)
 
 
 def _in_bytes(table: jax.Array) -> jax.Array:

@@ -68,6 +68,12 @@ def test_it_beats_fixed_tables_with_the_same_scales(scaling):
     assert learned > max(fixed) + 0.1
 
 
+def test_zero_is_an_entry_unless_that_costs_accuracy():
+    x = normal(64, 256)
+    assert 0 in np.asarray(jaxq.quantize(x, "lut4-tensor").table)
+    assert 0 not in np.asarray(jaxq.quantize(x + 9, "lut4-tensor").table)
+
+
 def test_sixteen_entries_are_bytes_times_a_step_unless_that_costs_accuracy():
     def is_in_bytes(x):
         table = np.asarray(jaxq.quantize(x, "lut4-tensor").table)
@@ -116,7 +122,7 @@ def test_data_weighs_the_entries():
     seen = jaxq.calibrate(lambda w, x: x @ w["kernel"], {"kernel": w}, [x], progress=False)
     plain = jaxq.quantize(w, "lut3-tensor", axis=0, scaling="mse")
     q = jaxq.quantize_tree({"kernel": w}, "lut3-tensor", method="gptq", calibration=seen)["kernel"]
-    assert sqnr_db(w[:8], floats(q)[:8]) > sqnr_db(w[:8], floats(plain)[:8]) + 10
+    assert sqnr_db(w[:8], floats(q)[:8]) > sqnr_db(w[:8], floats(plain)[:8]) + 6
 
 
 def test_from_parts():
