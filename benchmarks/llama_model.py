@@ -92,7 +92,7 @@ class Llama(nn.Module):
     scanned: bool = False
 
     @nn.compact
-    def __call__(self, tokens, cache=None, position=0):
+    def __call__(self, tokens, cache=None, position=0, last_only=True):
         """The logits for one sequence. With a KV cache: those of its last token, and the cache."""
         config = self.config
         words = nn.Embed(config.vocabulary, config.width, name="embed_tokens")
@@ -107,7 +107,7 @@ class Llama(nn.Module):
             for i in range(config.layers):
                 block = Block(config, name=f"layers_{i}")
                 (x, updated[i]), _ = block((x, updated[i]), None, position)
-        x = nn.RMSNorm(1e-5, name="norm")(x if cache is None else x[-1:])
+        x = nn.RMSNorm(1e-5, name="norm")(x[-1:] if cache is not None and last_only else x)
         logits = jnp.einsum("td,vd->tv", x, jnp.asarray(words.embedding))
         return logits if cache is None else (logits, updated)
 

@@ -18,8 +18,8 @@ MODEL = Llama(Config(vocabulary=256, width=64, hidden=192, heads=2, kv_heads=2, 
 LENGTH, BATCH = 64, 16
 
 
-def loss(variables, windows):
-    logits = jax.vmap(MODEL.apply, (None, 0))(variables, windows[:, :-1])
+def loss(variables, windows, model=MODEL):
+    logits = jax.vmap(model.apply, (None, 0))(variables, windows[:, :-1])
     return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
 
 

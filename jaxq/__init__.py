@@ -9,6 +9,7 @@ from jaxq._formats.format import Format
 from jaxq._models.fake_quantize_tree import fake_quantize_tree
 from jaxq._models.fit import fit
 from jaxq._models.plan import plan
+from jaxq._models.quantize_cache import quantize_cache
 from jaxq._models.quantize_tree import quantize_tree
 from jaxq._models.rearrange import rearrange
 from jaxq._models.with_qarrays import with_qarrays
@@ -48,6 +49,7 @@ __all__ = [
     "matmul",
     "plan",
     "quantize",
+    "quantize_cache",
     "quantize_tree",
     "rearrange",
     "report",

@@ -97,6 +97,7 @@ def record(
 
         findings = functools.cache(lambda: survey_tree(trace, leaves, structure))
         refs, operands, targets = jax.tree.map(jax.new_ref, sums), dict(arrays), {}
+        operands |= {i: Weight.of(i, x) for i, x in arrays.items() if is_qarray(x)}
         for i, each in geometry.items():
             count = len(each.ranges.bounds)
             uses = findings()[i].dot_numbers() if count > 1 else {}
@@ -209,12 +210,14 @@ def not_finite(path: str) -> ValueError:
 
 
 def _result(leaf: Leaf, geometry: Geometry, sums: Sums) -> tuple[Statistics, Ranges]:
-    (axes, stack, ranges), bounds = geometry, np.asarray(sums.bounds)
+    (axes, stack, ranges, groups), bounds = geometry, np.asarray(sums.bounds)
     *arrays, finite = _finished(sums, geometry.stack_shape)
     if not np.asarray(finite) or not np.isfinite(bounds).all():
         raise not_finite(leaf.path)
     ranges = dataclasses.replace(ranges, bounds=bounds, histogram=np.asarray(sums.histogram))
-    return Statistics(ranges.shape, axes, stack, *arrays), ranges
+    return dataclasses.replace(
+        Statistics(ranges.shape, axes, stack, *arrays), groups=groups
+    ), ranges
 
 
 @functools.partial(jax.jit, static_argnums=1)

@@ -19,13 +19,18 @@ class Geometry(NamedTuple):
     axes: Shape
     stack: Shape
     ranges: Ranges
+    groups: tuple[int, int] | None = None  # as in `Statistics`
 
     def labels(self, leaf: int) -> dict[str, np.ndarray]:
         shape = self.ranges.shape
+        matrix = index_label(shape, self.stack)
+        if self.groups:
+            axis, count = self.groups
+            matrix = matrix * count + index_label(shape, [axis]) // (shape[axis] // count)
         return {
             "leaf": leaf_label(leaf, len(shape)),
             "part": self.ranges.label,
-            "matrix": index_label(shape, self.stack),
+            "matrix": matrix,
             "input": index_label(shape, self.axes),
         }
 
@@ -35,7 +40,7 @@ class Geometry(NamedTuple):
 
     @property
     def stack_shape(self) -> Shape:
-        return tuple(self.ranges.shape[a] for a in self.stack)
+        return (*(self.ranges.shape[a] for a in self.stack), *(self.groups or ())[1:])
 
     @property
     def matrices(self) -> int:
@@ -55,7 +60,9 @@ def geometry_of(findings: dict[int, Findings], leaves: list[Leaf]) -> dict[int, 
             uses = [use for use in found.products if set(use.contracted) <= set(axes)]
             stack = tuple(sorted({a for use in uses for a in use.stack if a not in axes}))
             ranges = Ranges.empty(leaves[i].value, found.products, count)
-            geometry[i] = Geometry(axes, stack, ranges)
+            groups = uses[0].groups
+            groups = groups if groups and groups[0] not in axes + stack else None
+            geometry[i] = Geometry(axes, stack, ranges, groups)
             several += [repr(leaves[i].path)] * (len(uses) < len(found.products))
     if several:
         warnings.warn(

@@ -35,6 +35,7 @@ class _Recipe(NamedTuple):
     format: Format
     axes: Shape
     scaling: Scaling
+    groups: tuple[int, int] | None
 
 
 def gptq(
@@ -45,12 +46,15 @@ def gptq(
     format: Format,
     axes: Shape,
     scaling: Scaling,
+    groups: tuple[int, int] | None = None,
 ) -> QArray:
     """Quantizes `w` in blocks along `axes`, for the least error in its products.
 
     `hessians` is [*stack, K, K], where K counts the entries on the `inputs` axes of `w`.
+    `groups` is as in `Statistics`.
     """
-    return _compiled(w, hessians, _Recipe(stack, inputs, format, axes, scaling), named_sharding(w))
+    recipe = _Recipe(stack, inputs, format, axes, scaling, groups)
+    return _compiled(w, hessians, recipe, named_sharding(w))
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))
@@ -61,41 +65,53 @@ def _compiled(w: jax.Array, hessians: jax.Array, recipe: _Recipe, sharding: Any)
 
 
 def _gptq(w: jax.Array, hessians: jax.Array, recipe: _Recipe) -> QArray:
-    stack, inputs, format, axes, scaling = recipe
+    stack, inputs, format, axes, scaling, groups = recipe
     if format.rotation:
         return _rotated_gptq(w, hessians, recipe)
     coder, dtype, x = Coder(format, scaling), w.dtype, f32.widen(lax.stop_gradient(w))
     block = blocks.block_shape(x.shape, axes, format.block)
-    order = (*stack, *inputs, *(a for a in range(x.ndim) if a not in stack + inputs))
-    ordered, back = [x.shape[a] for a in order], [order.index(a) for a in range(x.ndim)]
+    # An axis that holds a convolution's groups is split in two, and the first counts matrices.
+    grouped, count = groups or (x.ndim, 1)
+    split = (
+        *x.shape[:grouped],
+        count,
+        *(n // count for n in x.shape[grouped:][:1]),
+        *x.shape[grouped + 1 :],
+    )
+    stacked, summed = ([a + (a > grouped) for a in each] for each in (stack, inputs))
+    leading = (*stacked, grouped, *summed)
+    order = (*leading, *(a for a in range(len(split)) if a not in leading))
+    ordered, back = [split[a] for a in order], [order.index(a) for a in range(len(split))]
     length = math.prod(x.shape[a] for a in inputs)
     hessians = hessians.reshape(-1, length, length)
 
-    def as_matrices(grid: jax.Array, block: Shape) -> jax.Array:
-        entries = blocks.spread(grid, block, x.shape)
-        return entries.transpose(order).reshape(len(hessians), length, -1)
+    def as_matrices(entries: jax.Array) -> jax.Array:
+        return entries.reshape(split).transpose(order).reshape(len(hessians), length, -1)
 
     diagonal = jnp.diagonal(hessians, axis1=1, axis2=2)
     mean = jnp.maximum(diagonal.mean(1, keepdims=True), f32.SMALLEST_NORMAL)
-    leading = len(stack + inputs)
-    importance = (diagonal / mean + _DAMPING).reshape(ordered[:leading] + [1] * (x.ndim - leading))
-    scales = fit_scales(x, format, block, scaling, dtype, stack, importance.transpose(back))
+    lengths = [n if a in leading else 1 for a, n in zip(order, ordered, strict=True)]
+    importance = (diagonal / mean + _DAMPING).reshape(lengths).transpose(back)
+    if groups:
+        importance = jnp.broadcast_to(importance, split).reshape(x.shape)
+    else:
+        importance = importance.squeeze(-1)
+    scales = fit_scales(x, format, block, scaling, dtype, stack, importance)
     grids = scales._replace(tensor_scale=None, table=None)
-    each = jax.tree.map(lambda grid: as_matrices(grid, block), grids)
+    each = jax.tree.map(lambda grid: as_matrices(blocks.spread(grid, block, x.shape)), grids)
     tensor_scale = None if scales.tensor_scale is None else scales.tensor_scale.reshape(1)
     tables = scales.table
     if tables is not None:
-        lengths = [*ordered[: len(stack)], *[1] * (x.ndim - len(stack)), tables.shape[-1]]
-        tables = jnp.broadcast_to(tables.transpose(*order, x.ndim), lengths)
-        tables = tables.reshape(len(hessians), -1)
+        cells = [n if a in stack else 1 for a, n in enumerate(x.shape)]
+        tables = jnp.broadcast_to(tables, (*cells, tables.shape[-1]))
+        tables = jnp.repeat(tables.reshape(-1, tables.shape[-1]), count, 0)
 
     def solve(operands: tuple[jax.Array, jax.Array, Scales, jax.Array | None]) -> jax.Array:
         shared = {"tensor_scale": tensor_scale, "table": operands[3]}
         return _solve(*operands[:3], shared, coder, dtype)
 
-    matrices = x.transpose(order).reshape(len(hessians), length, -1)
-    codes = lax.map(solve, (matrices, hessians / mean[..., None], each, tables))
-    codes = blocks.to_blocks(codes.reshape(ordered).transpose(back), block)
+    codes = lax.map(solve, (as_matrices(x), hessians / mean[..., None], each, tables))
+    codes = blocks.to_blocks(codes.reshape(ordered).transpose(back).reshape(x.shape), block)
     return assemble(
         codes, x.shape, scales, Layout(format, dtype, block, centered=coder.centered), axes
     )

@@ -21,9 +21,9 @@ from jaxq._interpreter import jaxprs, primitives
 from jaxq._interpreter.equations import Scope, evaluate, sites_of
 from jaxq._interpreter.jaxprs import AnyJaxpr, Equation
 from jaxq._interpreter.replay import INLINABLE
-from jaxq._interpreter.sites import FloatOp, Multiply, Site
+from jaxq._interpreter.sites import Multiply, Site
 from jaxq._interpreter.weight import Weight, is_weight
-from jaxq._kernels.operations import Dot
+from jaxq._kernels.operations import Conv, Dot
 
 
 class Visitor(typing.Protocol):
@@ -86,7 +86,10 @@ class Lockstep:
             return self._unrolled(eqn, operands, wanted)
         sites = sites_of(eqn, operands)
         for side, site in sites.items():
-            if isinstance(operands[1 - side], Stream) and not isinstance(site.op, FloatOp):
+            is_plain = isinstance(site.op, Dot) or (
+                isinstance(site.op, Conv) and site.op.groups == 1
+            )
+            if isinstance(operands[1 - side], Stream) and is_plain:
                 return self._product(site, side, operands)
         is_shared = not any(isinstance(x, Stream | Pair) for x in operands)
         if is_shared and primitives.rearrangement_of(eqn):

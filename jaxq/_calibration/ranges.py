@@ -75,8 +75,9 @@ class Ranges:
         return np.asarray(self.bounds.any(-1))
 
     def at(self, use: int | None) -> np.ndarray:
-        """[parts, 2]. Where the use is unknown or saw nothing, the widest range of any use."""
+        """[parts, 2]. What is unknown or saw nothing takes the widest of any use, or any part."""
         widest = np.stack([self.bounds[..., 0].min(0), self.bounds[..., 1].max(0)], -1)
+        widest[~self.seen.any(0)] = widest[:, 0].min(), widest[:, 1].max()
         return (
             widest if use is None else np.where(self.seen[use, :, None], self.bounds[use], widest)
         )

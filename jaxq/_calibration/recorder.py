@@ -51,7 +51,7 @@ class Target(NamedTuple):
     Attributes:
         axes: The contracted axes that its Hessian is over.
         ranges: Its parts.
-        uses: The number of the matmul at each position. Any other counts for them all.
+        uses: The number of the product at each position. Any other counts for them all.
         sums: References, so that they can be written from inside any loop or branch.
     """
 
@@ -72,7 +72,7 @@ class Recorder(Handler):
 
     def observe(self, site: Site, x: Any, w: Weight) -> None:
         is_forward = site.phase in (Phase.FORWARD, Phase.JVP)
-        if is_forward and isinstance(site.op, Dot | Conv) and x.size and w.value.size:
+        if is_forward and w.labels and isinstance(site.op, Dot | Conv) and x.size and w.value.size:
             self._record(site, replicated(jnp.asarray(as_floats(x), jnp.float32)), w)
 
     def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
@@ -80,7 +80,7 @@ class Recorder(Handler):
 
     def fork(self, leaves: Sequence[int]) -> tuple[Handler, Callable[[], Any]]:
         targets = {}
-        for leaf in leaves:
+        for leaf in self._targets.keys() & leaves:
             target = self._targets[leaf]
             matrices, inputs = target.sums.minimum.shape
             empty = Sums.empty(matrices, inputs, target.ranges, target.sums.products is not None)
@@ -107,7 +107,7 @@ class Recorder(Handler):
             is_shared = all(len(label) == 1 for label in flat.values())
             return _from_every_shard(x.reshape(1, -1, x.shape[2]) if is_shared else x, flat)
 
-        moved = as_multiplied(site.op, x, w.value)[0] if isinstance(site.op, Dot) else x
+        moved = as_multiplied(site.op, x, w.value)[0]
         rounded = None if moved is x else rows(replicated(moved))[0]
         x, labels = rows(x)
         rounded = x if rounded is None else rounded  # what a static scale will see
@@ -117,12 +117,11 @@ class Recorder(Handler):
         bounds = bounds if is_joined else widen(bounds, [1])
         for leaf, target in targets.items():
             mine = labels["leaf"] == leaf
-            if isinstance(site.op, Dot):
-                use = target.uses.get(site.position, slice(None))
-                parts = jnp.where(mine, labels["part"], -1)
-                _add_bounds(target.sums.bounds, use, parts, bounds)
-                if not is_joined:  # those have no histogram of their own, and are not clipped
-                    _add_histogram(target.sums.histogram, use, parts, histogram(rounded))
+            use = target.uses.get(site.position, slice(None))
+            parts = jnp.where(mine, labels["part"], -1)
+            _add_bounds(target.sums.bounds, use, parts, bounds)
+            if not is_joined:  # those have no histogram of their own, and are not clipped
+                _add_histogram(target.sums.histogram, use, parts, histogram(rounded))
             axes = {a for o in w.origins if o.leaf == leaf for a in o.sources(site.contracted)}
             if axes and axes <= set(target.axes):
                 _add_rows(target.sums, x, jnp.where(mine, labels["matrix"], -1), labels["input"])

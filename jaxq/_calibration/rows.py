@@ -22,7 +22,7 @@ class AsRows(NamedTuple):
     Attributes:
         batch: The axes of a dot's input along which each matrix has rows of its own.
         contracted: Those that it sums over.
-        conv: A convolution, whose rows are its patches.
+        conv: A convolution, whose rows are its patches, with an entry of B for each group.
         patch: Its kernel's shape on the contracted axes.
     """
 
@@ -41,12 +41,10 @@ class AsRows(NamedTuple):
         """Rows that the mask leaves out are zeros, if it fits."""
         if self.conv is not None:
             rows = _patches(x, self.patch, dict(self.conv.params))
-        else:
-            rows = x.transpose(*self.batch, *self._free(x.ndim), *self.contracted)
-        entries = math.prod(x.shape[a] for a in self.batch)
-        rows = rows.reshape(
-            entries, -1, math.prod(self.patch or [x.shape[a] for a in self.contracted])
-        )
+            return rows.reshape(-1, self.conv.groups, math.prod(self.patch)).swapaxes(0, 1)
+        entries, inputs = (math.prod(x.shape[a] for a in s) for s in (self.batch, self.contracted))
+        rows = x.transpose(*self.batch, *self._free(x.ndim), *self.contracted)
+        rows = rows.reshape(entries, -1, inputs)
         if mask is None or not self.fits(x.shape, mask.shape):
             return rows
         return jnp.where(replicated(mask).reshape(1, -1, 1), rows, 0)
@@ -77,6 +75,8 @@ def flat_labels(site: Site, w: Weight) -> Labels:
         shape = [n if a in kept else 1 for a, n in enumerate(w.value.shape)]
         label = jnp.broadcast_to(replicated(label), shape).transpose(sum(groups, ()))
         label = label.reshape([math.prod(shape[a] for a in axes) for axes in groups])
+        if isinstance(site.op, Conv) and label.shape[2] != 1:
+            label = label.reshape(label.shape[1], site.op.groups, -1).swapaxes(0, 1)
         return jnp.nan_to_num(label, nan=-1).astype(jnp.int32)
 
     return {name: flat(jnp.asarray(label)) for name, label in w.labels.items()}

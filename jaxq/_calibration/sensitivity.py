@@ -65,7 +65,9 @@ def _with_unseen_as_average(
     """A weight that these batches did not use would otherwise get the fewest bits."""
     means = {i: float(squares.mean()) for i, squares in total.items() if squares.any()}
     if unseen := [i for i in total if i not in means]:
-        warn_of_no_data([leaves[i].path for i in unseen], "count as of average sensitivity", 3)
+        warn_of_no_data(
+            [repr(leaves[i].path) for i in unseen], "count as of average sensitivity", 3
+        )
     average = statistics.fmean(means.values() or [1.0])
     return total | {i: jnp.full_like(total[i], average) for i in unseen}
 

@@ -28,6 +28,8 @@ def input_scale(w: jax.Array, seen: Statistics, format: Format, axes: Shape) -> 
     Each matrix takes the strength with the least expected error in its results, from rounding both
     its weights and its inputs, the latter to int8 with one scale.
     """
+    if seen.groups:  # their factors could not move onto the inputs
+        return None
     arrays = w, seen.minimum, seen.maximum, seen.mean_square
     factors = _best(*map(replicated, arrays), seen.stack, seen.axes, format, axes)
     if not isinstance(factors, jax.core.Tracer) and (factors == 1).all():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxq._calibration.ranges import Ranges
 from jaxq._numerics.blocks import Shape
@@ -26,6 +27,8 @@ class Statistics:
         second_moments: The mean product of each pair of inputs, [K, K]: GPTQ's Hessian. It is
             None under `hessians=False`. Weights that share an input share this array.
         mean_square: Its diagonal, [K], which is always recorded.
+        groups: For a grouped convolution, the axis of its outputs and how many groups that has.
+            Each array then has an axis for them, after those of `stack`.
     """
 
     shape: Shape
@@ -36,6 +39,7 @@ class Statistics:
     maximum: jax.Array
     second_moments: Any
     mean_square: Any = None
+    groups: tuple[int, int] | None = None
 
 
 class Calibration(Mapping[str, Statistics]):
@@ -88,10 +92,19 @@ def ranges_for(calibration: Calibration | None, path: str, shape: Shape) -> Rang
     return calibration._ranges[path]
 
 
-def warn_of_no_data(paths: Sequence[str], consequence: str, depth: int) -> None:
+def named_parts(path: str, seen: Any) -> str:
+    """For a message: the weight, with the index of each layer or expert where `seen` is false."""
+    if np.all(seen) or not np.any(seen):
+        return repr(path)
+    return (
+        f"{path!r} at {listed([str(index.tolist()) for index in np.argwhere(np.equal(seen, 0))])}"
+    )
+
+
+def warn_of_no_data(names: Sequence[str], consequence: str, depth: int) -> None:
     """`depth` counts the calls between the user's code and this one."""
     warnings.warn(
-        f"{len(paths)} of the weights saw no data in the calibration, in whole or in part, and "
-        f"{consequence}: {listed(list(map(repr, paths)))}",
+        f"{len(names)} of the weights saw no data in the calibration, in whole or in part, and "
+        f"{consequence}: {listed(names)}",
         stacklevel=depth + 2,
     )

@@ -75,7 +75,7 @@ def _weight(stored: dict[str, Any], hessians: list[jax.Array | None]) -> tuple[A
     seen = Statistics(**own | {"second_moments": hessians[own["second_moments"]]})
     arrays = {name: np.asarray(fields[name]) for name in ("bounds", "histogram")}
     ranges = Ranges(**fields | arrays | {"transform": Transform(*fields["transform"])})
-    stack = tuple(seen.shape[a] for a in seen.stack)
+    stack = (*(seen.shape[a] for a in seen.stack), *(seen.groups or ())[1:])
     inputs, parts = (np.prod([seen.shape[a] for a in axes]) for axes in (seen.axes, ranges.axes))
     wanted = [
         (seen.count, stack),

@@ -38,6 +38,7 @@ _FIRST_VERSIONS = {
     "rotated_axis": "3",
     "learned": "4",
     "smoothed": "4",
+    "is_cache": "4",
 }
 VERSION_KEY, TREE_KEY = "jaxq.version", "jaxq.tree"
 
@@ -247,6 +248,7 @@ def build_qarray(description: Mapping[str, Any], leaves: Mapping[str, Any]) -> Q
         rounded_to=description.get("rounded_to", ()),
         rotated_axis=description.get("rotated_axis"),
         smoothed=description.get("smoothed", False),
+        is_cache=description.get("is_cache") is True,
     )
     stored = Leaves(**leaves)
     is_well_formed = (

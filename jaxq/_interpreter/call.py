@@ -14,7 +14,7 @@ from jaxq._interpreter.replay import replay
 from jaxq._interpreter.sites import Handler
 from jaxq._interpreter.survey import Findings, survey
 from jaxq._interpreter.weight import Weight, is_weight
-from jaxq._qarray.qarray import as_floats, float_type, is_qarray
+from jaxq._qarray.qarray import as_floats, float_type, is_cache, is_qarray
 from jaxq._trees.paths import Leaf, flatten, is_nnx_node
 
 # prepare(survey) gives the handler. It may call survey() to see how each QArray will be used.
@@ -144,7 +144,7 @@ def _run(
     if handler.converts:
         return result, state
     return jax.tree.map(
-        lambda y: y if id(y) in given else as_floats(y), result, is_leaf=is_qarray
+        lambda y: y if id(y) in given or is_cache(y) else as_floats(y), result, is_leaf=is_qarray
     ), state
 
 

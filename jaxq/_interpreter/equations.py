@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,19 +16,25 @@ from jaxq._interpreter import jaxprs, primitives, rotations
 from jaxq._interpreter.jaxprs import Equation
 from jaxq._interpreter.primitives import Rearrangement, with_traced_shardings
 from jaxq._interpreter.sites import FloatOp, Handler, Phase, Site
+from jaxq._interpreter.uniform import Uniform
 from jaxq._interpreter.views import views_after
-from jaxq._interpreter.weight import Weight, is_weight
+from jaxq._interpreter.weight import Weight, holds_cache, is_weight
+from jaxq._interpreter.writes import write
 from jaxq._kernels.operations import Dot
 from jaxq._numerics.meshes import match_varying_axes, replicated
 
 
 class Scope(NamedTuple):
-    """The handler, and what a `Site` will say of where it is."""
+    """The handler, and what a `Site` will say of where it is.
+
+    `uniform` is for the operands of an equation that has a cache among them.
+    """
 
     handler: Handler
     position: tuple[int, ...] = ()
     phase: Phase = Phase.FORWARD
     is_differentiated: bool = False
+    uniform: tuple[Uniform, ...] = ()
 
     def at(self, index: int) -> "Scope":
         return self._replace(position=(*self.position, index))
@@ -37,8 +45,10 @@ def evaluate(eqn: Equation, scope: Scope, operands: Sequence[Any]) -> Any:
         return _product(scope, sites, operands)
     if row := primitives.rearrangement_of(eqn):
         moved = operands if row.join_axis else operands[:1]
-        if all(map(is_weight, moved)):
+        if all(map(is_weight, moved)) and len(set(map(holds_cache, moved))) == 1:
             return _rearrange(eqn, scope.handler, row, moved, operands[len(moved) :])
+    if not scope.handler.converts and (cache := write(eqn, operands, scope.uniform)):
+        return cache
     if scope.handler.converts and _overwrites_all(eqn) and is_weight(operands[2]):
         return operands[2]
     return jaxprs.bind(eqn, to_floats(operands, eqn, scope))
@@ -65,7 +75,17 @@ def dequantized(values: Sequence[Any], eqn: Equation, scope: Scope) -> list[Any]
 def _dequantized(w: Weight, eqn: Equation, handler: Handler) -> jax.Array:
     if w.is_packed:
         handler.note("dequantized", w, eqn)
+    if holds_cache(w) and not handler.observes and _is_whole(w):
+        warnings.warn(
+            f"{eqn.primitive.name} turns all of {w.value!r} into floats; read a cache with "
+            "matmuls, and write with dynamic_update_slice, .at[].set or jnp.where",
+            stacklevel=2,
+        )
     return w.floats()
+
+
+def _is_whole(w: Weight) -> bool:
+    return any(w.value.size == math.prod(origin.shape) for origin in w.origins)
 
 
 def sites_of(eqn: Equation, operands: Sequence[Any]) -> dict[int, Site]:
@@ -137,6 +157,7 @@ def _rearrange(
     labels = {
         name: _moved_label(eqn, row, [w.labels[name] for w in moved], others)
         for name in first.labels
+        if all(name in w.labels for w in moved)
     }
     weights = [
         Weight(

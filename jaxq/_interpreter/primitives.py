@@ -216,8 +216,8 @@ def _dot_site(eqn: Equation, side: int, *_: Any) -> Site | None:
 
 def _conv_site(eqn: Equation, side: int, *_: Any) -> Site | None:
     params: dict[str, Any] = eqn.params | {"out_sharding": None}
-    is_grouped = params["feature_group_count"] * params["batch_group_count"] > 1
-    op = FloatOp(eqn) if is_grouped else Conv(tuple(params.items()), result_of(eqn).dtype)
+    groups_examples = params["batch_group_count"] > 1  # as only some weight gradients do
+    op = FloatOp(eqn) if groups_examples else Conv(tuple(params.items()), result_of(eqn).dtype)
     return Site(eqn, op, params["dimension_numbers"].rhs_spec[1:], ()) if side else None
 
 

@@ -12,16 +12,19 @@ from jax import lax
 from jax.extend import core
 from jax.sharding import NamedSharding, Sharding
 
-from jaxq._interpreter import jaxprs
-from jaxq._interpreter.equations import Scope, dequantized, evaluate, to_floats
+from jaxq._interpreter import jaxprs, ragged
+from jaxq._interpreter.carries import bare, carried, followed
+from jaxq._interpreter.equations import Scope, dequantized, evaluate, sites_of, to_floats
 from jaxq._interpreter.jaxprs import AnyJaxpr, Equation
+from jaxq._interpreter.primitives import with_traced_shardings
 from jaxq._interpreter.sites import Handler, Phase
+from jaxq._interpreter.uniform import uniform_operands
 from jaxq._interpreter.views import can_view
-from jaxq._interpreter.weight import Weight, is_weight
-from jaxq._numerics.meshes import divisible_sharding
+from jaxq._interpreter.weight import Weight, holds_cache, is_weight
+from jaxq._numerics.meshes import divisible_sharding, is_explicitly_sharded, replicated
 from jaxq._ops.derivatives import with_derivative_of
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import rotated_axis_of
+from jaxq._qarray.qarray import float_type, rotated_axis_of
 from jaxq._qarray.sharding import leaf_shardings, whole_blocks_per_shard
 from jaxq._qarray.views import view_of
 
@@ -54,6 +57,7 @@ def _replay(closed: AnyJaxpr, outer: Scope, *args: Any) -> list[Any]:
                 result = (_fold_indices if converts else jaxprs.bind)(eqn, operands)
             else:
                 scope = _scope_of(eqn, outer.at(index), transposes)
+                scope = scope._replace(uniform=_uniform(jaxpr, outer, eqn, operands))
                 call = _CALLS.get(eqn.primitive.name)
                 result = call(eqn, scope, *operands) if call else evaluate(eqn, scope, operands)
         results = result if eqn.primitive.multiple_results else [result]
@@ -62,6 +66,14 @@ def _replay(closed: AnyJaxpr, outer: Scope, *args: Any) -> list[Any]:
             if last_uses[id(atom)] == index and not isinstance(atom, core.Literal):
                 values.pop(atom, None)
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def _uniform(jaxpr: Any, outer: Scope, eqn: Equation, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """Only a masked write needs it, and the calls that hand their operands on unchanged."""
+    is_needed = eqn.primitive.name == "select_n" or eqn.primitive.name in INLINABLE
+    if not is_needed or not any(map(holds_cache, operands)):
+        return ()
+    return uniform_operands(jaxpr, outer.uniform, eqn)
 
 
 def _fold_indices(eqn: Equation, operands: Sequence[Any]) -> Any:
@@ -194,6 +206,7 @@ def _remat(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
 def _scan(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     const_count, carry_count = jaxprs.scan_counts(eqn)
     consts, first_x = args[:const_count], const_count + carry_count
+    start = args[const_count:first_x]
     xs = [_scannable(x, eqn, scope) if is_weight(x) else x for x in args[first_x:]]
 
     views = {
@@ -207,13 +220,16 @@ def _scan(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
         x, indices = list(layer[0]), layer[1]
         for i, index in indices.items():
             x[i] = x[i].holding(x[i].value, dataclasses.replace(views[i], index=index))
-        outputs = _replay(jaxprs.body_of(eqn), scope, *consts, *carry, *x)
-        return to_floats(outputs[:carry_count], eqn, scope), _withhold(outputs[carry_count:], x)
+        outputs = _replay(jaxprs.body_of(eqn), scope, *consts, *followed(carry, start, scope), *x)
+        return carried(outputs[:carry_count], carry, eqn, scope), _withhold(
+            outputs[carry_count:], x
+        )
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     layers = xs, {i: view.index for i, view in views.items()}
-    carry, ys = lax.scan(step, to_floats(args[const_count:first_x], eqn, scope), layers, **options)
-    return carry + _put_back([_stacked(y) if is_weight(y) else y for y in ys], args[first_x:])
+    carry, ys = lax.scan(step, bare(start, eqn, scope), layers, **options)
+    ys = _put_back([_stacked(y) if is_weight(y) else y for y in ys], args[first_x:])
+    return followed(carry, start, scope) + ys
 
 
 def _scannable(w: Weight, eqn: Equation, scope: Scope) -> Weight:
@@ -252,47 +268,69 @@ def _shard_map(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     def body(*args: Any) -> tuple[tuple[Any, ...], Any]:
         handler, state = scope.handler.fork([i for w in filter(is_weight, args) for i in w.leaves])
         inner = scope._replace(handler=handler)
-        return tuple(_replay_as_floats(eqn, jaxprs.body_of(eqn), inner, *args)), state()
+        results = _replay(jaxprs.body_of(eqn), inner, *args)
+        return tuple(bare(results, eqn, inner, scope.is_differentiated)), state()
 
     options["out_specs"] = tuple(options["out_specs"]), jax.P()
     results, state = jax.shard_map(body, in_specs=tuple(specs), **options)(*operands)
     scope.handler.join(state)
-    return list(results)
+    return followed(results, args, scope)
 
 
 def _while(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     test_end = eqn.params["cond_nconsts"]
     body, body_end = eqn.params["body_jaxpr"], test_end + eqn.params["body_nconsts"]
 
+    def opened(carry: list[Any]) -> list[Any]:
+        return followed(carry, args[body_end:], scope)
+
     def test(carry: list[Any]) -> jax.Array:
-        return _replay(eqn.params["cond_jaxpr"], scope.at(0), *args[:test_end], *carry)[0]
+        return _replay(eqn.params["cond_jaxpr"], scope.at(0), *args[:test_end], *opened(carry))[0]
 
     def step(state: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
         running, old = state
-        new = _replay_as_floats(eqn, body, scope.at(1), *args[test_end:body_end], *old)
+
+        def kept_running(new: jax.Array, old: jax.Array) -> jax.Array:
+            return lax.select(
+                lax.broadcast_in_dim(running, old.shape, range(running.ndim)), new, old
+            )
+
+        new = _replay(body, scope.at(1), *args[test_end:body_end], *opened(old))
+        new = carried(new, old, eqn, scope)
         if running.ndim:  # under `vmap`, each example stops on its own
-            masks = (lax.broadcast_in_dim(running, x.shape, range(running.ndim)) for x in new)
-            new = list(map(lax.select, masks, new, old))
+            new = jax.tree.map(kept_running, new, old)
         return test(new), new
 
-    carry = to_floats(args[body_end:], eqn, scope)
-    return lax.while_loop(lambda state: jnp.any(state[0]), step, (test(carry), carry))[1]
+    carry = bare(args[body_end:], eqn, scope)
+    return opened(lax.while_loop(lambda state: jnp.any(state[0]), step, (test(carry), carry))[1])
 
 
 def _cond(eqn: Equation, scope: Scope, index: jax.Array, *args: Any) -> list[Any]:
-    branches = [
-        functools.partial(_replay_as_floats, eqn, branch, scope.at(i))
-        for i, branch in enumerate(eqn.params["branches"])
-    ]
+    """A result is a cache if it is the same kind of cache in every branch."""
+    bodies, mixed = eqn.params["branches"], set[int]()
+
+    def run(i: int, *args: Any) -> list[Any]:
+        results = _replay(bodies[i], scope.at(i), *args)
+        results = [
+            to_floats([y], eqn, scope)[0] if j in mixed else y for j, y in enumerate(results)
+        ]
+        return bare(results, eqn, scope, scope.is_differentiated)
+
+    def branches() -> list[Callable[..., list[Any]]]:
+        return [functools.partial(run, i) for i in range(len(bodies))]
+
+    if any(map(holds_cache, args)):
+        kinds = [map(jax.tree.structure, jax.eval_shape(each, *args)) for each in branches()]
+        mixed = {j for j, each in enumerate(zip(*kinds, strict=True)) if len(set(each)) > 1}
     platforms = eqn.params.get("branches_platforms")
     if platforms is None:
-        return lax.switch(index, branches, *args)
+        return followed(lax.switch(index, branches(), *args), args, scope)
     by_platform = {
         name: branch
-        for names, branch in zip(platforms, branches, strict=True)
+        for names, branch in zip(platforms, branches(), strict=True)
         for name in names or ["default"]
     }
-    return lax.platform_dependent(*args, **by_platform)
+    return followed(lax.platform_dependent(*args, **by_platform), args, scope)
 
 
 def _custom_derivative(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
@@ -307,7 +345,30 @@ def _custom_derivative(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     return with_derivative_of(on_floats, quantized)(*args)
 
 
-# The primitives that hold a jaxpr, or pass several operands through.
+def _ragged_dot(eqn: Equation, scope: Scope, *args: Any) -> Any:
+    handler, w = scope.handler, args[1]
+    is_followed = (
+        is_weight(w) and not handler.converts and (w.is_packed or not handler.takes_ragged)
+    )
+    if not is_followed or not sites_of(eqn, args) or (dots := ragged.as_dots(eqn)) is None:
+        return evaluate(eqn, scope, args)
+
+    def run(*args: Any) -> jax.Array:
+        types = (float_type(x.value if is_weight(x) else x) for x in args)
+        dtypes = (jaxprs.operand_of(eqn, i).dtype for i in range(3))  # a weight may have been cast
+        jaxpr = jax.make_jaxpr(dots)(*map(_with_dtype, types, dtypes))
+        return _replay(jaxpr, scope, *args)[0]
+
+    if handler.observes and is_explicitly_sharded(args):  # its references cannot meet Auto axes
+        return jax.reshard(run(*jax.tree.map(replicated, args)), jaxprs.result_of(eqn).sharding)
+    return with_traced_shardings(run, eqn, args)
+
+
+def _with_dtype(x: Any, dtype: Any) -> Any:
+    return jax.eval_shape(lambda x: lax.convert_element_type(x, dtype), x)
+
+
+# The primitives that hold or become a jaxpr, or pass several operands through.
 _CALLS: dict[str, Callable[..., list[Any]]] = {
     **dict.fromkeys(["jit", "closed_call"], _jit),
     **dict.fromkeys(["remat2", "checkpoint"], _remat),
@@ -317,6 +378,7 @@ _CALLS: dict[str, Callable[..., list[Any]]] = {
     "while": _while,
     "cond": _cond,
     "shard_map": _shard_map,
+    "ragged_dot_general": _ragged_dot,
     "optimization_barrier": lambda eqn, scope, *args: list(lax.optimization_barrier(args)),
 }
 # Those whose value is that of their body, run once.

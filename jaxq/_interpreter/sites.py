@@ -9,7 +9,7 @@ import jax
 
 from jaxq._interpreter import jaxprs
 from jaxq._interpreter.jaxprs import Equation
-from jaxq._interpreter.weight import Weight
+from jaxq._interpreter.weight import Weight, holds_cache
 from jaxq._kernels.operations import Dot
 from jaxq._kernels.registry import Implementation, for_derivative
 from jaxq._ops.matmul import contract
@@ -18,7 +18,7 @@ from jaxq._qarray.qarray import as_floats
 
 
 class FloatOp(NamedTuple):
-    """A product that no kernel computes yet, such as `ragged_dot` or a grouped convolution."""
+    """A product that no kernel computes, such as a ragged dot that sums over its ragged axis."""
 
     eqn: Equation
     other_operands: tuple[Any, ...] = ()
@@ -78,6 +78,8 @@ class Handler:
     converts = False
     # Whether it holds arrays, which may be tracers. Calls are then inlined, and never cached.
     holds_arrays = False
+    # Whether it is given a ragged dot with float weights whole, and not as a dot for each tile.
+    takes_ragged = False
 
     def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
         raise NotImplementedError
@@ -87,7 +89,7 @@ class Handler:
 
     def returned(self, w: Weight) -> Any:
         """What the function gives its caller in the place of `w`."""
-        return w.floats() if w.casts else w.value
+        return w.floats() if w.casts and not holds_cache(w) else w.settled
 
     def observe(self, site: Site, x: Any, w: Weight) -> None:
         """Called before `product`, whose Auto mesh axes would not match references from outside."""

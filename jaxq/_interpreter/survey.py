@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jaxq._interpreter import jaxprs
 from jaxq._interpreter.jaxprs import AnyJaxpr, Equation
 from jaxq._interpreter.replay import replay
-from jaxq._interpreter.sites import Event, Handler, Multiply, Phase, Site
-from jaxq._interpreter.weight import Weight, is_weight
-from jaxq._kernels.operations import Dot
+from jaxq._interpreter.sites import Event, FloatOp, Handler, Multiply, Phase, Site
+from jaxq._interpreter.weight import Origin, Weight, holds_cache, is_weight
+from jaxq._kernels.operations import Conv
 from jaxq._numerics.blocks import Shape
 from jaxq._qarray.qarray import float_type
 from jaxq._trees.paths import Leaf, Structure
@@ -27,12 +27,18 @@ class Use(NamedTuple):
         contracted: The axes that are summed over.
         stack: The axes that tell whole matrices apart, as layers or experts do.
         apart: Those, and any others along which the inputs differ.
+        groups: For a grouped convolution, the axis of its outputs and how many groups that has.
     """
 
     site: Site
     contracted: Shape
     stack: Shape
     apart: Shape
+    groups: tuple[int, int] | None = None
+
+    @property
+    def has_kernel(self) -> bool:
+        return not isinstance(self.site.op, FloatOp)
 
 
 @dataclasses.dataclass
@@ -56,8 +62,8 @@ class Findings:
     lost_at: set[str] = dataclasses.field(default_factory=set)
 
     def dot_numbers(self) -> dict[tuple[int, ...], int]:
-        """Numbers its matmuls. A recomputed one gets its original's number, if that is clear."""
-        sites = {u.site.position: u.site for u in self.products if isinstance(u.site.op, Dot)}
+        """Numbers its products. A recomputed one gets its original's number, if that is clear."""
+        sites = {u.site.position: u.site for u in self.products if u.has_kernel}
         numbers = {position: number for number, position in enumerate(sites)}
         for again in self.recomputed:
             source = jaxprs.source_of(again.eqn)
@@ -75,7 +81,7 @@ class _Surveyor(Handler):
 
     def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
         free = [a for a in range(w.value.ndim) if a not in site.contracted + site.batch]
-        for origin in w.origins:
+        for origin in () if holds_cache(w) else w.origins:
             found, contracted = self.findings[origin.leaf], origin.sources(site.contracted)
             if w.is_lookup:  # its rows were a weight after all
                 found.lookup_axes = None
@@ -91,7 +97,7 @@ class _Surveyor(Handler):
                 others = set(range(len(origin.shape))) - channels - set(contracted)
                 stack = tuple(a for a in sorted(others) if origin.shape[a] > 1)
                 apart = tuple(sorted({*stack, *origin.sources(site.batch)}))
-                found.products.append(Use(site, contracted, stack, apart))
+                found.products.append(Use(site, contracted, stack, apart, _groups(site, origin)))
         return Multiply().product(site, x, w)
 
     def note(self, event: Event, w: Weight, eqn: Equation) -> None:
@@ -102,6 +108,14 @@ class _Surveyor(Handler):
                 found.consumed_by |= {name} if w.is_packed else set()
             elif event != "placed" and not w.is_lookup:
                 (found.fallbacks if event == "dequantized" else found.lost_at).add(name)
+
+
+def _groups(site: Site, origin: Origin) -> tuple[int, int] | None:
+    """Where no one axis of the parameter holds them, the groups share their statistics."""
+    if not isinstance(site.op, Conv) or (count := site.op.groups) == 1:
+        return None
+    axes = origin.sources([site.op.numbers.rhs_spec[0]])
+    return (axes[0], count) if axes and origin.shape[axes[0]] % count == 0 else None
 
 
 def survey(jaxpr: AnyJaxpr, args: Sequence[Any]) -> dict[int, Findings]:

@@ -1,6 +1,7 @@
 """A weight on its way through a model, and where its entries came from."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq._numerics.blocks import Shape
-from jaxq._qarray.qarray import as_floats, is_qarray, layout_of, with_dtype
+from jaxq._qarray.qarray import as_floats, cast, is_cache, is_qarray, layout_of, with_dtype
 from jaxq._qarray.views import View
 
 # For each axis of a result, the operand's axes that it is made of.
@@ -77,7 +78,8 @@ class Weight:
     @property
     def is_lookup(self) -> bool:
         """Rows of an embedding table are activations, unless a product shows otherwise."""
-        return all(len(origin.shape) == 2 and origin.gathered for origin in self.origins)
+        is_taken = all(len(origin.shape) == 2 and origin.gathered for origin in self.origins)
+        return is_taken and not is_cache(self.value)
 
     @property
     def operand(self) -> Any:
@@ -86,6 +88,11 @@ class Weight:
             return self.value
         dtypes = (self.value.dtype, *casts)
         return with_dtype(self.value, min(dtypes, key=lambda dtype: jnp.finfo(dtype).nmant))
+
+    @property
+    def settled(self) -> Any:
+        """The value, with the casts that it has been through."""
+        return functools.reduce(cast, self.casts, self.value)
 
     def floats(self) -> jax.Array:
         x = as_floats(self.value)
@@ -100,6 +107,10 @@ class Weight:
 
 def is_weight(x: object) -> bool:
     return isinstance(x, Weight)
+
+
+def holds_cache(x: object) -> bool:
+    return isinstance(x, Weight) and is_cache(x.value)
 
 
 def index_label(shape: Shape, axes: Sequence[int]) -> np.ndarray:

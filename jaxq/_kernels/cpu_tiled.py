@@ -39,7 +39,8 @@ def _run_dot(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
 
 def _run_conv(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
     """A large kernel is taken a few output features at a time."""
-    op, size = problem.op, max(_LARGEST_TILE, x.size)
+    op = problem.op
+    size = max(_LARGEST_TILE, x.size) if op.groups == 1 else w.size
     axis, out_axis = op.numbers.rhs_spec[0], op.numbers.out_spec[1]
     return _map_tiles(lambda tile, _: op.on_floats(x, to_array(tile)), w, axis, size, out_axis)
 

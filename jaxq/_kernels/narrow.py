@@ -16,11 +16,11 @@ from jaxq._qarray.qarray import QArray, codes_of, layout_of, leaves_of
 from jaxq.dtypes._codec import sign_extended
 
 # A sum of this many products of bytes, less their zero points, cannot overflow an int32.
-_LONGEST_INTEGER_SUM = 1 << 15
+LONGEST_INTEGER_SUM = 1 << 15
 _SHORTEST_GROUP = 16
 
 
-def _why_not_plain(problem: Problem) -> str | None:
+def why_not_plain(problem: Problem) -> str | None:
     for q in (problem.x, problem.w):
         if not q.size or not leaves_of(q).side.keys().isdisjoint(("offset", "order")):
             return "an operand is empty, or has offsets or scattered blocks"
@@ -35,7 +35,7 @@ def _why_not_scaled(problem: Problem) -> str | None:
         return "lax.scaled_dot needs concrete shapes"
     if problem.platform == "cuda" and (problem.exported or cuda_capability() < (8, 9)):
         return "XLA cannot compile lax.scaled_dot for a GPU before Ada"
-    return _why_not_plain(problem)
+    return why_not_plain(problem)
 
 
 def _why_not_narrow(problem: Problem) -> str | None:
@@ -47,7 +47,7 @@ def _why_not_narrow(problem: Problem) -> str | None:
         return f"groups must run along one axis, in multiples of 8 from {_SHORTEST_GROUP}"
     if groups and problem.partitioned:
         return "XLA would gather the weight for its loop over groups"
-    return _why_not_plain(problem)
+    return why_not_plain(problem)
 
 
 def are_integers(*operands: QArray) -> bool:
@@ -106,8 +106,8 @@ def _groups(x: QArray, w: QArray, dims: Dimensions) -> list[tuple[int, int, int]
     for pair in zip(dims.x_contracted, dims.w_contracted, strict=True):
         sides = zip((x, w), pair, strict=True)
         extents = [q.block_shape[a] for q, a in sides if structure.grid_shape(q)[a] > 1]
-        if are_integers(x, w) and length > _LONGEST_INTEGER_SUM:
-            extents.append(_LONGEST_INTEGER_SUM)
+        if are_integers(x, w) and length > LONGEST_INTEGER_SUM:
+            extents.append(LONGEST_INTEGER_SUM)
         if extents:
             groups.append((*pair, math.gcd(*extents)))
     return groups

@@ -88,6 +88,11 @@ class Conv(NamedTuple):
     def numbers(self) -> lax.ConvDimensionNumbers:
         return dict(self.params)["dimension_numbers"]
 
+    @property
+    def groups(self) -> int:
+        """How many runs of output features have input features of their own."""
+        return dict(self.params)["feature_group_count"]
+
     def result_shape(self, x: Shape, w: Shape) -> Shape:
         operands = (jax.ShapeDtypeStruct(shape, self.dtype) for shape in (x, w))
         return jax.eval_shape(self.on_floats, *operands).shape

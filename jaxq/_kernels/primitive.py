@@ -22,6 +22,7 @@ from jaxq._kernels.registry import Implementation, choose, for_derivative, is_na
 from jaxq._kernels.stablehlo.product import exported_product
 from jaxq._numerics.by_export import UNCACHED, is_exporting, operands_of
 from jaxq._numerics.meshes import is_distributed, is_in_shard_map, match_varying_axes, shape_of
+from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, as_floats, is_qarray, to_array
 from jaxq._qarray.views import View
 
@@ -142,10 +143,9 @@ def _batch(
         view = None if maps_stack else dataclasses.replace(view, index=index)
     if isinstance(op, Conv):
         if maps_weight:
-            return jax.vmap(op.on_floats)(x, to_array(w)), 0
+            return jax.vmap(op.on_floats)(as_floats(x), to_array(w)), 0
         before, after = op.numbers.lhs_spec[0], op.numbers.out_spec[0]
-        images = lax.collapse(jnp.moveaxis(x, 0, before), before, before + 2)
-        y = product(op, images, w, implementation)
+        y = product(op, _as_more_examples(x, before), w, implementation)
         return y.reshape(*y.shape[:after], size, x.shape[before + 1], *y.shape[after + 1 :]), after
     x_contracted, w_contracted, x_batch, w_batch = (tuple(a + 1 for a in part) for part in op.dims)
     if maps_weight:
@@ -153,6 +153,16 @@ def _batch(
     else:
         dims, axis = op.dims._replace(x_contracted=x_contracted, x_batch=x_batch), len(x_batch)
     return product(op._replace(dims=dims), x, w, implementation, view, unrounded), axis
+
+
+def _as_more_examples(x: Any, axis: int) -> Any:
+    """Merges the first axis into what was `axis` without it."""
+    if not is_qarray(x) or not x.size:
+        return lax.collapse(jnp.moveaxis(as_floats(x), 0, axis), axis, axis + 2)
+    x = structure.split_blocks(x, [0, axis + 1])
+    x = x.transpose(*range(1, axis + 1), 0, *range(axis + 1, x.ndim))
+    shape = (*x.shape[:axis], x.shape[axis] * x.shape[axis + 1], *x.shape[axis + 2 :])
+    return structure.reshape(x, shape)
 
 
 def _boundaries(tree: Any) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 import abc
 import typing
 
-from jaxq._kernels import cpu_tiled, narrow, native, pallas, portable, xla_fused
+from jaxq._kernels import cpu_tiled, integer_conv, narrow, native, pallas, portable, xla_fused
 from jaxq._kernels.operations import Kernel, Problem
 
 
@@ -23,6 +23,7 @@ KERNELS = (
     native.NATIVE,
     narrow.SCALED_DOT,
     narrow.NARROW_DOT,
+    integer_conv.INTEGER_CONV,
     pallas.MOSAIC_MATMUL,
     pallas.FUSED_MATMUL,
     cpu_tiled.TILED_DOT,

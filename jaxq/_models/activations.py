@@ -12,16 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq._calibration.ranges import Ranges, check_transform, joins_inputs, widen
-from jaxq._calibration.statistics import Calibration, ranges_for
+from jaxq._calibration.statistics import Calibration, named_parts, ranges_for, warn_of_no_data
 from jaxq._formats.format import Format, element_of, without_rotation
 from jaxq._interpreter.sites import Handler, Phase, Site
 from jaxq._interpreter.survey import Findings
 from jaxq._interpreter.weight import Weight, leaf_label
-from jaxq._kernels.operations import Dimensions, Dot
+from jaxq._kernels.operations import Conv, Dimensions, Dot
 from jaxq._ops.derivatives import with_derivative_of
 from jaxq._ops.quantize import quantize
 from jaxq._ops.smoothed import as_multiplied
-from jaxq._qarray.qarray import QArray, as_floats, untransposed
+from jaxq._qarray.qarray import QArray, as_floats, is_cache, untransposed
 from jaxq._trees.conventions import Role
 from jaxq._trees.paths import Leaf
 from jaxq._trees.rules import Rule, Rules, as_entries, assign_rules, format_of
@@ -69,7 +69,7 @@ class Setting(NamedTuple):
         path: The weight's.
         rule: How to round them, or None not to.
         ranges: For static scales.
-        uses: The (position, number) of each matmul, if the calibration's can be told apart.
+        uses: The (position, number) of each product, if the calibration's can be told apart.
     """
 
     path: str
@@ -91,13 +91,17 @@ def settings_for(
             "quantize the weights first"
         )
     settings, survey = [], functools.cache(survey)
-    assigned = assign_rules(rules, weights, [Role.WEIGHT] * len(weights))
+    roles = [Role.STATE if is_cache(leaf.value) else Role.WEIGHT for leaf in weights]
+    assigned = assign_rules(rules, weights, roles)
     for index, (leaf, rule) in enumerate(zip(weights, assigned, strict=True)):
         rule = dataclasses.replace(rule, pattern="*") if rule and rule.format else None
         ranges = ranges_for(calibration, leaf.path, leaf.value.shape) if rule else None
         check_transform(leaf, ranges)
         if ranges and rule and rule.scaling != "range":
             ranges = ranges.clipped(Format.parse(rule.format or ""))
+        if ranges and ranges.seen.any() and not (seen := ranges.seen.any(0)).all():
+            idle = named_parts(leaf.path, seen.reshape([ranges.shape[a] for a in ranges.axes]))
+            warn_of_no_data([idle], "take the widest range of their other parts there", 4)
         uses: dict[tuple[int, ...], int] = {}
         if ranges and (ranges.seen.sum(0) > 1).any():
             uses = survey()[index].dot_numbers()
@@ -130,7 +134,9 @@ class RoundActivations(Handler):
         by_rule: dict[Rule | None, list[int]] = {}
         for leaf in w.leaves:
             by_rule.setdefault(self.settings[leaf].rule, []).append(leaf)
-        applies = isinstance(site.op, Dot) and site.contracted and site.phase is not Phase.BACKWARD
+        applies = (
+            isinstance(site.op, Dot | Conv) and site.contracted and site.phase is not Phase.BACKWARD
+        )
         if not applies or not any(by_rule) or not jnp.issubdtype(x.dtype, jnp.floating):
             return self.inner.product(site, x, w)
         x = as_floats(x)  # such as rows from a quantized embedding
@@ -142,7 +148,10 @@ class RoundActivations(Handler):
 
     def _part_of_joined(self, site: Site, x: jax.Array, w: Weight, leaves: list[int]) -> jax.Array:
         """The product with only these parameters, where the others have another rule."""
-        dims, mask = site.op.dims, jnp.isin(w.labels["leaf"], np.array(leaves, np.float32))
+        mask = jnp.isin(w.labels["leaf"], np.array(leaves, np.float32))
+        if isinstance(site.op, Conv):
+            return self._rounded_product(site, x, w.holding(jnp.where(mask, w.floats(), 0)), leaves)
+        dims = site.op.dims
         free = dims.w_free(mask.ndim)
         if all(any(mask.shape[a] != 1 for a in axes) for axes in (free, dims.w_contracted)):
             w = w.holding(jnp.where(mask, w.floats(), 0))
@@ -156,9 +165,11 @@ class RoundActivations(Handler):
     def _rounded_product(
         self, site: Site, x: jax.Array, w: Weight, leaves: Sequence[int]
     ) -> jax.Array:
-        rule, dims = self.settings[leaves[0]].rule, site.op.dims
+        rule = self.settings[leaves[0]].rule
         if rule is None or (format := format_of(rule)) is None or not x.size:
             return self.inner.product(site, x, w)
+
+        dims = _dimensions(site.op, format)
 
         def rounded(x: jax.Array, w: Weight) -> jax.Array:
             if self.is_static:
@@ -183,12 +194,12 @@ class RoundActivations(Handler):
 
     def _bounds(self, site: Site, x: jax.Array, w: Weight, leaves: Sequence[int]) -> jax.Array:
         """The calibrated range for each entry of `x`, shaped to broadcast: [..., 2]."""
-        dims, bounds, all_ranges = site.op.dims, jnp.float32(0), {}
+        bounds, all_ranges = jnp.zeros((), jnp.float32), {}
         for leaf in leaves:
             path, _, ranges, uses = self.settings[leaf]
-            if ranges is None or not ranges.seen.any(0).all():
+            if ranges is None or not ranges.seen.any():
                 raise ValueError(
-                    f"{path!r}, or part of it, saw no data in the calibration, so its activations "
+                    f"{path!r} saw no data in the calibration, so its activations "
                     "have no static scale; calibrate on batches that reach it, with the same "
                     "paths, or give it an activation rule of format None"
                 )
@@ -196,10 +207,21 @@ class RoundActivations(Handler):
             own = table[jnp.asarray(w.labels["part"]).astype(jnp.int32)]
             bounds = jnp.where((w.labels["leaf"] == leaf)[..., None], own, bounds)
             all_ranges[leaf] = ranges
+        if isinstance(site.op, Conv):
+            return widen(bounds, range(x.ndim))
+        dims = site.op.dims
         merged = dims.w_free(w.value.ndim)
         merged += () if joins_inputs(site, w, all_ranges) else dims.w_contracted
         ends = jnp.unstack(widen(bounds, merged), axis=-1)
         return jnp.stack([dims.like_x(end, x.ndim) for end in ends], -1)
+
+
+def _dimensions(op: Dot | Conv, format: Format) -> Dimensions:
+    """A convolution's window crosses positions, so only groups of features can vary with them."""
+    if isinstance(op, Dot):
+        return op.dims
+    _, features, *positions = op.numbers.lhs_spec
+    return Dimensions((features,) if format.block[0] else (features, *positions), ())
 
 
 def _quantize(x: jax.Array, axes: tuple[int, ...], format: Format, rule: Rule) -> QArray:

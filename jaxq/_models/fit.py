@@ -17,7 +17,7 @@ from jaxq._calibration.calibrate import (
 from jaxq._calibration.census import Census, followed
 from jaxq._calibration.geometry import Geometry, geometry_of
 from jaxq._calibration.lockstep import Lockstep, Visitor
-from jaxq._calibration.statistics import warn_of_no_data
+from jaxq._calibration.statistics import named_parts, warn_of_no_data
 from jaxq._calibration.streams import Pair, Stream
 from jaxq._interpreter.survey import survey_tree, trace_on_floats
 from jaxq._models.activations import check_activations
@@ -107,11 +107,12 @@ def fit(
         for i, s in enumerate(steps)
         if s.quantizes and i not in geometry and s.kind.role is Role.WEIGHT
     }
-    results = {}
+    results, counts = {}, {}
     for i, step in enumerate(steps):
         if i in at_once:
             step = dataclasses.replace(step, statistics=seen[step.leaf.path])
-            unseen |= set() if np.asarray(seen[step.leaf.path].count).all() else {i}
+            counts[i] = np.asarray(seen[step.leaf.path].count)
+            unseen |= set() if counts[i].all() else {i}
         if i not in in_turn:
             results[i] = step.apply()
     del seen
@@ -128,9 +129,8 @@ def fit(
         )
         walk(fitter, values, len(batches))
     if unseen := unseen | fitter.unseen:
-        warn_of_no_data(
-            [leaves[i].path for i in sorted(unseen)], "are rounded without GPTQ there", 1
-        )
+        names = [named_parts(leaves[i].path, counts.get(i, 0)) for i in sorted(unseen)]
+        warn_of_no_data(names, "are rounded without GPTQ there", 1)
     warn_of_unmasked([leaves[i].path for i in sorted(fitter.unmasked)])
     return structure.unflatten(
         fitter.result(i) if i in in_turn else results[i] for i in range(len(steps))

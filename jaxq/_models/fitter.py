@@ -172,7 +172,8 @@ class Fitter:
         hessian = _reordered(hessians, first.entry, first.rows[np.argsort(first.inputs)])
         if not hessian.any():
             self.unseen.add(matrix[0])
-        seen = Statistics(value.shape, axes[1], axes[0], *[jnp.zeros(())] * 3, hessian)  # type: ignore[call-arg]
+        unused = jnp.zeros(())
+        seen = Statistics(value.shape, axes[1], axes[0], unused, unused, unused, hessian)
         leaf = dataclasses.replace(step.leaf, value=_shaped_like(value, target, axes, "float32"))
         return with_dtype(
             dataclasses.replace(step, leaf=leaf, statistics=seen).apply(), value.dtype

@@ -9,6 +9,7 @@ import numpy as np
 from jaxq._calibration.statistics import (
     Calibration,
     check_calibration,
+    named_parts,
     statistics_for,
     warn_of_no_data,
 )
@@ -80,7 +81,7 @@ def _with_statistics(
         if step.quantizes:
             seen = statistics_for(calibration, step.leaf.path, np.shape(step.leaf.value))
             if seen is None or not np.asarray(seen.count).all():
-                unseen.append(step.leaf.path)
+                unseen.append(named_parts(step.leaf.path, seen.count if seen else 0))
             if uses_gptq and seen is not None and seen.second_moments is None:
                 raise ValueError("GPTQ needs Hessians; calibrate without hessians=False")
             if seen is not None:

@@ -80,7 +80,9 @@ class Step:
             raise ValueError(f"GPTQ does its own rounding; drop rounding={rule.rounding!r}")
         x, axes = float_array(x), normalize_axes(axis, x.shape)
         scaling = rule.scaling or "mse"
-        return gptq(x, seen.second_moments, seen.stack, seen.axes, format, axes, scaling)
+        return gptq(
+            x, seen.second_moments, seen.stack, seen.axes, format, axes, scaling, seen.groups
+        )
 
     def _smoothed(
         self, x: jax.Array, seen: Statistics, factors: jax.Array, key: jax.Array | None

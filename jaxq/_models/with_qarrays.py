@@ -13,9 +13,10 @@ from jaxq._interpreter import jaxprs
 from jaxq._interpreter.call import open_call, qarrays_of, run_call
 from jaxq._interpreter.sites import Event, Handler, Multiply, Phase, Site
 from jaxq._interpreter.weight import Weight
-from jaxq._kernels.operations import Dot
+from jaxq._kernels.operations import Conv, Dot
 from jaxq._kernels.registry import Implementation, KernelRefusal, check_implementation, is_named
 from jaxq._models.activations import RoundActivations, check_activations, settings_for
+from jaxq._qarray.qarray import is_cache
 from jaxq._trees.conventions import Role, role_of
 from jaxq._trees.paths import listed
 from jaxq._trees.rules import Rules
@@ -35,7 +36,8 @@ def with_qarrays(
 
     `with_qarrays(fn)(*args)` is `fn(*dequantize(args))` up to rounding, but weights stay packed
     until the matmul, gather or convolution that uses them. Other arguments reach `fn` untouched,
-    so flags stay static. A QArray that `fn` returns unchanged is still a QArray.
+    so flags stay static. A QArray that `fn` returns unchanged is still a QArray, and so is a
+    cache from `quantize_cache` that it writes into.
 
     NNX objects among the arguments keep the state that the call changes. As with any NNX code,
     compile such a call with `nnx.jit`, since `jax.jit` hands the function a copy.
@@ -49,7 +51,7 @@ def with_qarrays(
             fixed scale instead.
         implementation: As in `matmul`, for every matmul with a QArray.
 
-    Where an option cannot apply, as at a convolution, a warning names the weight.
+    Where an option cannot apply, a warning names the weight.
 
     >>> import jax, jax.numpy as jnp, jaxq
     >>> params = jaxq.quantize_tree({"kernel": jnp.full((32, 2), 1.5)}, "mxfp4")
@@ -77,7 +79,7 @@ def with_qarrays(
             handler = RoundActivations(handler, settings, calibration is not None)
             rounds = [setting.rule is not None for setting in settings]
         asked = tuple(
-            _Asked(leaf.path, role_of(leaf) is Role.WEIGHT, is_rounded)
+            _Asked(leaf.path, role_of(leaf) is Role.WEIGHT and not is_cache(leaf.value), is_rounded)
             for leaf, is_rounded in zip(weights, rounds, strict=True)
         )
         return _ExplainOptions(handler, named, asked)
@@ -111,7 +113,8 @@ class _ExplainOptions(Handler):
         if site.phase is Phase.BACKWARD:  # as when `grad` is outside
             return self.inner.product(site, x, w)
         if not isinstance(site.op, Dot):
-            self._warn(w, f"is in a {site.eqn.primitive.name}, and that applies only to matmuls")
+            reason = f"is in a {site.eqn.primitive.name} for which there is no such kernel"
+            self._warn(w, reason, activations=not isinstance(site.op, Conv))
         elif not w.is_packed:
             self._warn(w, "is rearranged in a way that breaks its blocks", activations=False)
         elif site.phase is Phase.JVP:

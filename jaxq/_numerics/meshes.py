@@ -77,7 +77,9 @@ def with_auto_axes(fn: Callable[..., Any], args: Any, shardings: Callable[[Any],
         return fn(*args)
     mesh = next(mesh for mesh in _meshes(args) if mesh.explicit_axes)
     with jax.sharding.use_abstract_mesh(mesh):
-        if (result := jax.eval_shape(fn, *shape_of(args))) is None:
+        whole = NamedSharding(mesh, jax.P())
+        like = jax.tree.map(lambda x: x.update(sharding=whole), shape_of(args))
+        if (result := jax.eval_shape(fn, *like)) is None:
             return None
         on_auto = jax.sharding.auto_axes(fn, axes=mesh.explicit_axes)
         return on_auto(*args, out_sharding=shardings(result))

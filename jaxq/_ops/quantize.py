@@ -127,6 +127,12 @@ def quantize(
     return _quantize(x, given, key, recipe, "range")
 
 
+def quantize_in_blocks(x: jax.Array, format: Format, axes: Shape, block: Shape) -> QArray:
+    """With default options, in blocks that need not be the unrotated format's own."""
+    recipe = _Recipe(format, axes, block, "nearest_even", named_sharding(x))
+    return _quantize(x, None, None, recipe, resolve_scaling(None, format))
+
+
 def dequantize(
     tree: Any, *, dtype: DTypeLike | None = None, implementation: Implementation = None
 ) -> Any:

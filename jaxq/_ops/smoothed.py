@@ -18,7 +18,7 @@ def scaled_inputs(op: Dot | Conv, x: Any, w: QArray) -> Any | None:
         if any(factors.shape[a] != 1 for a in op.dims.w_free(w.ndim)):
             return None
         factors = op.dims.like_x(factors, x.ndim)
-    elif factors.size != factors.shape[op.numbers.rhs_spec[1]]:
+    elif op.groups > 1 or factors.size != factors.shape[op.numbers.rhs_spec[1]]:
         return None
     else:
         features = op.numbers.lhs_spec[1]
@@ -27,7 +27,7 @@ def scaled_inputs(op: Dot | Conv, x: Any, w: QArray) -> Any | None:
     return (x * factors).astype(x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else "float32")
 
 
-def as_multiplied(op: Dot, x: Any, w: Any) -> tuple[Any, Any]:
+def as_multiplied(op: Dot | Conv, x: Any, w: Any) -> tuple[Any, Any]:
     """Both operands, once any smoothing and rotation have moved onto the float inputs."""
     if is_qarray(w) and layout_of(w).smoothed:
         if (scaled := scaled_inputs(op, x, w)) is None:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxq._formats.format import Format, element_of
 from jaxq._numerics.blocks import Shape
 
-_RARE_FIELDS = ("order_outer", "rounded_to", "rotated_axis", "smoothed")
+_RARE_FIELDS = ("order_outer", "rounded_to", "rotated_axis", "smoothed", "is_cache")
 
 
 class _Unrecorded(tuple[tuple[int, int], ...]):
@@ -43,6 +43,7 @@ class Layout:
         rounded_to: The narrower floats that it was cast from, which round it in turn.
         rotated_axis: The negative axis that a rotated format's runs lie along, or None.
         smoothed: Whether it has an `input_scale` leaf.
+        is_cache: Whether it rounds what a model writes into it, and stays packed.
     """
 
     format: Format
@@ -58,6 +59,7 @@ class Layout:
     rounded_to: tuple[str, ...] = ()
     rotated_axis: int | None = None
     smoothed: bool = False
+    is_cache: bool = False
 
     def __post_init__(self) -> None:
         trimmed = tuple(itertools.dropwhile(lambda extent: extent == 1, self.block))

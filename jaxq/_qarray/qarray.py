@@ -324,7 +324,8 @@ class QArray:
                 f"QArray({self.format}, data={self._leaves.data!r}, scale={self._leaves.scale!r})"
             )
         kind = f"{self.dtype}{list(self.shape)} as {self.format}"
-        return f"QArray({kind}, block={self.block_shape}{', smoothed' * self._layout.smoothed})"
+        notes = ", smoothed" * self._layout.smoothed + ", cache" * self._layout.is_cache
+        return f"QArray({kind}, block={self.block_shape}{notes})"
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Layout]:
         return self._leaves[: leaves.child_count(self._layout)], self._layout
@@ -347,6 +348,10 @@ jax.export.register_pytree_node_serialization(
 
 def is_qarray(x: object) -> bool:
     return isinstance(x, QArray)
+
+
+def is_cache(x: object) -> bool:
+    return isinstance(x, QArray) and x._layout.is_cache
 
 
 def leaves_of(q: QArray) -> Leaves:

@@ -99,7 +99,7 @@ class _Train(Handler):
     paths: dict[int, str]
     met: bool = False
 
-    holds_arrays = True
+    holds_arrays = takes_ragged = True
 
     def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
         if not all(leaf in self.paths for leaf in w.leaves):

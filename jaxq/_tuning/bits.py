@@ -114,9 +114,12 @@ def exact_products(platform: str, dtype: Any) -> Iterator[ExactProduct]:
         name = f"{activations or np.dtype(dtype)}[{rows}, {_LENGTH}] times {format} along {axis}"
         op = Dot(Dimensions((1,), (axis,)), None, np.dtype(np.float32))
         yield case(name, op, x, w, left @ right.T)
-    (x, left), (w, right) = operand(None, 2, 1), operand("int8", _CHANNELS, 1)
-    x, w = x[..., None].astype(jnp.float32), structure.broadcast(w, (*w.shape, 1), (0, 1))
     convolve = functools.partial(jax.lax.conv, window_strides=(1,), padding="VALID")
-    (eqn,) = jax.make_jaxpr(convolve)(x, jnp.ones(w.shape, x.dtype)).eqns
-    conv = Conv(tuple(eqn.params.items()), x.dtype)
-    yield case("a convolution with int8", conv, x, w, (left @ right.T)[..., None])
+    for activations in (None, "int8"):
+        (x, left), (w, right) = operand(activations, 2, 1), operand("int8", _CHANNELS, 1)
+        x = structure.broadcast(x, (*x.shape, 1), (0, 1)) if activations else x[..., None]
+        w = structure.broadcast(w, (*w.shape, 1), (0, 1))
+        (eqn,) = jax.make_jaxpr(convolve)(*(jnp.ones(y.shape, jnp.float32) for y in (x, w))).eqns
+        conv = Conv(tuple(eqn.params.items()), np.dtype(np.float32))
+        x, name = x if activations else jnp.asarray(x, jnp.float32), activations or "float32"
+        yield case(f"a convolution of {name} with int8", conv, x, w, (left @ right.T)[..., None])

@@ -44,6 +44,8 @@ def problems():
     x, w = jnp.asarray(normal(1, 8, 5)), normal(4, 8, 3)
     (eqn,) = jax.make_jaxpr(lambda w: lax.conv(x, w, (1,), "SAME"))(w).eqns
     yield Conv(tuple(eqn.params.items()), x.dtype), x, jaxq.quantize(w, "int4", axis=(1, 2))
+    x, w = (jaxq.quantize(y, "uint8-asym", axis=(1, 2)) for y in (x, w))
+    yield Conv(tuple(eqn.params.items()), x.dtype), x, w
 
 
 @pytest.mark.usefixtures("unoptimized")

@@ -1,7 +1,5 @@
 """Whole models of other kinds, through every method and under JAX's other modes."""
 
-import contextlib
-
 import equinox as eqx
 import flax.linen as nn
 import jax
@@ -96,22 +94,8 @@ def test_calibrated_methods(name):
     calibration = jaxq.calibrate(fn, tree, [x], progress=False)
     fitted = jaxq.quantize_tree(tree, "int4", method="gptq", calibration=calibration)
     assert error(fitted) < 0.7 * error(jaxq.quantize_tree(tree, "int4"))
-    has_convolution = name == "batch statistics"
-    with pytest.warns(match="only to matmuls") if has_convolution else contextlib.nullcontext():
-        q = jaxq.quantize_tree(tree, "int8")
-        assert error(q, activations="int8", calibration=calibration) < 0.1
-
-
-def test_experts_in_a_ragged_product_fall_back_and_say_so():
-    def experts(tree, x):
-        return jax.lax.ragged_dot(x, tree["up"], jnp.array([9, 0, 7]))
-
-    tree = {"up": normal(3, 32, 8)}
-    quantized = jaxq.quantize_tree(tree, "int8", trace=lambda tree: experts(tree, X[0]))
-    assert quantized["up"].block_shape == (1, 32, 1)
-    assert_close(run(experts, quantized, X[0]), experts(jaxq.dequantize(quantized), X[0]))
-    (row,) = jaxq.report(quantized, trace=lambda tree: experts(tree, X[0])).rows
-    assert row.fallbacks == ("ragged_dot_general",)
+    q = jaxq.quantize_tree(tree, "int8")
+    assert error(q, activations="int8", calibration=calibration) < 0.1
 
 
 def test_equinox_state():

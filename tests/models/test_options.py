@@ -146,9 +146,12 @@ def test_joined_weights_keep_their_own_rules(name):
     assert_close(jax.jit(run)(q, X), JOINS[name](jaxq.dequantize(q), X, rounded)[1])
 
 
+SUMMED_GROUPS = lax.RaggedDotDimensionNumbers((((1,), (0,)), ((), ())), [1], [])
 UNFOLLOWED = {
-    "conv_general_dilated": lambda w: lax.conv(X[:, :, None], w[0, :, :, None], (1,), "SAME"),
-    "ragged_dot": lambda w: lax.ragged_dot(X, w, jnp.array([4])),
+    "conv_general_dilated": lambda w: lax.conv_general_dilated(
+        X[:, :, None], w[0, :, :, None], (1,), "SAME", batch_group_count=2
+    ),
+    "ragged_dot": lambda w: lax.ragged_dot_general(X, w[0], jnp.array([4, 9]), SUMMED_GROUPS),
     "changed by add": lambda w: X @ (w + 1),
 }
 

@@ -1,0 +1,136 @@
+"""Writes into a cache, which round only the new entries, one row for each primitive."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxq._interpreter import jaxprs
+from jaxq._interpreter.jaxprs import Equation, operand_of
+from jaxq._interpreter.primitives import with_traced_shardings
+from jaxq._interpreter.uniform import Uniform
+from jaxq._interpreter.weight import Weight, holds_cache, is_weight
+from jaxq._ops.cache_entries import rounded_as, tied_axes
+from jaxq._qarray.layout import Layout
+from jaxq._qarray.qarray import QArray, as_floats, is_cache, is_qarray, layout_of
+
+
+def write(eqn: Equation, operands: Sequence[Any], uniform: Sequence[Uniform]) -> Weight | None:
+    """The cache after the equation, or None if that is no write into one."""
+    name = eqn.primitive.name
+    targets = operands if name in ("select_n", "concatenate") else operands[:1]
+    cache = next(filter(holds_cache, targets), None)
+    if cache is None or not jaxprs.result_of(eqn).size:
+        return None
+    if name.startswith("scatter-") or name == "scatter_apply":
+        raise ValueError(
+            f"{name} on {cache.value!r} would round old entries again; use .at[].set with new ones"
+        )
+    if name not in _WRITES:
+        return None
+    values = [x.settled if is_weight(x) else x for x in operands]
+    row = functools.partial(_WRITES[name], eqn, uniform)
+    value = with_traced_shardings(row, eqn, [cache.settled, *values])
+    return dataclasses.replace(cache, value=value, casts=(), view=None)
+
+
+def _update_slice(eqn: Equation, _: Any, cache: QArray, old: Any, new: Any, *starts: Any) -> QArray:
+    _check_covers(cache, [a for a, n in enumerate(new.shape) if n == cache.shape[a]])
+    update = functools.partial(
+        lax.dynamic_update_slice, start_indices=starts, allow_negative_indices=False
+    )
+    return jax.tree.map(update, *_alike(cache, [old, new]))
+
+
+def _scatter(eqn: Equation, _: Any, cache: QArray, old: Any, indices: Any, new: Any) -> QArray:
+    numbers = eqn.params["dimension_numbers"]
+    if eqn.params["update_jaxpr"] is not None:
+        raise ValueError(f".at[].apply on {cache!r} would round old entries again; use .at[].set")
+    dropped = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    kept = (a for a in range(cache.ndim) if a not in dropped)
+    places = dict(zip(kept, numbers.update_window_dims, strict=True))
+    _check_covers(cache, [a for a, to in places.items() if new.shape[to] == cache.shape[a]])
+
+    def moved(axis: int | None) -> int | None:
+        return axis and places[axis + cache.ndim] - new.ndim
+
+    layout, extents = layout_of(cache), {to: cache.block_shape[a] for a, to in places.items()}
+    like = dataclasses.replace(
+        layout,
+        block=tuple(extents.get(to, 1) for to in range(new.ndim)),
+        packed_axis=moved(layout.packed_axis),
+        rotated_axis=moved(layout.rotated_axis),
+    )
+    entries = _entries(like.for_shape(new.shape), new)
+    leaves = zip(*map(jax.tree.leaves, (cache, entries)), strict=True)
+    options = {name: eqn.params[name] for name in ("indices_are_sorted", "unique_indices", "mode")}
+    return _holding(cache, (lax.scatter(a, indices, b, numbers, **options) for a, b in leaves))
+
+
+def _select(
+    eqn: Equation, uniform: Sequence[Uniform], cache: QArray, mask: Any, *cases: Any
+) -> Any:
+    def narrowed(x: Any, axes: Collection[int]) -> Any:
+        return x[tuple(slice(1 if a in axes else None) for a in range(x.ndim))]
+
+    tied = tied_axes(layout_of(cache), cache.shape)
+    _check_covers(cache, uniform[0] if operand_of(eqn).ndim else tied, "mask")
+    mask = narrowed(jnp.asarray(mask), tied)
+    cases = tuple(
+        x if is_qarray(x) else narrowed(x, axes.difference(tied))
+        for x, axes in zip(cases, uniform[1:], strict=True)
+    )
+    each = [jax.tree.leaves(_entries(layout_of(cache).for_shape(x.shape), x)) for x in cases]
+    return _holding(
+        cache,
+        (
+            lax.select_n(*(jnp.broadcast_to(x, old.shape) for x in (mask, *leaves)))
+            for old, *leaves in zip(jax.tree.leaves(cache), *each, strict=True)
+        ),
+    )
+
+
+def _concatenate(eqn: Equation, _: Any, cache: QArray, *pieces: Any) -> QArray:
+    _check_covers(cache, [a for a in range(cache.ndim) if a != eqn.params["dimension"]])
+    return jax.tree.map(
+        lambda *x: lax.concatenate(x, eqn.params["dimension"]), *_alike(cache, pieces)
+    )
+
+
+# row(eqn, the operands' uniform axes, the cache, *operands)
+_WRITES: dict[str, Callable[..., QArray]] = {
+    "dynamic_update_slice": _update_slice,
+    "scatter": _scatter,
+    "select_n": _select,
+    "concatenate": _concatenate,
+}
+
+
+def _alike(cache: QArray, pieces: Sequence[Any]) -> list[QArray]:
+    return [_entries(layout_of(cache).for_shape(x.shape), x) for x in pieces]
+
+
+def _entries(layout: Layout, x: Any) -> QArray:
+    """Entries that were read from a cache like this one keep their codes."""
+    if is_cache(x) and layout_of(x) == layout:
+        return x
+    return rounded_as(layout, jnp.asarray(as_floats(x)))
+
+
+def _holding(cache: QArray, leaves: Iterable[jax.Array]) -> QArray:
+    return jax.tree.unflatten(jax.tree.structure(cache), leaves)
+
+
+def _check_covers(cache: QArray, whole: Collection[int], what: str = "write") -> None:
+    if missed := [a for a in tied_axes(layout_of(cache), cache.shape) if a not in whole]:
+        fits = [a - cache.ndim for a in sorted(whole) if cache.shape[a] != 1]
+        fix = f"use quantize_cache(..., axis={fits[-1]})" if fits else "write whole rows"
+        fix += ", or give the mask length 1 on that axis" * (what == "mask")
+        raise ValueError(
+            f"this {what} takes part of axis {missed[0] - cache.ndim} of {cache!r}, whose entries "
+            f"are rounded together, so it would round old ones again; {fix}"
+        )

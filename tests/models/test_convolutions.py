@@ -1,0 +1,126 @@
+"""Quantized activations, calibration and GPTQ, for every kind of convolution."""
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import assert_close, assert_stays_packed, kernels_of, normal, sampled
+
+import jaxq
+
+pytestmark = pytest.mark.usefixtures("unoptimized")
+
+LAYERS = {
+    "plain": nn.Conv(6, (3, 3), use_bias=False),
+    "grouped": nn.Conv(6, (3, 2), strides=2, feature_group_count=2, use_bias=False),
+    "depthwise": nn.Conv(16, (3, 3), kernel_dilation=2, feature_group_count=8, use_bias=False),
+    "transposed": nn.ConvTranspose(6, (3, 3), strides=(2, 2), use_bias=False),
+    "flipped": nn.ConvTranspose(6, (2, 3), strides=(2, 1), transpose_kernel=True, use_bias=False),
+}
+# Neighbours are correlated, and each feature has a size of its own.
+X = jnp.asarray(normal(3, 9, 9, 8).cumsum(1).cumsum(2) * np.geomspace(0.3, 3, 8) + 1, "float32")
+
+
+def setup(name):
+    layer = LAYERS[name]
+    return layer.apply, layer.init(jax.random.key(0), X)
+
+
+def quantized(apply, params, format):
+    return jaxq.quantize_tree(params, format, trace=lambda params: apply(params, X))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    ("weights", "activations"),
+    sampled([("uint4-asym", "uint8-asym"), ("int8", "int8"), ("int8-tensor", "int8-tensor")], 3),
+)
+def test_integers_are_convolved_as_integers(name, weights, activations):
+    apply, params = setup(name)
+    q, run = quantized(apply, params, weights), jaxq.with_qarrays(apply, activations=activations)
+    rounded = jaxq.fake_quantize(X, activations, axis=(1, 2, 3))
+    assert_close(jax.jit(run)(q, X), apply(jaxq.dequantize(q), rounded))
+    assert kernels_of(run, q, X) == {"integer_conv"}
+    convolutions = [
+        line
+        for line in jax.jit(run).lower(q, X).as_text().split("\n")
+        if ".conv" in line and "window" in line
+    ]
+    assert convolutions and all("xi8>, tensor" in line for line in convolutions)
+
+
+@pytest.mark.parametrize(("format", "axis"), [("fp8", (1, 2, 3)), ("int8-g4", 3)])
+def test_other_activations_are_rounded(format, axis):
+    apply, params = setup("grouped")
+    q = quantized(apply, params, "int8")
+    y = jax.jit(jaxq.with_qarrays(apply, activations=format))(q, X)
+    assert_close(y, apply(jaxq.dequantize(q), jaxq.fake_quantize(X, format, axis=axis)))
+    assert_stays_packed(jaxq.with_qarrays(apply), q, X)
+
+
+def test_vmap_and_gradients_with_integer_activations():
+    apply, params = setup("grouped")
+    q, run = quantized(apply, params, "int8"), jaxq.with_qarrays(apply, activations="int8-tensor")
+    both = jnp.stack([X, -7 * X])
+    assert_close(jax.jit(jax.vmap(run, (None, 0)))(q, both), jnp.stack([run(q, x) for x in both]))
+    gradient = jax.grad(lambda x, fn, tree: fn(tree, x).sum())
+    assert_close(gradient(X, run, q), gradient(X, apply, jaxq.dequantize(q)))
+
+
+@pytest.mark.parametrize("name", sampled(["depthwise", "plain", "transposed"]))
+def test_a_static_scale_is_that_of_the_calibration(name):
+    apply, params = setup(name)
+    calibration = jaxq.calibrate(apply, params, [X], hessians=False, progress=False)
+    q, rule = quantized(apply, params, "int8"), jaxq.Rule("*", "int8", scaling="range")
+    run = jaxq.with_qarrays(apply, activations=rule, calibration=calibration)
+    scale = np.full((1,) * 4, jnp.abs(X).max() / 127)
+    rounded = jaxq.fake_quantize(X / 3, "int8-tensor", scale=scale)
+    assert_close(jax.jit(run)(q, X / 3), apply(jaxq.dequantize(q), rounded))
+    assert kernels_of(run, q, X) == {"integer_conv"}
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_hessians_give_each_output_its_squared_sum_and_gptq_lowers_the_error(name, tmp_path):
+    apply, params = setup(name)
+    jaxq.save_calibration(
+        tmp_path / "c.safetensors", jaxq.calibrate(apply, params, [X], progress=False)
+    )
+    calibration = jaxq.load_calibration(tmp_path / "c.safetensors")
+    seen, kernel = calibration["params/kernel"], params["params"]["kernel"]
+    columns = np.moveaxis(kernel, seen.axes, range(3)).reshape(seen.minimum.shape[-1], -1)
+    sums = np.reshape(seen.second_moments * seen.count[..., None, None], (-1, *[len(columns)] * 2))
+    sums = sums.repeat(columns.shape[1] // len(sums), 0)
+    squares = np.einsum("in,nij,jn->n", columns, sums, columns)
+    np.testing.assert_allclose(squares, (apply(params, X) ** 2).sum((0, 1, 2)), rtol=2e-3)
+
+    def errors(q):
+        return ((jaxq.with_qarrays(apply)(q, X) - apply(params, X)) ** 2).mean((0, 1, 2))
+
+    gptq = jaxq.quantize_tree(params, "int4", method="gptq", calibration=calibration)
+    rounded = quantized(apply, params, jaxq.Rule("*", "int4", scaling="mse"))
+    assert (errors(gptq) / errors(rounded)).mean() < 0.9
+
+
+def test_each_group_is_fitted_as_it_would_be_alone():
+    def fitted(layer, kernel, x):
+        params = {"params": {"kernel": kernel}}
+        calibration = jaxq.calibrate(layer.apply, params, [x], progress=False)
+        q = jaxq.quantize_tree(params, "int4", method="gptq", calibration=calibration)
+        return jaxq.dequantize(q)["params"]["kernel"]
+
+    layer, kernel = LAYERS["grouped"], normal(3, 2, 4, 6)
+    alone = layer.clone(features=3, feature_group_count=1)
+    groups = zip(np.split(kernel, 2, -1), jnp.split(X, 2, -1), strict=True)
+    assert_close(fitted(layer, kernel, X), jnp.concatenate([fitted(alone, *x) for x in groups], -1))
+
+
+@pytest.mark.parametrize("format", sampled(["lut3", "int3-h4", "nvfp4"], 3))
+def test_fit_takes_a_grouped_convolution(format):
+    apply, params = setup("grouped")
+
+    def error(q):
+        return ((jaxq.with_qarrays(apply)(q, X) - apply(params, X)) ** 2).mean()
+
+    fitted = jaxq.fit(apply, params, format, [X], progress=False)
+    assert error(fitted) < 0.6 * error(quantized(apply, params, format))
