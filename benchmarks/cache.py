@@ -74,7 +74,7 @@ def main(
             name,
             sizes[name],
             f"{np.mean(divergences[name]):.4f}",
-            TARGETS.get(name) or "",
+            str(TARGETS.get(name) or ""),
             steps[name][1],
             times[name],
             against(times[name] / times["float32"], at_most=1),

@@ -4,6 +4,7 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxq._kernels import narrow
@@ -23,24 +24,51 @@ def _why_not(problem: Problem) -> str | None:
             return "each example, and each output feature, must have just one scale"
     if math.prod(w.shape[a] for a in numbers.rhs_spec[1:]) > narrow.LONGEST_INTEGER_SUM:
         return "its sums could overflow an int32"
+    window = [w.shape[a] for a in numbers.rhs_spec[2:]]
+    is_depthwise = w.shape[numbers.rhs_spec[1]] == 1 < problem.op.groups
+    if problem.platform == "cpu" and (len(window) > 2 or math.prod(window) == 1 or is_depthwise):
+        return "on a CPU, XLA is faster with floats if it is pointwise, depthwise or 3-D"
     return narrow.why_not_plain(problem)
+
+
+def _convolve(op: Conv, x: jax.Array, w: jax.Array) -> jax.Array:
+    """In 2-D, with features last and no dilated input. On a CPU any other is up to 50x slower."""
+    params, (lhs, rhs, out) = dict(op.params), op.numbers
+    added, ndim = max(4 - x.ndim, 0), max(x.ndim, 4)
+    x, w = x.transpose(lhs[0], *lhs[2:], lhs[1]), w.transpose(*rhs[2:], rhs[1], rhs[0])
+    x = lax.pad(x, jnp.int8(0), [(0, 0, n - 1) for n in (1, *params["lhs_dilation"], 1)])
+    x, w = _in_row_major_order(x), _in_row_major_order(w)
+    images, kernel = (0, ndim - 1, *range(1, ndim - 1)), (ndim - 1, ndim - 2, *range(ndim - 2))
+    y = lax.conv_general_dilated(
+        jnp.expand_dims(x, range(1, 1 + added)),
+        jnp.expand_dims(w, range(added)),
+        (1,) * added + params["window_strides"],
+        ((0, 0),) * added + params["padding"],
+        rhs_dilation=(1,) * added + params["rhs_dilation"],
+        dimension_numbers=lax.ConvDimensionNumbers(images, kernel, images),
+        feature_group_count=op.groups,
+        preferred_element_type=jnp.int32,
+    )
+    y = lax.optimization_barrier(y).squeeze(range(1, 1 + added))
+    return y.transpose(np.argsort([out[0], *out[2:], out[1]]))
+
+
+def _in_row_major_order(x: jax.Array) -> jax.Array:
+    """Or XLA makes the transpose a layout, and then widens the bytes before it copies them."""
+    return lax.optimization_barrier(x.reshape(x.shape[0], -1)).reshape(x.shape)
 
 
 def _run(problem: Problem, x: QArray, w: QArray) -> jax.Array:
     """Expanded as `narrow` expands a dot. Padding stays zero, as it is in the ones too."""
     op = problem.op
-    params = dict(op.params) | {"preferred_element_type": jnp.dtype("int32"), "precision": None}
     examples, outputs = op.numbers.lhs_spec[0], op.numbers.rhs_spec[0]
     rows, features, *_ = op.numbers.out_spec
-
-    def convolve(left: jax.Array, right: jax.Array) -> jax.Array:
-        return lax.conv_general_dilated_p.bind(left, right, **params)
 
     def ones(q: QArray, axis: int, length: int) -> jax.Array:
         return jnp.ones([length if a == axis else n for a, n in enumerate(q.shape)], jnp.int8)
 
     def window_sums(left: jax.Array) -> jax.Array:
-        sums = convolve(left, ones(w, outputs, op.groups))
+        sums = _convolve(op, left, ones(w, outputs, op.groups))
         return jnp.repeat(sums, w.shape[outputs] // op.groups, features)
 
     def on_result(q: QArray, axis: int, to: int, grid: jax.Array) -> jax.Array:
@@ -56,7 +84,7 @@ def _run(problem: Problem, x: QArray, w: QArray) -> jax.Array:
     (a, a_zero), (b, b_zero) = narrow.signed_bytes(x), narrow.signed_bytes(w)
 
     def times_weight(left: jax.Array) -> jax.Array:
-        return convolve(left, b) - (0 if b_zero is None else of_w(b_zero) * window_sums(left))
+        return _convolve(op, left, b) - (0 if b_zero is None else of_w(b_zero) * window_sums(left))
 
     y = times_weight(a)
     if a_zero is not None:

@@ -117,8 +117,9 @@ def exact_products(platform: str, dtype: Any) -> Iterator[ExactProduct]:
     convolve = functools.partial(jax.lax.conv, window_strides=(1,), padding="VALID")
     for activations in (None, "int8"):
         (x, left), (w, right) = operand(activations, 2, 1), operand("int8", _CHANNELS, 1)
-        x = structure.broadcast(x, (*x.shape, 1), (0, 1)) if activations else x[..., None]
-        w = structure.broadcast(w, (*w.shape, 1), (0, 1))
+        pairs = [(*y.shape[:1], _LENGTH // 2, 2) for y in (x, w)]  # a window of two
+        x = structure.reshape(x, pairs[0]) if activations else x.reshape(pairs[0])
+        w = structure.reshape(w, pairs[1])
         (eqn,) = jax.make_jaxpr(convolve)(*(jnp.ones(y.shape, jnp.float32) for y in (x, w))).eqns
         conv = Conv(tuple(eqn.params.items()), np.dtype(np.float32))
         x, name = x if activations else jnp.asarray(x, jnp.float32), activations or "float32"

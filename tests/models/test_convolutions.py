@@ -41,12 +41,9 @@ def test_integers_are_convolved_as_integers(name, weights, activations):
     q, run = quantized(apply, params, weights), jaxq.with_qarrays(apply, activations=activations)
     rounded = jaxq.fake_quantize(X, activations, axis=(1, 2, 3))
     assert_close(jax.jit(run)(q, X), apply(jaxq.dequantize(q), rounded))
-    assert kernels_of(run, q, X) == {"integer_conv"}
-    convolutions = [
-        line
-        for line in jax.jit(run).lower(q, X).as_text().split("\n")
-        if ".conv" in line and "window" in line
-    ]
+    platform = "tpu" if name == "depthwise" else "cpu"
+    text = jax.jit(run).trace(q, X).lower(lowering_platforms=[platform]).as_text()
+    convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
     assert convolutions and all("xi8>, tensor" in line for line in convolutions)
 
 
@@ -77,7 +74,7 @@ def test_a_static_scale_is_that_of_the_calibration(name):
     scale = np.full((1,) * 4, jnp.abs(X).max() / 127)
     rounded = jaxq.fake_quantize(X / 3, "int8-tensor", scale=scale)
     assert_close(jax.jit(run)(q, X / 3), apply(jaxq.dequantize(q), rounded))
-    assert kernels_of(run, q, X) == {"integer_conv"}
+    assert kernels_of(run, q, X, platform="tpu") == {"integer_conv"}
 
 
 @pytest.mark.parametrize("name", LAYERS)
