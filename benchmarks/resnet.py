@@ -123,7 +123,7 @@ def main(
     decibels = {
         name: 10 * np.log10(signal / np.var(y - exact, 1).mean()) for name, y in logits.items()
     }
-    least = round(max(db for name, db in decibels.items() if "onnx" in name) - 3, 1)
+    least = round(max(float(db) for name, db in decibels.items() if "onnx" in name) - 3, 1)
     for name, y in logits.items():
         quality = against(decibels[name], at_least=least if "jaxq" in name else None, unit="")
         agreement = f"{(y.argmax(1) == exact.argmax(1)).mean():.0%}"

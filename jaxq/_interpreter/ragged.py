@@ -50,18 +50,20 @@ def as_dots(eqn: Equation) -> Callable[..., jax.Array] | None:
 
 def _tiled(dot: Any, inputs: Axes, x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
     """`x` is [rows, ..., *inputs], and `w` is [experts, ...]."""
-    experts, rows = _tiles(len(x), sizes)
+    experts, rows = tiles_of(len(x), sizes, min(tile_size(len(x), len(w)), _MOST_ROWS))
     contracted = tuple(range(x.ndim + 1 - len(inputs), x.ndim + 1))
 
     def multiply(experts: jax.Array, tiles: jax.Array) -> jax.Array:
         chosen = w.at[experts].get(mode="fill", wrap_negative_indices=False)
         return dot(tiles, chosen, ((contracted, inputs), ((0,), (0,))))
 
-    tiles = x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
     if len(experts) <= _MOST_TILES:
-        products = multiply(experts, tiles)
+        products = multiply(experts, into_tiles(x, rows))
     else:
-        steps = [y.reshape(-1, _MOST_TILES, *y.shape[1:]) for y in (experts, tiles)]
+        spare = 0, -len(experts) % _MOST_TILES
+        experts = jnp.pad(experts, spare, constant_values=len(w))
+        rows = jnp.pad(rows, (spare, (0, 0)), constant_values=len(x))
+        steps = [y.reshape(-1, _MOST_TILES, *y.shape[1:]) for y in (experts, into_tiles(x, rows))]
         like = jax.eval_shape(multiply, *(y[0] for y in steps))
 
         def skip(experts: jax.Array, tiles: jax.Array) -> jax.Array:
@@ -72,20 +74,31 @@ def _tiled(dot: Any, inputs: Axes, x: jax.Array, w: jax.Array, sizes: jax.Array)
             lambda step: lax.cond(step[0][0] < len(w), multiply, skip, *step), prevent_cse=False
         )
         products = lax.collapse(lax.map(step, steps), 0, 2)
-    y = _zeros((len(x), *products.shape[2:]), products.dtype, products)
-    return y.at[rows].set(products, mode="drop", wrap_negative_indices=False)
+    return out_of_tiles(products, rows, len(x))
+
+
+def into_tiles(x: jax.Array, rows: jax.Array) -> jax.Array:
+    return x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def out_of_tiles(tiles: jax.Array, rows: jax.Array, length: int) -> jax.Array:
+    y = _zeros((length, *tiles.shape[2:]), tiles.dtype, tiles)
+    return y.at[rows].set(tiles, mode="drop", wrap_negative_indices=False)
 
 
 def _zeros(shape: Axes, dtype: Any, *varying_as: jax.Array) -> jax.Array:
     return match_varying_axes([jnp.zeros(shape, dtype), *varying_as])[0]
 
 
-def _tiles(length: int, sizes: jax.Array) -> tuple[jax.Array, jax.Array]:
+def tile_size(length: int, experts: int) -> int:
+    """The largest power of two within the mean group, so that padding adds at most as many rows."""
+    return 1 << max(length // experts, 1).bit_length() - 1
+
+
+def tiles_of(length: int, sizes: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:
     """Each tile's expert, and its rows. Spare tiles and spare rows have indices out of range."""
     count = len(sizes)
-    size = min(1 << max(length // count, 1).bit_length() - 1, _MOST_ROWS)
-    most = (length + min(count, length) * (size - 1)) // size
-    tiles = jnp.arange(most + -most % _MOST_TILES * (most > _MOST_TILES), dtype=jnp.int32)
+    tiles = jnp.arange((length + min(count, length) * (size - 1)) // size, dtype=jnp.int32)
     ends = jnp.minimum(jnp.cumsum(sizes, dtype=jnp.int32), length)
     starts = jnp.pad(ends[:-1], (1, 0))
     needed = (ends - starts + size - 1) // size

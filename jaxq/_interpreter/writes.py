@@ -35,7 +35,7 @@ def write(eqn: Equation, operands: Sequence[Any], uniform: Sequence[Uniform]) ->
     values = [x.settled if is_weight(x) else x for x in operands]
     row = functools.partial(_WRITES[name], eqn, uniform)
     value = with_traced_shardings(row, eqn, [cache.settled, *values])
-    # Or XLA repeats the write inside each reader's fusion, and copies the cache to keep the old one.
+    # Or XLA repeats the write in each reader's fusion, and copies the cache to keep the old one.
     value = lax.optimization_barrier(value)
     return dataclasses.replace(cache, value=value, casts=(), view=None)
 

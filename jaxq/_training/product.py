@@ -7,25 +7,38 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxq._interpreter import ragged
 from jaxq._ops.matmul import matmul
 from jaxq._ops.quantize import quantize
-from jaxq._qarray.qarray import as_floats, is_qarray, with_dtype
+from jaxq._qarray.qarray import is_qarray, with_dtype
 from jaxq._training.recipe import Recipe, rotation_of
 from jaxq._trees.rules import Rule
 from jaxq.dtypes import _float32 as f32
 
 RESIDUAL = "jaxq.residual"
+_LEAST_ROWS = 128  # in a tile: the longest block of any preset
 # Transformer Engine's, for 16. Longer runs have a fixed random sequence.
 _SIGNS = np.array([{"+": 1, "-": -1}[sign] for sign in "+++-+------+-+--"])
 
 
-def trained_product(
-    recipe: Recipe, x: jax.Array, w: jax.Array, key: jax.Array | None, groups: jax.Array | None
+def trained_experts(
+    recipe: Recipe, x: jax.Array, w: jax.Array, key: jax.Array | None, sizes: jax.Array
 ) -> jax.Array:
-    """In float32. With `groups`, B is 1 for X, and runs of its rows meet each matrix of W."""
+    """`lax.ragged_dot`, in tiles of one expert's rows, so that no block spans two experts."""
+    size = max(ragged.tile_size(len(x), len(w)), _LEAST_ROWS)
+    experts, rows = ragged.tiles_of(len(x), sizes.astype(jnp.int32), size)
+    y = trained_product(
+        recipe, ragged.into_tiles(x, rows), w, key, jnp.minimum(experts, len(w) - 1)
+    )
+    return ragged.out_of_tiles(y, rows, len(x))
+
+
+def trained_product(
+    recipe: Recipe, x: jax.Array, w: jax.Array, key: jax.Array | None, experts: jax.Array | None
+) -> jax.Array:
+    """In float32. `experts` has the matrix of W for each of X, if they do not simply pair up."""
     operands = recipe.wgrad_input, recipe.forward_input, recipe.dgrad_gradient
     lengths = *x.shape[1:], w.shape[2]
     t, k, n = (
@@ -33,48 +46,44 @@ def trained_product(
         for length, rule in zip(lengths, operands, strict=True)
     )
     x, w = jnp.pad(x, ((0, 0), t, k)), jnp.pad(w, ((0, 0), k, n))
-    return _product(recipe, (x.dtype, w.dtype), x, w, key, groups)[:, : lengths[0], : lengths[2]]
+    return _product(recipe, (x.dtype, w.dtype), x, w, key, experts)[:, : lengths[0], : lengths[2]]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _product(recipe: Recipe, dtypes: Any, x: Any, w: Any, key: Any, groups: Any) -> jax.Array:
-    return _forward(recipe, dtypes, x, w, key, groups)[0]
+def _product(recipe: Recipe, dtypes: Any, x: Any, w: Any, key: Any, experts: Any) -> jax.Array:
+    return _forward(recipe, dtypes, x, w, key, experts)[0]
 
 
-def _forward(recipe: Any, _: Any, x: Any, w: Any, key: Any, groups: Any) -> tuple[jax.Array, Any]:
+def _forward(recipe: Any, _: Any, x: Any, w: Any, key: Any, experts: Any) -> tuple[jax.Array, Any]:
     """The residuals are quantized here, so that the floats need not be kept."""
     inputs = _rounded(x, recipe.forward_input, 2, key, 0)
     weight = _rounded(w, recipe.forward_weight, 1, key, 1)
-    y = _multiply(inputs, weight, groups)
+    y = _multiply(inputs, weight, experts)
     if recipe.dgrad_weight:
         weight = _signed_and_rounded(w, recipe.dgrad_weight, 2, key, 2)
     if recipe.wgrad_input:
         inputs = _signed_and_rounded(x, recipe.wgrad_input, 1, key, 3)
     kept = jax.tree.map(lambda leaf: checkpoint_name(leaf, RESIDUAL), (inputs, weight))
-    return y, (*kept, key, groups)
+    return y, (*kept, key, experts)
 
 
 def _backward(recipe: Any, dtypes: Any, residuals: Any, g: jax.Array) -> tuple[Any, ...]:
-    inputs, weight, key, groups = residuals
+    inputs, weight, key, experts = residuals
     for_x = _signed_and_rounded(g, recipe.dgrad_gradient, 2, key, 4)
     for_w = _signed_and_rounded(g, recipe.wgrad_gradient, 1, key, 5)
-    dx = _multiply(for_x, weight.transpose(0, 2, 1), groups)
-    if groups is None:
-        dw = _multiply(inputs.transpose(0, 2, 1), for_w, None)
-    else:
-        like = jnp.zeros_like(g, shape=weight.shape)
-        forward = functools.partial(_multiply, inputs, groups=groups)
-        (dw,) = jax.linear_transpose(forward, like)(as_floats(for_w))
+    dx = _multiply(for_x, weight.transpose(0, 2, 1), experts)
+    dw = _multiply(inputs.transpose(0, 2, 1), for_w, None)
+    if experts is not None:
+        dw = jax.ops.segment_sum(dw, experts, weight.shape[0], indices_are_sorted=True)
     return dx.astype(dtypes[0]), dw.astype(dtypes[1]), None, None
 
 
 _product.defvjp(_forward, _backward)
 
 
-def _multiply(a: Any, b: Any, groups: jax.Array | None) -> jax.Array:
-    if groups is not None:
-        a, b = (as_floats(x).astype(jnp.float32) for x in (a, b))
-        return lax.ragged_dot(a[0], b, groups)[None]
+def _multiply(a: Any, b: Any, experts: jax.Array | None) -> jax.Array:
+    if experts is not None:
+        b = jax.tree.map(lambda leaf: leaf[experts], b)
     if is_qarray(a) or is_qarray(b):
         return matmul(a, b)
     return jnp.matmul(a, b, preferred_element_type=jnp.float32)

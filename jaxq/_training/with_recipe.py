@@ -11,11 +11,12 @@ import jax.numpy as jnp
 
 from jaxq._interpreter import jaxprs
 from jaxq._interpreter.call import open_call, run_call
+from jaxq._interpreter.primitives import with_traced_shardings
 from jaxq._interpreter.sites import Event, FloatOp, Handler, Multiply, Phase, Site
 from jaxq._interpreter.weight import Weight
 from jaxq._kernels.operations import Dot
 from jaxq._qarray.qarray import as_floats, is_qarray
-from jaxq._training.product import as_matrices, trained_product
+from jaxq._training.product import as_matrices, trained_experts, trained_product
 from jaxq._training.recipe import Recipe, is_stochastic
 from jaxq._trees.conventions import classify
 from jaxq._trees.paths import Leaf, flatten, listed
@@ -121,8 +122,9 @@ class _Train(Handler):
             y = trained_product(self.recipe, rows, matrices, self.key, None)
             return y.reshape(op.result_shape(x.shape, w.value.shape)).astype(op.dtype)
         if _is_plain_ragged_dot(site, x, w):
-            y = trained_product(self.recipe, x[None], w.value, self.key, op.other_operands[0])
-            return y[0].astype(jaxprs.result_of(site.eqn).dtype)
+            run = functools.partial(trained_experts, self.recipe)
+            y = with_traced_shardings(run, site.eqn, (x, w.value, self.key, *op.other_operands))
+            return y.astype(jaxprs.result_of(site.eqn).dtype)
         self._warn(w, f"is in a {site.eqn.primitive.name}")
         return Multiply().product(site, x, w)
 

@@ -117,10 +117,14 @@ def exact_products(platform: str, dtype: Any) -> Iterator[ExactProduct]:
     convolve = functools.partial(jax.lax.conv, window_strides=(1,), padding="VALID")
     for activations in (None, "int8"):
         (x, left), (w, right) = operand(activations, 2, 1), operand("int8", _CHANNELS, 1)
-        pairs = [(*y.shape[:1], _LENGTH // 2, 2) for y in (x, w)]  # a window of two
-        x = structure.reshape(x, pairs[0]) if activations else x.reshape(pairs[0])
-        w = structure.reshape(w, pairs[1])
+        x, w = (_in_pairs(y) for y in (x, w))
         (eqn,) = jax.make_jaxpr(convolve)(*(jnp.ones(y.shape, jnp.float32) for y in (x, w))).eqns
         conv = Conv(tuple(eqn.params.items()), np.dtype(np.float32))
         x, name = x if activations else jnp.asarray(x, jnp.float32), activations or "float32"
         yield case(f"a convolution of {name} with int8", conv, x, w, (left @ right.T)[..., None])
+
+
+def _in_pairs(x: Any) -> Any:
+    """From [count, length] to [count, features, a window of two]."""
+    shape = x.shape[0], x.shape[1] // 2, 2
+    return structure.reshape(x, shape) if isinstance(x, QArray) else x.reshape(shape)

@@ -167,14 +167,23 @@ def test_scanned_rematerialized_and_batched_layers():
     assert_close(run("mxfp8", scanned, **operands), run("mxfp8", unrolled, **operands), 1e-3)
 
 
-def test_experts_in_a_ragged_dot():
-    sizes, w = np.int32([64, 0, 192]), np.stack([W, 2 * W, W[::-1]])
-    y, dx, dw = run("mxfp8", lambda p, x: jax.lax.ragged_dot(x, p["kernel"], sizes), w=w)
-    first, last = (
-        run("mxfp8", w=w[e], x=X[rows], g=G[rows]) for e, rows in ((0, np.s_[:64]), (2, np.s_[64:]))
-    )
-    assert_close([y, dx], [np.concatenate(pair) for pair in zip(first[:2], last[:2], strict=True)])
-    assert_close(dw, np.stack([first[2], 0 * W, last[2]]))
+@pytest.mark.parametrize(("recipe", "kernel"), [("mxfp8", "scaled_dot"), ("fp8", "narrow_dot")])
+def test_each_expert_trains_as_it_would_alone(recipe, kernel):
+    """The runs of rows end within blocks, and differ a thousandfold in size."""
+    sizes, w = np.int32([50, 0, 100]), np.stack([W, 2 * W, W[::-1]])
+    x, g = X[:150] * np.float32([1000, 1]).repeat([50, 100])[:, None], G[:150]
+
+    def experts(params, x):
+        return jax.lax.ragged_dot(x, params["kernel"], sizes)
+
+    y, dx, dw = run(recipe, experts, w=w, x=x, g=g)
+    for e, rows in ((0, np.s_[:50]), (2, np.s_[50:])):
+        alone = run(recipe, w=w[e], x=x[rows], g=g[rows])
+        for actual, expected in zip((y[rows], dx[rows], dw[e]), alone, strict=True):
+            assert_close(actual, expected)
+    assert not dw[1].any()
+    narrow = jaxq.with_recipe(experts, recipe)
+    assert kernels_of(lambda: three_products(narrow, w, x, g), platform="tpu") == {kernel}
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
