@@ -41,8 +41,22 @@ def floats(variables, batch, key):
     return loss(variables, batch)
 
 
-def jaxq_loss(recipe):
-    return lambda variables, batch, key: jaxq.with_recipe(loss, recipe, key=key)(variables, batch)
+def jaxq_loss(recipe, **options):
+    def objective(variables, batch, key):
+        return jaxq.with_recipe(loss, recipe, key=key, **options)(variables, batch)
+
+    return objective
+
+
+def ablations():
+    """Where a gap comes from. Scaling the loss changes only roundings, and so shows the noise."""
+    found = {"float32, loss scaled": lambda *args: floats(*args) * 3 / 3.0001}
+    for name in ("mxfp8", "nvfp4"):
+        preset = jaxq.Recipe.preset(name)
+        forward = {key: rule for key, rule in vars(preset).items() if "forward" in key}
+        found[f"{name}, forward only"] = jaxq_loss(jaxq.Recipe(**forward))
+        found[f"{name}, last layer in floats"] = jaxq_loss(name, exclude="*/layers_1/*")
+    return found
 
 
 def qwix_loss(qtype, **options):
@@ -66,11 +80,13 @@ def main(
     recipes: Annotated[list[str], typer.Option("--recipe")] = list(TARGETS),  # noqa: B006
     steps: int = 1500,
     seeds: int = 3,
+    ablate: bool = False,
 ):
     held_out, windows = load_bytes(text)
     starts = [MODEL.init(jax.random.key(seed), windows[0]) for seed in range(seeds)]
     objectives = {"float32": floats}
-    for recipe in recipes:
+    objectives |= ablations() if ablate else {}
+    for recipe in () if ablate else recipes:
         objectives[recipe] = jaxq_loss(recipe)
         if recipe in QWIX_RULES:
             objectives[f"Qwix's {recipe}"] = qwix_loss(**QWIX_RULES[recipe])

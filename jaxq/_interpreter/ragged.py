@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxq._interpreter.jaxprs import Equation, operand_of, result_of
-from jaxq._kernels.operations import Axes, Dimensions
+from jaxq._kernels.operations import Axes, Dimensions, Dot
 from jaxq._numerics.meshes import match_varying_axes
 
 _MOST_ROWS = 256  # in a tile
@@ -25,27 +25,32 @@ def as_dots(eqn: Equation) -> Callable[..., jax.Array] | None:
     numbers = eqn.params["ragged_dot_dimension_numbers"]
     contracted, batch = numbers.dot_dimension_numbers
     dims, (ragged,) = Dimensions(*map(tuple, (*contracted, *batch))), numbers.lhs_ragged_dimensions
-    options = {"precision": eqn.params["precision"], "preferred_element_type": result_of(eqn).dtype}
-    dot: Any = functools.partial(lax.dot_general, **options)
+    op = Dot(dims, eqn.params["precision"], result_of(eqn).dtype)
     if ragged in dims.x_batch:
-        return lambda x, w, _: dot(x, w, dims.numbers)
+        return lambda x, w, _: op.on_floats(x, w)
     is_fixed = all(isinstance(n, int) and n for i in (0, 1) for n in operand_of(eqn, i).shape)
     if ragged in dims.x_contracted or eqn.params["group_offset"] is not None or not is_fixed:
         return None
-    (group,), free = numbers.rhs_group_dimensions, dims.x_free(operand_of(eqn).ndim)
+    return functools.partial(_by_expert, op, ragged, *numbers.rhs_group_dimensions)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _by_expert(
+    op: Dot, ragged: int, group: int, x: jax.Array, w: jax.Array, sizes: Any
+) -> jax.Array:
+    dims, free = op.dims, op.dims.x_free(x.ndim)
     first = len(dims.x_batch) + free.index(ragged)  # each index of earlier axes has its own groups
-    within = [a for a in range(operand_of(eqn, 1).ndim) if a not in (group, *dims.w_batch)]
+    within = [a for a in range(w.ndim) if a not in (group, *dims.w_batch)]
     inputs = tuple(1 + within.index(a) for a in dims.w_contracted)
-
-    def run(x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
-        x = x.transpose(*dims.x_batch, *free, *dims.x_contracted)
-        fn: Callable[..., jax.Array] = functools.partial(_tiled, dot, inputs)
-        for axis in reversed(range(first)):
-            fn = jax.vmap(fn, (0, 0 if axis < len(dims.w_batch) else None, 0))
-        sizes = jnp.broadcast_to(sizes.astype(jnp.int32), (*x.shape[:first], sizes.shape[-1]))
-        return fn(x, w.transpose(*dims.w_batch, group, *within), sizes)
-
-    return run
+    dot = functools.partial(
+        lax.dot_general, precision=op.precision, preferred_element_type=op.dtype
+    )
+    fn: Callable[..., jax.Array] = functools.partial(_tiled, dot, inputs)
+    for axis in reversed(range(first)):
+        fn = jax.vmap(fn, (0, 0 if axis < len(dims.w_batch) else None, 0))
+    x = x.transpose(*dims.x_batch, *free, *dims.x_contracted)
+    sizes = jnp.broadcast_to(sizes.astype(jnp.int32), (*x.shape[:first], sizes.shape[-1]))
+    return fn(x, w.transpose(*dims.w_batch, group, *within), sizes)
 
 
 def _tiled(dot: Any, inputs: Axes, x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:

@@ -96,8 +96,11 @@ class _Surveyor(Handler):
                 channels = (channels & whole) - set(origin.gathered) or channels
                 others = set(range(len(origin.shape))) - channels - set(contracted)
                 stack = tuple(a for a in sorted(others) if origin.shape[a] > 1)
-                apart = tuple(sorted({*stack, *origin.sources(site.batch)}))
-                found.products.append(Use(site, contracted, stack, apart, _groups(site, origin)))
+                groups = _groups(site, origin)
+                # `vmap` makes groups of a stack of kernels, each with inputs of its own.
+                mapped = groups[:1] if groups and len(origin.sources(free)) > 1 else ()
+                apart = tuple(sorted({*stack, *origin.sources(site.batch), *mapped}))
+                found.products.append(Use(site, contracted, stack, apart, groups))
         return Multiply().product(site, x, w)
 
     def note(self, event: Event, w: Weight, eqn: Equation) -> None:

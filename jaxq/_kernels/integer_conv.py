@@ -19,9 +19,11 @@ def _why_not(problem: Problem) -> str | None:
     x, w, numbers = problem.x, problem.w, problem.op.numbers
     if not narrow.are_integers(x, w):
         return "both operands must be integers"
-    for q, (_, *summed) in ((x, numbers.lhs_spec), (w, numbers.rhs_spec)):
-        if any(structure.grid_shape(q)[a] != 1 for a in summed):
-            return "each example, and each output feature, must have just one scale"
+    (_, features, *positions), (_, *summed) = numbers.lhs_spec, numbers.rhs_spec
+    cuts_groups = x.block_shape[features] % w.shape[summed[0]]
+    grids = [structure.grid_shape(q)[a] for q, axes in ((x, positions), (w, summed)) for a in axes]
+    if set(grids) != {1} or (cuts_groups and structure.grid_shape(x)[features] != 1):
+        return "each sum must have just one scale on each side"
     if math.prod(w.shape[a] for a in numbers.rhs_spec[1:]) > narrow.LONGEST_INTEGER_SUM:
         return "its sums could overflow an int32"
     window = [w.shape[a] for a in numbers.rhs_spec[2:]]
@@ -62,24 +64,29 @@ def _run(problem: Problem, x: QArray, w: QArray) -> jax.Array:
     """Expanded as `narrow` expands a dot. Padding stays zero, as it is in the ones too."""
     op = problem.op
     examples, outputs = op.numbers.lhs_spec[0], op.numbers.rhs_spec[0]
-    rows, features, *_ = op.numbers.out_spec
 
     def ones(q: QArray, axis: int, length: int) -> jax.Array:
         return jnp.ones([length if a == axis else n for a, n in enumerate(q.shape)], jnp.int8)
 
     def window_sums(left: jax.Array) -> jax.Array:
         sums = _convolve(op, left, ones(w, outputs, op.groups))
-        return jnp.repeat(sums, w.shape[outputs] // op.groups, features)
-
-    def on_result(q: QArray, axis: int, to: int, grid: jax.Array) -> jax.Array:
-        each = blocks.spread(grid.ravel(), (q.block_shape[axis],), (q.shape[axis],))
-        return jnp.expand_dims(each, [a for a in range(x.ndim) if a != to])
+        return jnp.repeat(sums, w.shape[outputs] // op.groups, op.numbers.out_spec[1])
 
     def of_x(grid: jax.Array) -> jax.Array:
-        return on_result(x, examples, rows, grid)
+        axis, width = op.numbers.lhs_spec[1], w.shape[op.numbers.rhs_spec[1]]
+        grid = grid.transpose(examples, axis, *op.numbers.lhs_spec[2:])
+        per_block = -(-x.block_shape[axis] // width) * (w.shape[outputs] // op.groups)
+        block, shape = (x.block_shape[examples], per_block), (x.shape[examples], w.shape[outputs])
+        return on_result(blocks.spread(grid.reshape(grid.shape[:2]), block, shape))
 
     def of_w(grid: jax.Array) -> jax.Array:
-        return on_result(w, outputs, features, grid)
+        return on_result(
+            blocks.spread(grid.ravel(), (w.block_shape[outputs],), (w.shape[outputs],))[None]
+        )
+
+    def on_result(grid: jax.Array) -> jax.Array:
+        """From [examples, outputs]."""
+        return jnp.expand_dims(grid, range(2, x.ndim)).transpose(np.argsort(op.numbers.out_spec))
 
     (a, a_zero), (b, b_zero) = narrow.signed_bytes(x), narrow.signed_bytes(w)
 

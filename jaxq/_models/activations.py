@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -17,11 +16,16 @@ from jaxq._formats.format import Format, element_of, without_rotation
 from jaxq._interpreter.sites import Handler, Phase, Site
 from jaxq._interpreter.survey import Findings
 from jaxq._interpreter.weight import Weight, leaf_label
-from jaxq._kernels.operations import Conv, Dimensions, Dot
+from jaxq._kernels.operations import Conv, Dot
+from jaxq._models.activation_scales import (
+    quantize_dynamic,
+    quantize_each,
+    quantize_images,
+    quantize_static,
+)
 from jaxq._ops.derivatives import with_derivative_of
-from jaxq._ops.quantize import quantize
 from jaxq._ops.smoothed import as_multiplied
-from jaxq._qarray.qarray import QArray, as_floats, is_cache, untransposed
+from jaxq._qarray.qarray import as_floats, is_cache, untransposed
 from jaxq._trees.conventions import Role
 from jaxq._trees.paths import Leaf
 from jaxq._trees.rules import Rule, Rules, as_entries, assign_rules, format_of
@@ -85,10 +89,11 @@ def settings_for(
     survey: Callable[[], dict[int, Findings]],
 ) -> tuple[Setting, ...]:
     """By the first rule that matches each QArray's path."""
-    if not weights:
+    is_bare = not any(isinstance(entry, Rule) for entry in as_entries(rules))
+    if not weights or (is_bare and all(is_cache(leaf.value) for leaf in weights)):
         raise ValueError(
             "activations are quantized where they meet a QArray, but the arguments hold none; "
-            "quantize the weights first"
+            "quantize the weights first, or name a cache in a Rule"
         )
     settings, survey = [], functools.cache(survey)
     roles = [Role.STATE if is_cache(leaf.value) else Role.WEIGHT for leaf in weights]
@@ -169,17 +174,22 @@ class RoundActivations(Handler):
         if rule is None or (format := format_of(rule)) is None or not x.size:
             return self.inner.product(site, x, w)
 
-        dims = _dimensions(site.op, format)
-
         def rounded(x: jax.Array, w: Weight) -> jax.Array:
-            if self.is_static:
-                q = _quantize_static(x, dims, format, rule, self._bounds(site, x, w, leaves))
-                return self.inner.product(site, q, w)
+            bounds = self._bounds(site, x, w, leaves) if self.is_static else None
+            if isinstance(site.op, Conv):
+                return self.inner.product(
+                    site, quantize_images(x, site.op, format, rule, bounds), w
+                )
+            dims = site.op.dims
+            if bounds is not None:
+                return self.inner.product(site, quantize_static(x, dims, format, rule, bounds), w)
             if dims.x_batch and (format.block[1] != 1 or format.two_level):
-                return self.inner.product(*_quantize_each(site, x, format, rule), w)
+                return self.inner.product(*quantize_each(site, x, format, rule), w)
             is_plain = rule.scaling in (None, "range") and rule.rounding == "nearest_even"
             plain = site._replace(unrounded=x) if is_plain else site
-            return self.inner.product(plain, _quantize(x, dims.x_contracted, format, rule), w)
+            return self.inner.product(
+                plain, quantize_dynamic(x, dims.x_contracted, format, rule), w
+            )
 
         unrounded = functools.partial(self.inner.product, site)
         if not (transposed := w.is_packed and untransposed(w.value)):
@@ -193,7 +203,7 @@ class RoundActivations(Handler):
         return with_derivative_of(of_source(unrounded), of_source(rounded))(x, stored)
 
     def _bounds(self, site: Site, x: jax.Array, w: Weight, leaves: Sequence[int]) -> jax.Array:
-        """The calibrated range for each entry of `x`, shaped to broadcast: [..., 2]."""
+        """The calibrated range [..., 2], to broadcast against `x` or a convolution's groups."""
         bounds, all_ranges = jnp.zeros((), jnp.float32), {}
         for leaf in leaves:
             path, _, ranges, uses = self.settings[leaf]
@@ -208,49 +218,11 @@ class RoundActivations(Handler):
             bounds = jnp.where((w.labels["leaf"] == leaf)[..., None], own, bounds)
             all_ranges[leaf] = ranges
         if isinstance(site.op, Conv):
-            return widen(bounds, range(x.ndim))
+            outputs = site.op.numbers.rhs_spec[0]
+            bounds = widen(bounds, [a for a in range(x.ndim) if a != outputs]).reshape(-1, 2)
+            return widen(bounds.reshape(min(len(bounds), site.op.groups), -1, 2), [1])[:, 0]
         dims = site.op.dims
         merged = dims.w_free(w.value.ndim)
         merged += () if joins_inputs(site, w, all_ranges) else dims.w_contracted
         ends = jnp.unstack(widen(bounds, merged), axis=-1)
         return jnp.stack([dims.like_x(end, x.ndim) for end in ends], -1)
-
-
-def _dimensions(op: Dot | Conv, format: Format) -> Dimensions:
-    """A convolution's window crosses positions, so only groups of features can vary with them."""
-    if isinstance(op, Dot):
-        return op.dims
-    _, features, *positions = op.numbers.lhs_spec
-    return Dimensions((features,) if format.block[0] else (features, *positions), ())
-
-
-def _quantize(x: jax.Array, axes: tuple[int, ...], format: Format, rule: Rule) -> QArray:
-    return quantize(x, format, axis=axes, scaling=rule.scaling, rounding=rule.rounding)
-
-
-def _quantize_each(site: Site, x: jax.Array, format: Format, rule: Rule) -> tuple[Site, QArray]:
-    """For a scale that spans rows, but must not span the inputs of different matrices."""
-    dims = site.op.dims
-    order = [*dims.x_batch, *(a for a in range(x.ndim) if a not in dims.x_batch)]
-    batch, contracted = range(len(dims.x_batch)), tuple(map(order.index, dims.x_contracted))
-    each = functools.partial(
-        _quantize, axes=tuple(a - x.ndim for a in contracted), format=format, rule=rule
-    )
-    for _ in batch:
-        each = jax.vmap(each)  # type: ignore[assignment]
-    dims = dims._replace(x_contracted=contracted, x_batch=tuple(batch))
-    return site._replace(op=site.op._replace(dims=dims)), each(x.transpose(order))
-
-
-def _quantize_static(
-    x: jax.Array, dims: Dimensions, format: Format, rule: Rule, bounds: jax.Array
-) -> QArray:
-    ends = quantize(bounds, dataclasses.replace(format, block=(0, 1)), scaling="range")
-    is_uniform = math.prod(bounds.shape[a] for a in dims.x_contracted) == 1
-    grid = [1 if is_uniform and a in dims.x_contracted else n for a, n in enumerate(x.shape)]
-    scale, zero_point = jax.tree.map(
-        lambda y: jnp.broadcast_to(y[..., 0], grid), (ends.scale, ends.zero_point)
-    )
-    format = dataclasses.replace(format, block=(0 if is_uniform else 1, 1))
-    axes, rounding = dims.x_contracted, rule.rounding
-    return quantize(x, format, axis=axes, rounding=rounding, scale=scale, zero_point=zero_point)

@@ -205,9 +205,25 @@ def test_activations_and_calibration_leave_a_cache_alone():
     tree = {"kernel": jaxq.quantize(np.eye(32), "int8"), "cache": jaxq.quantize_cache(OLD, "int8")}
     calibration = jaxq.calibrate(attend, tree, [NEW], progress=False)
     assert list(calibration) == ["kernel"]
+    with pytest.raises(ValueError, match="name a cache in a Rule"):
+        jaxq.with_qarrays(attend, activations="int4")(tree | {"kernel": np.eye(32)}, NEW)
     for options in ({}, {"calibration": calibration}):
         y = jaxq.with_qarrays(attend, activations="int4", **options)(tree, NEW)
         assert_close(y[..., 1:], attend(jaxq.dequantize(tree), NEW)[..., 1:])
+
+
+def test_a_scanned_stack_is_written_and_read_without_a_copy():
+    def attend(stack, x):
+        def layer(state, i):
+            stack = lax.dynamic_update_slice(state[0], state[1][None], (i, 0, 7, 0))
+            return (stack, nn.softmax(state[1] @ stack[i].mT) @ stack[i]), None
+
+        return lax.scan(layer, (stack, x), jnp.arange(16))[0]
+
+    cache = jax.eval_shape(lambda: jaxq.quantize_cache(jnp.zeros((16, 4, 2048, 64)), "int8"))
+    run = jax.jit(jaxq.with_qarrays(attend), donate_argnums=0)
+    memory = run.lower(cache, jnp.ones((4, 1, 64))).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < cache.nbytes / 2
 
 
 def test_nnx_attention(nnx):

@@ -27,6 +27,11 @@ def setup(name):
     return layer.apply, layer.init(jax.random.key(0), X)
 
 
+def rounded_by_group(name, format, axis):
+    groups = jnp.split(X, getattr(LAYERS[name], "feature_group_count", 1), -1)
+    return jnp.concatenate([jaxq.fake_quantize(x, format, axis=axis) for x in groups], -1)
+
+
 def quantized(apply, params, format):
     return jaxq.quantize_tree(params, format, trace=lambda params: apply(params, X))
 
@@ -39,20 +44,20 @@ def quantized(apply, params, format):
 def test_integers_are_convolved_as_integers(name, weights, activations):
     apply, params = setup(name)
     q, run = quantized(apply, params, weights), jaxq.with_qarrays(apply, activations=activations)
-    rounded = jaxq.fake_quantize(X, activations, axis=(1, 2, 3))
+    rounded = rounded_by_group(name, activations, (1, 2, 3))
     assert_close(jax.jit(run)(q, X), apply(jaxq.dequantize(q), rounded))
     platform = "tpu" if name == "depthwise" else "cpu"
-    text = jax.jit(run).trace(q, X).lower(lowering_platforms=[platform]).as_text()
+    text = jax.jit(run).trace(q, X).lower(lowering_platforms=(platform,)).as_text()
     convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
     assert convolutions and all("xi8>, tensor" in line for line in convolutions)
 
 
-@pytest.mark.parametrize(("format", "axis"), [("fp8", (1, 2, 3)), ("int8-g4", 3)])
+@pytest.mark.parametrize(("format", "axis"), [("fp8", (1, 2, 3)), ("int8-g3", 3)])
 def test_other_activations_are_rounded(format, axis):
     apply, params = setup("grouped")
     q = quantized(apply, params, "int8")
     y = jax.jit(jaxq.with_qarrays(apply, activations=format))(q, X)
-    assert_close(y, apply(jaxq.dequantize(q), jaxq.fake_quantize(X, format, axis=axis)))
+    assert_close(y, apply(jaxq.dequantize(q), rounded_by_group("grouped", format, axis)))
     assert_stays_packed(jaxq.with_qarrays(apply), q, X)
 
 
@@ -97,6 +102,17 @@ def test_hessians_give_each_output_its_squared_sum_and_gptq_lowers_the_error(nam
     gptq = jaxq.quantize_tree(params, "int4", method="gptq", calibration=calibration)
     rounded = quantized(apply, params, jaxq.Rule("*", "int4", scaling="mse"))
     assert (errors(gptq) / errors(rounded)).mean() < 0.9
+
+
+@pytest.mark.parametrize("is_static", [False, True])
+def test_mapped_kernels_share_no_scale(is_static):
+    apply, params = setup("plain")
+    apply, x = jax.vmap(apply), jnp.stack([X, 1000 * X])
+    params = jax.tree.map(lambda w: jnp.stack([w, -w]), params)
+    calibration = jaxq.calibrate(apply, params, [x], progress=False) if is_static else None
+    q = jaxq.quantize_tree(params, "int8", trace=lambda params: apply(params, x))
+    y = jax.jit(jaxq.with_qarrays(apply, activations="int8", calibration=calibration))(q, x)
+    assert_close(y[0], apply(params, x)[0], 0.03)
 
 
 def test_each_group_is_fitted_as_it_would_be_alone():
