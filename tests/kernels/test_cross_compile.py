@@ -116,6 +116,40 @@ def test_ragged_and_batched_products_compile(target):
     assert "mosaic_gpu" in compiled_for(target, jax.vmap(product(0, "pallas")), x, q).as_text()
 
 
+@pytest.mark.parametrize("target", [H100, A100])
+@pytest.mark.parametrize(("rows", "implementation"), [(2, None), (2, "pallas"), (256, "pallas")])
+def test_experts_are_not_all_decoded(target, rows, implementation):
+    x, sizes = jax.ShapeDtypeStruct((rows, 2048), "bfloat16"), jax.ShapeDtypeStruct((64,), "int32")
+    _, q = abstract("mxfp4", (64, 2048, 1024), 1)
+    run = jaxq.with_qarrays(jax.lax.ragged_dot, implementation=implementation)
+    assert temporary_bytes(target, run, x, q, sizes) < q.nbytes / 2
+
+
+@pytest.mark.parametrize("target", [H100, T4])
+def test_a_convolution_with_integer_activations_compiles(target):
+    def convolve(x, w):
+        return jax.lax.conv(x, w, (2, 2), "SAME")
+
+    x, (_, q) = (
+        jax.ShapeDtypeStruct((2, 8, 9, 9), "bfloat16"),
+        abstract("int8", (4, 8, 3, 3), (1, 2, 3)),
+    )
+    run = jaxq.with_qarrays(convolve, activations="uint8-asym")
+    assert "conv" in compiled_for(target, run, x, q).as_text()
+
+
+@pytest.mark.parametrize("target", [H100, A100])
+def test_attention_needs_no_float_copy_of_an_int8_cache(target):
+    def attend(keys, values, x):
+        keys, values = keys.at[:, 7].set(x[:, 0]), values.at[:, 7].set(x[:, 0])
+        weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", x, keys))
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, values), keys, values
+
+    x, floats = (jax.ShapeDtypeStruct((4, n, 8, 128), "bfloat16") for n in (1, 4096))
+    cache = jax.eval_shape(lambda x: jaxq.quantize_cache(x, "int8"), floats)
+    assert temporary_bytes(target, jaxq.with_qarrays(attend), cache, cache, x) < floats.size / 8
+
+
 @pytest.mark.parametrize("target", [H100, A100, L4, T4])
 @pytest.mark.parametrize("format", ["int4-g32", "mxfp4", "nvfp4"])
 @pytest.mark.parametrize("axis", [0, 1])
