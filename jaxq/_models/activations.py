@@ -112,7 +112,7 @@ def settings_for(
             uses = survey()[index].dot_numbers()
             if uses and (count := max(uses.values()) + 1) != len(ranges.bounds):
                 warnings.warn(
-                    f"{leaf.path!r} is in {count} matmuls here and was in {len(ranges.bounds)} in "
+                    f"{leaf.path!r} is in {count} products here and was in {len(ranges.bounds)} in "
                     "the calibration, so they share its widest range; calibrate this function",
                     stacklevel=2,
                 )

@@ -68,16 +68,17 @@ def test_each_use_has_its_own_range():
 def test_uses_that_cannot_be_matched_share_the_widest_range():
     calibration = jaxq.calibrate(two_uses, {"w": W}, [UNEVEN], progress=False)
     run = with_qarrays(lambda p, x: x @ p["w"], activations="int8", calibration=calibration)
-    with pytest.warns(UserWarning, match="'w' is in 1 matmuls here and was in 2"):
+    with pytest.warns(UserWarning, match="'w' is in 1 products here and was in 2"):
         assert errors(run({"w": Q}, UNEVEN[0]), UNEVEN[0] @ floats(Q)) < 0.01
 
 
 @pytest.mark.parametrize("name", EXPERTS)
-def test_an_idle_expert_has_no_static_scale(name):
+def test_an_idle_expert_takes_the_range_of_the_others_and_is_named(name):
     shape, fn = EXPERTS[name]
     run, q = static(lambda p, x: fn(p["up"], x), {"up": normal(*shape)}, UNEVEN * [[[1]], [[0]]])
-    with pytest.raises(ValueError, match=r"'up'.* saw no data"):
-        run(q, UNEVEN)
+    x = np.stack([UNEVEN[0]] * 2)
+    with pytest.warns(UserWarning, match=r"saw no data.*widest range.*'up' at \["):
+        assert errors(run(q, x), fn(floats(q["up"]), x)).max() < 0.02
 
 
 def loss(x, p):
