@@ -18,7 +18,7 @@ def main(
     experts: int = 64,
     inputs: int = 2048,
     outputs: int = 1024,
-    rounds: int = 31,
+    rounds: int = 1024,
 ):
     rng, table = np.random.default_rng(0), []
     floats = rng.standard_normal((experts, inputs, outputs), np.float32)
@@ -30,7 +30,7 @@ def main(
         ragged = compile_for(jaxq.with_qarrays(lax.ragged_dot), x, w, jax.device_put(sizes))
         alone = compile_for(each_alone, [runs[e] for e in chosen], [w[e] for e in chosen])
         np.testing.assert_allclose(ragged(), np.concatenate(alone()), atol=1e-2)
-        ours, least = race({"ragged": ragged, "alone": alone}, rounds).values()
+        ours, least = race({"ragged": ragged, "alone": alone}, max(rounds // tokens, 9)).values()
         time, memory = (1.5, 5) if tokens == 2 else (None, None)
         megabytes = against(ragged.temporary_mb, at_most=memory, unit="")
         table.append((tokens, ours, against(ours / least, at_most=time), megabytes))
