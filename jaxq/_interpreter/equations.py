@@ -22,6 +22,8 @@ from jaxq._interpreter.weight import Weight, holds_cache, is_weight
 from jaxq._interpreter.writes import write
 from jaxq._kernels.operations import Dot
 from jaxq._numerics.meshes import match_varying_axes, replicated
+from jaxq._ops.cache_entries import tied_axes
+from jaxq._qarray.qarray import layout_of
 
 
 class Scope(NamedTuple):
@@ -75,7 +77,7 @@ def dequantized(values: Sequence[Any], eqn: Equation, scope: Scope) -> list[Any]
 def _dequantized(w: Weight, eqn: Equation, handler: Handler) -> jax.Array:
     if w.is_packed:
         handler.note("dequantized", w, eqn)
-    if holds_cache(w) and not handler.observes and _is_whole(w):
+    if holds_cache(w) and not handler.observes and _has_every_token(w):
         warnings.warn(
             f"{eqn.primitive.name} turns all of {w.value!r} into floats; read a cache with "
             "matmuls, and write with dynamic_update_slice, .at[].set or jnp.where",
@@ -84,8 +86,16 @@ def _dequantized(w: Weight, eqn: Equation, handler: Handler) -> jax.Array:
     return w.floats()
 
 
-def _is_whole(w: Weight) -> bool:
-    return any(w.value.size == math.prod(origin.shape) for origin in w.origins)
+def _has_every_token(w: Weight) -> bool:
+    """Tokens are taken to be on the cache's longest axis, apart from those of its blocks."""
+    origin = w.origins[0]
+    tied = origin.sources(tied_axes(layout_of(w.value), w.value.shape))
+    lengths = {a: n for a, n in enumerate(origin.shape) if a not in tied}
+    if any(map(jax.export.is_symbolic_dim, origin.shape + w.value.shape)) or not lengths:
+        return True
+    tokens = max(lengths, key=lengths.__getitem__)
+    kept = (n for n, axes in zip(w.value.shape, origin.axes, strict=True) if tokens in axes)
+    return math.prod(kept) >= lengths[tokens]
 
 
 def sites_of(eqn: Equation, operands: Sequence[Any]) -> dict[int, Site]:

@@ -116,6 +116,9 @@ def test_whatever_else_would_round_old_entries_says_so():
             jaxq.with_qarrays(change)(cache)
     with pytest.warns(match="mul turns all of .*cache.* into floats"):
         assert_close(jaxq.with_qarrays(lambda c: c * 2)(cache), 2 * floats(cache))
+    with pytest.warns(match="add turns all of"):  # one layer of a stack
+        jaxq.with_qarrays(lambda c: c.at[0].set(c[0] + NEW[0]))(cache)
+    assert_close(jaxq.with_qarrays(lambda c: c[:, 2] + 1)(cache), floats(cache)[:, 2] + 1)
     with pytest.warns(match="cond turns all of"):
         either = jaxq.with_qarrays(lambda c, i: lax.cond(i, lambda: c, lambda: OLD))
         assert_same_bits(jax.jit(either)(cache, True), floats(cache))
