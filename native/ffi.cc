@@ -33,10 +33,14 @@ Type TypeOf(ffi::DataType type) {
   }
 }
 
+// Leading axes count as one.
 bool Read(ffi::AnyBuffer buffer, Array& array) {
   const auto shape = buffer.dimensions();
-  if (shape.size() != 3) return false;
-  array = {TypeOf(buffer.element_type()), {shape[0], shape[1], shape[2]}, buffer.untyped_data()};
+  const std::size_t rank = shape.size();
+  if (rank < 3) return false;
+  array = {
+      TypeOf(buffer.element_type()), {1, shape[rank - 2], shape[rank - 1]}, buffer.untyped_data()};
+  for (std::size_t axis = 0; axis < rank - 2; ++axis) array.shape[0] *= shape[axis];
   return true;
 }
 
@@ -68,7 +72,7 @@ ffi::Error Compute(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::Result
     auto buffer = args.get<ffi::AnyBuffer>(given++);
     fits = fits && buffer.has_value() && Read(*buffer, *inputs[i]);
   }
-  if (!fits) return Refusal("every operand must be an array with three axes");
+  if (!fits) return Refusal("every operand must be an array with three axes or more");
   if (const char* fault = Check(a, options, table.size())) return Refusal(fault);
   try {
     Multiply(a, options, table.begin(), PoolOf(threads));

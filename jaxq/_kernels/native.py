@@ -202,8 +202,11 @@ def _weight_operands(q: QArray, view: View | None) -> list[Any]:
         (own.tensor_scale, own.table),
     )
     stored: Leaves = jax.tree.map(_three_axes, own._replace(tensor_scale=None, table=None))
-    if in_place := view and view.matrices(stored, structure.packed_axis(q) is not None):
+    if view and (in_place := view.matrices(stored, structure.packed_axis(q) is not None)):
         stored, index = in_place[0], in_place[1].reshape(count, 1, 1)
+        if math.prod(view.outer) == len(stored.data):
+            # Before JAX 0.12, XLA fuses a write into a reshape of a cache, and so copies it.
+            stored = jax.tree.map(lambda x: x.reshape(*view.outer or [1], *x.shape[1:]), stored)
     stored = jax.tree.map(lambda x: x.astype("float32") if x.dtype == "float64" else x, stored)
     return [stored.data, stored.scale, stored.zero_point, stored.offset, tensor_scale, index, table]
 

@@ -25,12 +25,14 @@ class View:
         stack: The leaves that were indexed, as [pieces, size]. None of them is shared.
         index: int32, of any shape. It is negative for a piece that was filled with NaN.
         is_packed: Whether the stack's codes are packed, rather than one to a byte.
+        outer: The stack's shape, as the model holds it, without the last two axes.
         transposed: Whether that QArray has been transposed since.
     """
 
     stack: Leaves
     index: jax.Array
     is_packed: bool = dataclasses.field(metadata={"static": True})
+    outer: tuple[int, ...] = dataclasses.field(metadata={"static": True})
     transposed: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def matrices(self, stored: Leaves, is_packed: bool) -> tuple[Leaves, jax.Array] | None:
@@ -63,7 +65,10 @@ def view_of(
     is_packed = structure.packed_axis(q) is not None
     found = parent and not parent.transposed and parent.matrices(stored, is_packed)
     stack, index = found or (stored, jnp.arange(count, dtype=jnp.int32))
-    return View(jax.tree.map(lambda x: x.squeeze(1), stack), pick(index.reshape(shape)), is_packed)
+    stack, outer = jax.tree.map(lambda x: x.squeeze(1), stack), q.shape[:-2]
+    return View(
+        stack, pick(index.reshape(shape)), is_packed, parent.outer if parent and found else outer
+    )
 
 
 def _within(index: jax.Array, count: int) -> jax.Array:
