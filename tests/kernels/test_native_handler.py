@@ -46,7 +46,7 @@ def test_a_wrong_shape_or_dtype_is_refused(operand):
     case = next(cases_with(operand))
     x = case.operands[operand]
     longer = [np.concatenate([x] * 9, axis) for axis in range(3)]
-    for wrong in (*longer, x.astype("int16"), x[None]):
+    for wrong in (*longer, x.astype("int16"), x[0], np.stack([x] * 9)):
         with pytest.raises(jax.errors.JaxRuntimeError, match="jaxq's native product"):
             through_xla(case._replace(operands=case.operands | {operand: wrong}))
 
