@@ -22,6 +22,7 @@ pytestmark = needs_native
 
 
 def through_xla(case, instruction_set="portable"):
+    library()  # registers the handler
     options = case.options._replace(instruction_set=INSTRUCTION_SETS.index(instruction_set))
     result = jax.ShapeDtypeStruct(case.expected.shape, np.float32)
     return np.asarray(native.custom_call(result, [*case.operands.values()], options, case.table))
