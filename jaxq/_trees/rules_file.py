@@ -18,10 +18,11 @@ _OPTIONS = {f.name: f.default for f in dataclasses.fields(Rule) if f.kw_only}
 def save_rules(path: str | os.PathLike[str], rules: Rules) -> None:
     """Writes rules as a JSON list, one on each line, for `load_rules` or `jaxq convert --rules`.
 
-    >>> import jaxq, tempfile
+    >>> import jaxq, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
-    ...     jaxq.save_rules(f"{folder}/rules.json", [jaxq.Rule("*/head/*", None), "mxfp4"])
-    ...     print(open(f"{folder}/rules.json").read(), jaxq.load_rules(f"{folder}/rules.json")[1])
+    ...     path = pathlib.Path(folder, "rules.json")
+    ...     jaxq.save_rules(path, [jaxq.Rule("*/head/*", None), "mxfp4"])
+    ...     print(path.read_text(), jaxq.load_rules(path)[1])
     [
       {"pattern": "*/head/*", "format": null},
       "mxfp4"
