@@ -34,12 +34,16 @@ from jaxq._qarray.qarray import QArray, leaves_of, to_array, with_dtype
 from jaxq._qarray.sharding import leaf_shardings
 from jaxq._trees.rules import Rule
 
+# Where inputs are rounded, the correction that is best for one layer is too much for the model.
+_SHARE_WITH_ROUNDED_INPUTS = 0.5
+
 
 @dataclasses.dataclass
 class _Product:
     site: Site
     weights: Pair
     pieces: list[Piece]
+    share: float
     residual: Stream | None = None
 
 
@@ -72,11 +76,12 @@ class Fitter:
         self._rounded = weakref.WeakKeyDictionary()
 
     def product(self, site: Site, x: Stream, w: Weight) -> tuple[Stream, Pair]:
-        x, weights = self._with_rounding(site, x, w), Pair(jnp.asarray(w.floats()))
-        self._waiting[x, AsRows.at(site, w)].append(
-            _Product(site, weights, pieces_of(site, w) or [])
+        inputs, weights = self._with_rounding(site, x, w), Pair(jnp.asarray(w.floats()))
+        share = 1.0 if inputs is x else _SHARE_WITH_ROUNDED_INPUTS
+        self._waiting[inputs, AsRows.at(site, w)].append(
+            _Product(site, weights, pieces_of(site, w) or [], share)
         )
-        return x, weights
+        return inputs, weights
 
     def escaped(self, w: Weight) -> None:
         raise AssertionError("the census leaves out any weight that escapes")
@@ -137,6 +142,7 @@ class Fitter:
         hessian, changes = corrections(weights, batches, as_rows, sharding)
         places = collections.defaultdict(list)
         for product, change in zip(products, changes, strict=True):
+            change = product.share * change
             for piece in product.pieces:
                 places[piece.matrix].append((piece, change))
         leaves, mask = {leaf for leaf, _ in places}, batches[0].mask

@@ -71,11 +71,8 @@ def test_it_beats_one_pass_on_other_data(fitted):
     )
 
 
-def test_a_layer_is_gptq_on_the_corrected_weight(fitted):
-    """The first down projection, whose residual has not drifted, and then the second."""
-
-    def hidden(x, layer):
-        return np.tanh(x @ floats(layer["gate"]["kernel"])) + x @ floats(layer["up"]["kernel"])
+def correction(y, owed):
+    """Least squares, as far as the last of the four batches shows it to help."""
 
     def solved(y, wanted):
         hessian = y.T @ y
@@ -83,15 +80,35 @@ def test_a_layer_is_gptq_on_the_corrected_weight(fitted):
             hessian + 0.01 * hessian.trace() / WIDTH * np.eye(WIDTH), y.T @ wanted
         )
 
+    trial = y[384:] @ solved(y[:384], owed[:384])
+    return np.clip((trial * owed[384:]).sum() / (trial**2).sum(), 0, 1) * solved(y, owed)
+
+
+def dense(params, x):
+    return x @ params["kernel"]
+
+
+def test_a_layer_is_gptq_on_the_corrected_weight(fitted):
+    """The first down projection, whose residual has not drifted, and then the second."""
+
+    def hidden(x, layer):
+        return np.tanh(x @ floats(layer["gate"]["kernel"])) + x @ floats(layer["up"]["kernel"])
+
     exact = noisy = BATCHES.reshape(-1, WIDTH)
     for layer, q in zip(UNROLLED[:2], fitted, strict=False):
         x, y, w = hidden(exact, layer), hidden(noisy, q), layer["down"]["kernel"]
-        owed = (x - y) @ w + exact - noisy
-        trial = y[384:] @ solved(y[:384], owed[:384])
-        strength = np.clip((trial * owed[384:]).sum() / (trial**2).sum(), 0, 1)
-        target = {"kernel": floats(w + strength * solved(y, owed))}
-        assert_mostly_equal(q["down"], one_pass(lambda p, y: y @ p["kernel"], target, batches=[y]))
+        target = {"kernel": floats(w + correction(y, (x - y) @ w + exact - noisy))}
+        assert_mostly_equal(q["down"], one_pass(dense, target, batches=[y]))
         exact, noisy = exact + x @ w, noisy + y @ floats(q["down"]["kernel"])
+
+
+def test_rounded_inputs_get_half_of_the_correction():
+    x, w = BATCHES.reshape(-1, WIDTH), UNROLLED[0]["up"]["kernel"]
+    y = np.asarray(jaxq.fake_quantize(x, "int3", axis=1))
+    target = {"kernel": floats(w + correction(y, (x - y) @ w) / 2)}
+    assert_mostly_equal(
+        fit(dense, {"kernel": w}, activations="int3"), one_pass(dense, target, batches=[y])
+    )
 
 
 def test_too_little_data_does_not_lose_to_one_pass():
