@@ -18,6 +18,8 @@ from jaxq.dtypes import _float32 as f32
 
 _DAMPING = 0.01  # of the Hessian's mean diagonal entry
 _HELD_OUT = 4  # one batch in this many
+# Where inputs are rounded, the correction that is best for one layer is too much for the model.
+_SHARE_WITH_ROUNDED_INPUTS = 0.5
 
 
 class Moments(NamedTuple):
@@ -36,7 +38,11 @@ class Batch(NamedTuple):
 
 
 def corrections(
-    weights: list[jax.Array], batches: Sequence[Batch], as_rows: AsRows, sharding: Any
+    weights: list[jax.Array],
+    batches: Sequence[Batch],
+    as_rows: AsRows,
+    sharding: Any,
+    is_rounded: bool,
 ) -> tuple[jax.Array, list[jax.Array]]:
     """The Hessian of weights that share an input, and what to add to each.
 
@@ -59,7 +65,7 @@ def corrections(
             fitting = added(fitting, weights, batch, part=(0, _HELD_OUT))
         else:
             held_out = added(held_out, weights, batch, part=(0, _HELD_OUT))
-    return _solved(fitting, held_out)
+    return _solved(fitting, held_out, _SHARE_WITH_ROUNDED_INPUTS if is_rounded else 1.0)
 
 
 @functools.partial(jax.jit, static_argnames=("as_rows", "sharding", "part"), donate_argnums=0)
@@ -90,7 +96,7 @@ def _added(
 
 
 @jax.jit
-def _solved(fitting: Moments, held_out: Moments) -> tuple[jax.Array, list[jax.Array]]:
+def _solved(fitting: Moments, held_out: Moments, share: float) -> tuple[jax.Array, list[jax.Array]]:
     fitting, held_out = jax.tree.map(replicated, (fitting, held_out))
     hessian = fitting.hessian + held_out.hessian
     trial, final, changes = _solver(fitting.hessian), _solver(hessian), []
@@ -98,7 +104,7 @@ def _solved(fitting: Moments, held_out: Moments) -> tuple[jax.Array, list[jax.Ar
         # The held-out error is quadratic in the strength, so the best has a closed form.
         step = trial(fitted)
         gain, cost = ((step * y).sum((1, 2)) for y in (held, _matmul(held_out.hessian, step)))
-        strength = jnp.clip(gain / cost, 0, 1)[:, None, None]
+        strength = share * jnp.clip(gain / cost, 0, 1)[:, None, None]
         changes.append(jnp.nan_to_num(strength * final(fitted + held), posinf=0, neginf=0))
     return hessian, changes
 

@@ -34,16 +34,12 @@ from jaxq._qarray.qarray import QArray, leaves_of, to_array, with_dtype
 from jaxq._qarray.sharding import leaf_shardings
 from jaxq._trees.rules import Rule
 
-# Where inputs are rounded, the correction that is best for one layer is too much for the model.
-_SHARE_WITH_ROUNDED_INPUTS = 0.5
-
 
 @dataclasses.dataclass
 class _Product:
     site: Site
     weights: Pair
     pieces: list[Piece]
-    share: float
     residual: Stream | None = None
 
 
@@ -71,15 +67,15 @@ class Fitter:
 
     def __post_init__(self) -> None:
         self._fitted: dict[Matrix, QArray] = {}
-        self._waiting: dict[tuple[Stream, AsRows], list[_Product]] = collections.defaultdict(list)
+        self._waiting: dict[tuple[Stream, AsRows, bool], list[_Product]]
+        self._waiting = collections.defaultdict(list)
         self._rounded: weakref.WeakKeyDictionary[Stream, dict[Any, Stream]]
         self._rounded = weakref.WeakKeyDictionary()
 
     def product(self, site: Site, x: Stream, w: Weight) -> tuple[Stream, Pair]:
         inputs, weights = self._with_rounding(site, x, w), Pair(jnp.asarray(w.floats()))
-        share = 1.0 if inputs is x else _SHARE_WITH_ROUNDED_INPUTS
-        self._waiting[inputs, AsRows.at(site, w)].append(
-            _Product(site, weights, pieces_of(site, w) or [], share)
+        self._waiting[inputs, AsRows.at(site, w), inputs is not x].append(
+            _Product(site, weights, pieces_of(site, w) or [])
         )
         return inputs, weights
 
@@ -93,8 +89,8 @@ class Fitter:
 
     def settle(self) -> None:
         while self._waiting:
-            x, as_rows = key = next(iter(self._waiting))
-            self._fit(x, as_rows, self._waiting.pop(key))
+            x, as_rows, is_rounded = key = next(iter(self._waiting))
+            self._fit(x, as_rows, is_rounded, self._waiting.pop(key))
 
     def result(self, leaf: int) -> QArray:
         value, stack = self.steps[leaf].leaf.value, self.geometry[leaf].stack
@@ -128,7 +124,7 @@ class Fitter:
             known[how] = Stream((x.arrays[0], [_rounded(y, *how) for y in x.arrays[1]]))
         return known[how]
 
-    def _fit(self, x: Stream, as_rows: AsRows, products: list[_Product]) -> None:
+    def _fit(self, x: Stream, as_rows: AsRows, is_rounded: bool, products: list[_Product]) -> None:
         def pair(stream: Stream | None, batch: int) -> Any:
             return stream and stream.arrays and (stream.arrays[0][batch], stream.arrays[1][batch])
 
@@ -139,10 +135,9 @@ class Fitter:
             for i, mask in enumerate(self.masks)
         ]
         sharding = row_sharding(products[0].weights.exact, weights[0].shape[1])
-        hessian, changes = corrections(weights, batches, as_rows, sharding)
+        hessian, changes = corrections(weights, batches, as_rows, sharding, is_rounded)
         places = collections.defaultdict(list)
         for product, change in zip(products, changes, strict=True):
-            change = product.share * change
             for piece in product.pieces:
                 places[piece.matrix].append((piece, change))
         leaves, mask = {leaf for leaf, _ in places}, batches[0].mask
