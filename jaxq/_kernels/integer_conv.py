@@ -20,14 +20,14 @@ def _why_not(problem: Problem) -> str | None:
     if not narrow.are_integers(x, w):
         return "both operands must be integers"
     (_, features, *positions), (_, *summed) = numbers.lhs_spec, numbers.rhs_spec
-    cuts_groups = x.block_shape[features] % w.shape[summed[0]]
+    width, *window = (w.shape[a] for a in summed)
+    cuts_groups = x.block_shape[features] % width
     grids = [structure.grid_shape(q)[a] for q, axes in ((x, positions), (w, summed)) for a in axes]
     if set(grids) != {1} or (cuts_groups and structure.grid_shape(x)[features] != 1):
         return "each sum must have just one scale on each side"
-    if math.prod(w.shape[a] for a in numbers.rhs_spec[1:]) > narrow.LONGEST_INTEGER_SUM:
+    if width * math.prod(window) > narrow.LONGEST_INTEGER_SUM:
         return "its sums could overflow an int32"
-    window = [w.shape[a] for a in numbers.rhs_spec[2:]]
-    is_depthwise = w.shape[numbers.rhs_spec[1]] == 1 < problem.op.groups
+    is_depthwise = width == 1 < problem.op.groups
     if problem.platform == "cpu" and (len(window) > 2 or math.prod(window) == 1 or is_depthwise):
         return "on a CPU, XLA is faster with floats if it is pointwise, depthwise or 3-D"
     return narrow.why_not_plain(problem)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jaxq._formats.format import Format
 from jaxq._interpreter.sites import Site
-from jaxq._kernels.operations import Conv, Dimensions
+from jaxq._kernels.operations import Conv
 from jaxq._ops.quantize import quantize
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, to_array
@@ -35,17 +35,18 @@ def quantize_each(site: Site, x: jax.Array, format: Format, rule: Rule) -> tuple
 
 
 def quantize_static(
-    x: jax.Array, dims: Dimensions, format: Format, rule: Rule, bounds: jax.Array
+    x: jax.Array, axes: tuple[int, ...], format: Format, rule: Rule, bounds: jax.Array
 ) -> QArray:
     ends = quantize(bounds, dataclasses.replace(format, block=(0, 1)), scaling="range")
-    is_uniform = math.prod(bounds.shape[a] for a in dims.x_contracted) == 1
-    grid = [1 if is_uniform and a in dims.x_contracted else n for a, n in enumerate(x.shape)]
+    is_uniform = math.prod(bounds.shape[a] for a in axes) == 1
+    grid = [1 if is_uniform and a in axes else n for a, n in enumerate(x.shape)]
     scale, zero_point = jax.tree.map(
         lambda y: jnp.broadcast_to(y[..., 0], grid), (ends.scale, ends.zero_point)
     )
     format = dataclasses.replace(format, block=(0 if is_uniform else 1, 1))
-    axes, rounding = dims.x_contracted, rule.rounding
-    return quantize(x, format, axis=axes, rounding=rounding, scale=scale, zero_point=zero_point)
+    return quantize(
+        x, format, axis=axes, rounding=rule.rounding, scale=scale, zero_point=zero_point
+    )
 
 
 def quantize_images(
@@ -64,5 +65,5 @@ def quantize_images(
         q = quantize_dynamic(split, (groups + 1,) if format.block[0] else axes, format, rule)
     else:
         bounds = jnp.expand_dims(bounds, [a for a in range(split.ndim) if a != groups])
-        q = quantize_static(split, Dimensions(axes, ()), format, rule, bounds)
+        q = quantize_static(split, axes, format, rule, bounds)
     return structure.reshape(q, x.shape) or to_array(q).reshape(x.shape)

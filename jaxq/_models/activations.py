@@ -182,7 +182,8 @@ class RoundActivations(Handler):
                 )
             dims = site.op.dims
             if bounds is not None:
-                return self.inner.product(site, quantize_static(x, dims, format, rule, bounds), w)
+                q = quantize_static(x, dims.x_contracted, format, rule, bounds)
+                return self.inner.product(site, q, w)
             if dims.x_batch and (format.block[1] != 1 or format.two_level):
                 return self.inner.product(*quantize_each(site, x, format, rule), w)
             is_plain = rule.scaling in (None, "range") and rule.rounding == "nearest_even"
