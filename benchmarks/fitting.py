@@ -15,7 +15,7 @@ from published import WINDOW
 import jaxq
 
 PEER_GROUP = 64  # llm-compressor needs whole groups, and SmolLM2 is 576 wide
-MXFP4 = jaxq.Rule("*", "mxfp4", scaling="rceil")
+MXFP4 = jaxq.Rule("*", "mxfp4")
 
 
 def against_gptq(weights, rotation, activations, plain, rotated):

@@ -1,10 +1,11 @@
-"""Prints the two lists of `hf_model_types`, from the installed transformers. It takes minutes."""
+"""Prints the lists of `hf_model_types`, from the installed transformers. It takes minutes."""
 
 import sys
 import textwrap
 
 import torch
 import transformers
+from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
@@ -24,12 +25,21 @@ def is_renamed(model):
     return bool(ends(weights) - ends(saved))
 
 
+def splits_weights(model):
+    """Whether it makes several layers of one weight as it loads."""
+    return any(
+        len(step.target_patterns) > 1 and step.source_patterns[0].rstrip("$").endswith("weight")
+        for step in get_model_conversion_mapping(model)
+    )
+
+
 def needs_float_weights(model):
     """Whether its initializer reads the `weight` that a packed layer lacks."""
     for module in model.modules():
-        module._is_hf_initialized = isinstance(module, torch.nn.Linear)
-    for module in linear_layers(model).values():
-        del module.weight
+        module._is_hf_initialized = False
+    for name, module in linear_layers(model).items():
+        if not name.endswith((".gate", ".router")):  # routers stay in floats
+            del module.weight
     try:
         model.initialize_weights()
     except AttributeError:
@@ -38,7 +48,7 @@ def needs_float_weights(model):
 
 
 if __name__ == "__main__":
-    found = {is_renamed: [], needs_float_weights: []}
+    found = {is_renamed: [], splits_weights: [], needs_float_weights: []}
     for kind in MODEL_MAPPING_NAMES:
         try:
             with torch.device("meta"):

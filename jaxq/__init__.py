@@ -4,6 +4,7 @@ from jaxq import compat, dtypes
 from jaxq._calibration.calibrate import calibrate
 from jaxq._calibration.statistics import Calibration
 from jaxq._checkpoints.calibration_file import load_calibration, save_calibration
+from jaxq._checkpoints.rules_file import load_rules, save_rules
 from jaxq._checkpoints.store import load, save
 from jaxq._formats.format import Format
 from jaxq._models.fake_quantize_tree import fake_quantize_tree
@@ -22,7 +23,6 @@ from jaxq._report.report import Report
 from jaxq._training.recipe import Recipe
 from jaxq._training.with_recipe import with_recipe
 from jaxq._trees.rules import Rule
-from jaxq._trees.rules_file import load_rules, save_rules
 from jaxq._tuning.autotune import autotune
 from jaxq._tuning.tuning import Tuning
 from jaxq._version import __version__ as __version__

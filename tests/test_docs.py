@@ -35,7 +35,7 @@ def stand_ins():
     names = {f"model.layers.{i}.mlp.up_proj.weight": f"blk.{i}.ffn_up.weight" for i in range(2)}
     names["model.embed_tokens.weight"] = "token_embd.weight"
     tensors = {name: normal(64, 64, seed=i).astype("bfloat16") for i, name in enumerate(names)}
-    shutil.copy(save_model("hub", tensors, model_type="llama") / "model.safetensors", ".")
+    save_model("hub", tensors, model_type="llama")
     shutil.copy(PUBLISHED / "gguf-basic" / "model.gguf", ".")
     writer = gguf.GGUFWriter("base.gguf", "llama")
     for name, x in tensors.items():
@@ -58,6 +58,7 @@ def test_python_examples(page, stand_ins):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
 def test_commands(page, stand_ins):
     params = {"embed": {"embedding": normal(8, 32)}, "dense": {"kernel": normal(32, 8)}}
+    shutil.copy("hub/model.safetensors", ".")
     with ocp.CheckpointManager(pathlib.Path("runs/lm").resolve()) as manager:
         manager.save(1, args=ocp.args.StandardSave({"params": params, "opt_state": params}))
     for command in commands(page):

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import itertools
-import warnings
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
@@ -15,16 +14,18 @@ import numpy as np
 from jaxq._calibration.census import sharing
 from jaxq._calibration.geometry import Geometry, geometry_of
 from jaxq._calibration.ranges import Ranges
-from jaxq._calibration.recorder import Recorder, Sums, Target
+from jaxq._calibration.recorder import Recorder, Rounding, Sums, Target
+from jaxq._calibration.rows import ALL, Part
 from jaxq._calibration.statistics import Calibration, Statistics
+from jaxq._interpreter.jaxprs import AnyJaxpr
+from jaxq._interpreter.padding import with_padding
 from jaxq._interpreter.replay import replay
-from jaxq._interpreter.sites import Multiply
-from jaxq._interpreter.survey import Findings, survey_tree, trace_on_floats
+from jaxq._interpreter.survey import Findings, survey_arrays, survey_tree, trace_on_floats
 from jaxq._interpreter.weight import Weight
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.meshes import row_sharding, with_sharding
 from jaxq._qarray.qarray import is_qarray
-from jaxq._trees.paths import Leaf, flatten, listed
+from jaxq._trees.paths import Leaf, Structure, check_parameters, flatten
 
 _SAMPLES = 4
 
@@ -50,8 +51,8 @@ def calibrate(
         tree: The parameters, as they will go to `quantize_tree`. They are not changed.
         batches: Any iterable of arrays, or of pytrees of them.
         hessians: Without them it holds only ranges, which suffice for all but GPTQ.
-        mask: `mask(batch)` is false for each token that is padding. It applies to the matmuls whose
-            rows have its shape, and a warning names the others.
+        mask: `mask(batch)` is false for each token that is padding. Its axes are those of the
+            tokens in the batch, and it follows them wherever the model moves them.
         progress: Whether to show a progress bar on standard error.
 
     Raises:
@@ -74,12 +75,18 @@ def record(
     progress: bool,
     hessians: bool = True,
     only: Collection[int] | None = None,
+    part: Part = ALL,
+    rounding: Rounding | None = None,
 ) -> Calibration:
-    """`only` has the indices of the leaves that need Hessians, if not all do."""
+    """`only` has the indices of the leaves that need Hessians, if not all do.
+
+    `part` and `rounding` are as in `Recorder`.
+    """
     from rich.console import Console
     from rich.progress import track
 
     leaves, structure = flatten(tree)
+    check_parameters(leaves)
     arrays = {i: leaf.value for i, leaf in enumerate(leaves) if leaf.is_array}
     arrays = jax.tree.map(jnp.asarray, arrays)
     geometry: dict[int, Geometry] = {}
@@ -87,15 +94,12 @@ def record(
     owners: dict[int, int] = {}  # the leaf whose sums have each one's Hessians
     shardings: dict[int, Any] = {}
     samples: list[Any] = []
-    unmasked: set[int] = set()
     kinds: set[Any] = set()
 
     @functools.partial(jax.jit, donate_argnums=0)
-    def add_batch(sums: dict[int, Sums], arrays: dict[int, Any], batch: Any) -> dict[int, Sums]:
-        def trace(tree: Any) -> Any:
-            return fn(tree, batch)
-
-        findings = functools.cache(lambda: survey_tree(trace, leaves, structure))
+    def add_batch(sums: dict[int, Sums], arrays: dict[int, Any], batch: Any, tokens: Any) -> Any:
+        jaxpr, inputs = traced(fn, leaves, structure, arrays, batch, tokens)
+        findings = functools.cache(lambda: survey_arrays(jaxpr, arrays, *inputs))
         refs, operands, targets = jax.tree.map(jax.new_ref, sums), dict(arrays), {}
         operands |= {i: Weight.of(i, x) for i, x in arrays.items() if is_qarray(x)}
         for i, each in geometry.items():
@@ -104,12 +108,7 @@ def record(
             uses = uses if len(set(uses.values())) == count else {}  # a batch of another shape
             targets[i] = Target(each.axes, each.ranges, uses, refs[i])
             operands[i] = Weight.of(i, arrays[i], each.labels(i))
-        jaxpr = trace_on_floats(trace, leaves, structure, arrays)
-        replay(
-            jaxpr,
-            list(operands.values()),
-            Recorder(targets, Multiply(), mask_of(mask, batch), unmasked),
-        )
+        replay(jaxpr, [*operands.values(), *inputs], Recorder(targets, part, rounding))
         return {
             i: each._replace(products=with_sharding(each.products, shardings.get(i)))
             for i, each in jax.tree.map(jax.freeze, refs).items()
@@ -125,7 +124,7 @@ def record(
             )
         wanted = {i: g for i, g in geometry.items() if hessians and (only is None or i in only)}
         shared = {}
-        if alike := _may_share(wanted, findings, leaves):
+        if not rounding and (alike := _may_share(wanted, findings, leaves)):
             jaxpr = trace_on_floats(fn, leaves, structure, arrays, batch)
             shared = sharing(jaxpr, arrays, batch, alike)
         before, firsts = dict(owners), dict[Any, int]()
@@ -133,7 +132,7 @@ def record(
             owners[i] = firsts.setdefault((before.get(i), shared.get(i, i)), i)
             if owners[i] == i != before.get(i):
                 shardings[i] = row_sharding(arrays[i], each.inputs)
-                shape = each.matrices, each.inputs, each.inputs
+                shape = each.matrices, *[each.inputs * (2 if rounding else 1)] * 2
                 if before:
                     products = sums[before[i]].products.copy()
                 else:
@@ -152,10 +151,9 @@ def record(
         if not geometry or (kind not in kinds and len(set(owners.values())) < len(owners)):
             kinds.add(kind)
             prepare_for(first_batches([batch])[0])
-        sums = jax.block_until_ready(add_batch(sums, arrays, batch))
+        sums = jax.block_until_ready(add_batch(sums, arrays, batch, mask_of(mask, batch)))
     if not samples:
         raise ValueError("batches is empty; calibrating needs at least one batch of inputs")
-    warn_of_unmasked([leaves[i].path for i in sorted(unmasked) if only is None or i in only], 2)
     results = {i: _result(leaves[i], each, sums.pop(i)) for i, each in geometry.items()}
     for i, owner in owners.items():
         seen = dataclasses.replace(results[i][0], second_moments=results[owner][0].second_moments)
@@ -193,13 +191,14 @@ def mask_of(mask: Mask | None, batch: Any) -> jax.Array | None:
     return jnp.asarray(mask(batch), bool)
 
 
-def warn_of_unmasked(paths: Sequence[str], depth: int = 1) -> None:
-    if paths:
-        warnings.warn(
-            f"the rows that reach {listed(list(map(repr, paths)))} do not have the mask's shape, "
-            "so all of them count there",
-            stacklevel=depth + 2,
-        )
+def traced(
+    fn: Any, leaves: Sequence[Leaf], structure: Structure, arrays: Any, batch: Any, tokens: Any
+) -> tuple[AnyJaxpr, list[Any]]:
+    """The model as a jaxpr, and what it takes after the arrays. `tokens` is the mask, or None."""
+    jaxpr, inputs = trace_on_floats(fn, leaves, structure, arrays, batch), jax.tree.leaves(batch)
+    if tokens is None:
+        return jaxpr, inputs
+    return with_padding(jaxpr, len(inputs), tokens), [*inputs, tokens]
 
 
 def not_finite(path: str) -> ValueError:

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jaxq._calibration.statistics import Statistics
 from jaxq._formats.format import Format, without_rotation
 from jaxq._numerics import blocks, exact, hadamard
 from jaxq._numerics.blocks import Shape
@@ -25,6 +27,8 @@ from jaxq._qarray.sharding import named_sharding, sharded_as
 from jaxq.dtypes import _float32 as f32
 
 _DAMPING = 0.01  # of the Hessian's mean diagonal entry, added to each
+_MORE_DAMPING = (0, 0.02, 0.1, 0.4, 2, 20)  # of each diagonal entry; the last is nearly rounding
+_MARGIN = 0.98  # the losses are estimates, so more damping has to win clearly
 _ROWS = 64  # the inputs that are rounded between two matrix products
 _HIGHEST = lax.Precision.HIGHEST
 
@@ -38,86 +42,97 @@ class _Recipe(NamedTuple):
     groups: tuple[int, int] | None
 
 
+class Matrices(NamedTuple):
+    """Views an array as [matrices, K, N]. `groups` is as in `Statistics`."""
+
+    shape: Shape
+    stack: Shape
+    inputs: Shape
+    groups: tuple[int, int] | None
+
+    def of(self, x: jax.Array) -> jax.Array:
+        split, order, leading = self._axes
+        length = math.prod(self.shape[a] for a in self.inputs)
+        count = math.prod(split[a] for a in order[:leading]) // length
+        return x.reshape(split).transpose(order).reshape(count, length, -1)
+
+    def back(self, matrices: jax.Array) -> jax.Array:
+        """With N of 1, the result broadcasts against the array."""
+        split, order, leading = self._axes
+        is_whole = matrices.size == math.prod(self.shape)
+        lengths = [split[a] if is_whole or i < leading else 1 for i, a in enumerate(order)]
+        x = matrices.reshape(lengths).transpose(np.argsort(order))
+        if self.groups:
+            return jnp.broadcast_to(x, split).reshape(self.shape)
+        return x.squeeze(-1)
+
+    @property
+    def _axes(self) -> tuple[Shape, Shape, int]:
+        """An axis with a convolution's groups is split in two, and the first counts matrices."""
+        shape, (axis, count) = self.shape, self.groups or (len(self.shape), 1)
+        split = *shape[:axis], count, *(n // count for n in shape[axis:][:1]), *shape[axis + 1 :]
+        stack, inputs = ([a + (a > axis) for a in each] for each in (self.stack, self.inputs))
+        leading = *stack, axis, *inputs
+        return split, (*leading, *(a for a in range(len(split)) if a not in leading)), len(leading)
+
+
 def gptq(
     w: jax.Array,
-    hessians: jax.Array,
-    stack: Shape,
-    inputs: Shape,
+    seen: Statistics,
     format: Format,
     axes: Shape,
     scaling: Scaling,
-    groups: tuple[int, int] | None = None,
+    tensor_scale: jax.Array | None = None,
 ) -> QArray:
-    """Quantizes `w` in blocks along `axes`, for the least error in its products.
-
-    `hessians` is [*stack, K, K], where K counts the entries on the `inputs` axes of `w`.
-    `groups` is as in `Statistics`.
-    """
-    recipe = _Recipe(stack, inputs, format, axes, scaling, groups)
-    return _compiled(w, hessians, recipe, named_sharding(w))
+    """Quantizes `w` in blocks along `axes`, for the least error in its products."""
+    recipe = _Recipe(seen.stack, seen.axes, format, axes, scaling, seen.groups)
+    return _compiled(w, seen.second_moments, tensor_scale, recipe, named_sharding(w))
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _compiled(w: jax.Array, hessians: jax.Array, recipe: _Recipe, sharding: Any) -> QArray:
+@functools.partial(jax.jit, static_argnums=(3, 4))
+def _compiled(w: Any, hessians: Any, tensor_scale: Any, recipe: _Recipe, sharding: Any) -> QArray:
     if sharding is None and is_explicitly_sharded(hessians):
         sharding = jax.typeof(hessians).sharding.update(spec=jax.P())
-    return sharded_as(sharding, functools.partial(_gptq, recipe=recipe), w, hessians)
+    return sharded_as(sharding, functools.partial(_gptq, recipe=recipe), w, hessians, tensor_scale)
 
 
-def _gptq(w: jax.Array, hessians: jax.Array, recipe: _Recipe) -> QArray:
+def _gptq(w: jax.Array, hessians: jax.Array, tensor_scale: Any, recipe: _Recipe) -> QArray:
     stack, inputs, format, axes, scaling, groups = recipe
     if format.rotation:
-        return _rotated_gptq(w, hessians, recipe)
+        return _rotated_gptq(w, hessians, tensor_scale, recipe)
     coder, dtype, x = Coder(format, scaling), w.dtype, f32.widen(lax.stop_gradient(w))
     block = blocks.block_shape(x.shape, axes, format.block)
-    # An axis that holds a convolution's groups is split in two, and the first counts matrices.
-    grouped, count = groups or (x.ndim, 1)
-    split = (
-        *x.shape[:grouped],
-        count,
-        *(n // count for n in x.shape[grouped:][:1]),
-        *x.shape[grouped + 1 :],
+    matrices, length = (
+        Matrices(x.shape, stack, inputs, groups),
+        math.prod(x.shape[a] for a in inputs),
     )
-    stacked, summed = ([a + (a > grouped) for a in each] for each in (stack, inputs))
-    leading = (*stacked, grouped, *summed)
-    order = (*leading, *(a for a in range(len(split)) if a not in leading))
-    ordered, back = [split[a] for a in order], [order.index(a) for a in range(len(split))]
-    length = math.prod(x.shape[a] for a in inputs)
     hessians = hessians.reshape(-1, length, length)
-
-    def as_matrices(entries: jax.Array) -> jax.Array:
-        return entries.reshape(split).transpose(order).reshape(len(hessians), length, -1)
 
     diagonal = jnp.diagonal(hessians, axis1=1, axis2=2)
     mean = jnp.maximum(diagonal.mean(1, keepdims=True), f32.SMALLEST_NORMAL)
-    lengths = [n if a in leading else 1 for a, n in zip(order, ordered, strict=True)]
-    importance = (diagonal / mean + _DAMPING).reshape(lengths).transpose(back)
-    if groups:
-        importance = jnp.broadcast_to(importance, split).reshape(x.shape)
-    else:
-        importance = importance.squeeze(-1)
-    scales = fit_scales(x, format, block, scaling, dtype, stack, importance)
+    importance = matrices.back(diagonal / mean + _DAMPING)
+    scales = fit_scales(x, format, block, scaling, dtype, stack, importance, tensor_scale)
     grids = scales._replace(tensor_scale=None, table=None)
-    each = jax.tree.map(lambda grid: as_matrices(blocks.spread(grid, block, x.shape)), grids)
+    each = jax.tree.map(lambda grid: matrices.of(blocks.spread(grid, block, x.shape)), grids)
     tensor_scale = None if scales.tensor_scale is None else scales.tensor_scale.reshape(1)
     tables = scales.table
     if tables is not None:
         cells = [n if a in stack else 1 for a, n in enumerate(x.shape)]
         tables = jnp.broadcast_to(tables, (*cells, tables.shape[-1]))
-        tables = jnp.repeat(tables.reshape(-1, tables.shape[-1]), count, 0)
+        tables = jnp.repeat(tables.reshape(-1, tables.shape[-1]), groups[1] if groups else 1, 0)
 
     def solve(operands: tuple[jax.Array, jax.Array, Scales, jax.Array | None]) -> jax.Array:
         shared = {"tensor_scale": tensor_scale, "table": operands[3]}
         return _solve(*operands[:3], shared, coder, dtype)
 
-    codes = lax.map(solve, (as_matrices(x), hessians / mean[..., None], each, tables))
-    codes = blocks.to_blocks(codes.reshape(ordered).transpose(back).reshape(x.shape), block)
+    codes = lax.map(solve, (matrices.of(x), hessians / mean[..., None], each, tables))
+    codes = blocks.to_blocks(matrices.back(codes), block)
     return assemble(
         codes, x.shape, scales, Layout(format, dtype, block, centered=coder.centered), axes
     )
 
 
-def _rotated_gptq(w: jax.Array, hessians: jax.Array, recipe: _Recipe) -> QArray:
+def _rotated_gptq(w: jax.Array, hessians: jax.Array, tensor_scale: Any, recipe: _Recipe) -> QArray:
     size, inputs = recipe.format.rotation, recipe.inputs
     axis = hadamard.rotated_axis(w.shape, recipe.axes, size) + w.ndim
     if axis in inputs:
@@ -126,7 +141,7 @@ def _rotated_gptq(w: jax.Array, hessians: jax.Array, recipe: _Recipe) -> QArray:
         for side in (place, place + len(inputs)):
             hessians = hadamard.rotate_activations(hessians, size, side)
     plain = recipe._replace(format=without_rotation(recipe.format))
-    stored = _gptq(hadamard.rotate(w, size, axis), hessians, plain)
+    stored = _gptq(hadamard.rotate(w, size, axis), hessians, tensor_scale, plain)
     return with_rotation(with_dtype(stored, w.dtype), size, axis)
 
 
@@ -170,6 +185,30 @@ def _solve(
     groups = jnp.arange(len(rows)) * _ROWS, rows, row_scales, in_groups(feedback)
     _, codes = lax.scan(round_group, jnp.zeros((length + spare, w.shape[1]), w.dtype), groups)
     return lax.collapse(codes, 0, 2)[jnp.argsort(order)]
+
+
+def best_damping(fitting: jax.Array, held_out: jax.Array) -> jax.Array:
+    """The multiple of its diagonal that, added to a Hessian, gives the least error on other rows.
+
+    Rounding errors are taken to be white noise, which the feedback then shapes.
+    """
+    order = jnp.argsort(-jnp.diagonal(fitting))
+    mean = jnp.maximum(jnp.diagonal(fitting).mean(), f32.SMALLEST_NORMAL)
+    fitting, held_out = (each[order][:, order] / mean for each in (fitting, held_out))
+    noise = jax.random.rademacher(jax.random.key(0), (len(fitting), _ROWS), jnp.float32)
+
+    def loss(damping: jax.Array) -> jax.Array:
+        feedback = _feedback(damped(fitting, damping))
+        errors = jax.scipy.linalg.solve_triangular(feedback, noise, lower=True, unit_diagonal=True)
+        return (errors * jnp.matmul(held_out, errors, precision=_HIGHEST)).sum()
+
+    choices = jnp.array(_MORE_DAMPING, jnp.float32)
+    losses = lax.map(loss, choices).at[0].multiply(_MARGIN)
+    return jnp.where(losses[0] > 0, choices[losses.argmin()], choices[-1])
+
+
+def damped(hessian: jax.Array, damping: jax.Array) -> jax.Array:
+    return hessian * (1 + damping * jnp.eye(hessian.shape[-1], dtype=hessian.dtype))
 
 
 def _feedback(hessian: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ weight can be quantized before the next one's inputs are computed.
 import dataclasses
 import functools
 import typing
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,11 +19,12 @@ from jax.extend import core
 from jaxq._calibration.streams import Constant, Pair, Stream, Streams
 from jaxq._interpreter import jaxprs, primitives
 from jaxq._interpreter.equations import Scope, evaluate, sites_of
-from jaxq._interpreter.jaxprs import AnyJaxpr, Equation
-from jaxq._interpreter.replay import INLINABLE
-from jaxq._interpreter.sites import Multiply, Site
+from jaxq._interpreter.jaxprs import INLINABLE, AnyJaxpr, Equation
+from jaxq._interpreter.replay import interpret, replay
+from jaxq._interpreter.sites import Handler, Multiply, Site, padding_p
 from jaxq._interpreter.weight import Weight, is_weight
 from jaxq._kernels.operations import Conv, Dot
+from jaxq._qarray.qarray import float_type
 
 
 class Visitor(typing.Protocol):
@@ -41,18 +42,29 @@ class Visitor(typing.Protocol):
 
 
 class Lockstep:
-    def __init__(self, visitor: Visitor, batches: int) -> None:
+    """`serving` computes the quantized model's products with weights that are settled."""
+
+    def __init__(self, visitor: Visitor, batches: int, serving: Handler | None = None) -> None:
         self._visitor, self._streams = visitor, Streams(batches)
+        self._serving = serving or Multiply()
         self._moves: dict[int, Any] = {}
 
-    def run(self, jaxpr: AnyJaxpr, args: list[Any]) -> None:
-        """Each argument is a `Weight`, a `Stream`, a `Pair` or an array. It empties the list."""
-        self._walk(jaxpr, args, returns=False)
-        self._visitor.settle()
+    def run(
+        self, jaxpr: AnyJaxpr, args: list[Any], shown: Sequence[int] = ()
+    ) -> Iterator[list[Any]]:
+        """Each argument is a `Weight`, a `Stream`, a `Pair` or an array. It empties the list.
 
-    def _walk(self, closed: AnyJaxpr, args: list[Any], returns: bool = True) -> list[Any]:
+        Returns the float model's results for each of the batches that are `shown`.
+        """
+        results = self._walk(jaxpr, args)
+        self._visitor.settle()
+        if not shown:
+            return iter(())
+        return self._streams.exact([y.floats() if is_weight(y) else y for y in results], shown)
+
+    def _walk(self, closed: AnyJaxpr, args: list[Any]) -> list[Any]:
         jaxpr, consts = jaxprs.open_jaxpr(closed)
-        outvars = jaxpr.outvars if returns else []
+        outvars = jaxpr.outvars
         last_uses = {id(x): i for i, eqn in enumerate(jaxpr.eqns) for x in eqn.invars}
         last_uses |= {id(x): -1 for x in outvars}
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
@@ -116,16 +128,24 @@ class Lockstep:
         return result if eqn.primitive.multiple_results else [result]
 
     def _plain(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+        has_stream = any(isinstance(x, Stream) for x in operands)
+
         def run(*operands: Any) -> Sequence[Any]:
             with jaxprs.context_of(eqn):
-                result = jaxprs.bind(eqn, operands)
-            return result if eqn.primitive.multiple_results else [result]
+                if any(map(is_weight, operands)):
+                    result = interpret(eqn, Scope(self._serving), operands)
+                else:
+                    result = jaxprs.bind(eqn, operands)
+            results = result if eqn.primitive.multiple_results else [result]
+            return [y.floats() if is_weight(y) and has_stream else y for y in results]
 
-        if any(isinstance(x, Stream) for x in operands):
+        if has_stream:
             operands = list(map(_compiled_in, eqn.invars, operands))
         key = eqn.primitive, *eqn.params.items()
         results = self._applied(key, run, operands, len(eqn.outvars))
         self._follow_result(eqn, operands, results)
+        if eqn.primitive is padding_p:
+            results[0].padding = operands[1]
         return results
 
     def _applied(self, key: Any, run: Any, operands: Sequence[Any], count: int) -> Sequence[Any]:
@@ -172,7 +192,7 @@ class Lockstep:
                 layers.append(carry[i].floats() if is_weight(carry[i]) else carry[i])
             del carry[count:]
         for i, layers in ys.items():
-            (results[i],) = self._applied("stack", lambda *y: [jnp.stack(y)], layers[::order], 1)
+            (results[i],) = self._applied("stack", _stacked, layers[::order], 1)
         return [*carry, *results.values()]
 
     def _layer(self, x: Any, index: int) -> Any:
@@ -196,4 +216,11 @@ def _indexed(x: Any, index: Any) -> list[Any]:
     """A stack on the host stays there."""
     if isinstance(x, np.ndarray):
         return [x[index]]
+    if is_weight(x):
+        jaxpr = jax.make_jaxpr(lambda x: _indexed(x, index))(float_type(x.value))
+        return replay(jaxpr, [x], Multiply())
     return [lax.dynamic_index_in_dim(x, index, keepdims=False)]
+
+
+def _stacked(*layers: Any) -> list[Any]:
+    return [jnp.stack([y.floats() if is_weight(y) else y for y in layers])]

@@ -16,7 +16,7 @@ from jaxq._interpreter.sites import Site
 from jaxq._interpreter.survey import Use
 from jaxq._interpreter.weight import Weight, index_label
 from jaxq._numerics.blocks import Shape
-from jaxq._qarray.qarray import is_qarray, layout_of
+from jaxq._qarray.qarray import is_qarray, layout_of, leaves_of
 from jaxq._trees.paths import Leaf
 
 
@@ -25,10 +25,23 @@ class Transform(NamedTuple):
 
     rotation: int = 0
     smoothed: bool = False
+    rotated_axis: int | None = None  # older files do not say
 
 
 def transform_of(x: Any) -> Transform:
-    return Transform(x.format.rotation, layout_of(x).smoothed) if is_qarray(x) else Transform()
+    if not is_qarray(x):
+        return Transform()
+    return Transform(x.format.rotation, layout_of(x).smoothed, layout_of(x).rotated_axis)
+
+
+def _factors(x: Any) -> np.ndarray | None:
+    """Those of a smoothed QArray, if their values are known."""
+    if not is_qarray(x) or not layout_of(x).smoothed:
+        return None
+    if isinstance(leaves_of(x).input_scale, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return None
+    with jax.ensure_compile_time_eval():
+        return np.asarray(x.input_scale, np.float32)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -41,6 +54,7 @@ class Ranges:
         bounds: [uses, parts, 2]: the least and the greatest input, or zeros where there was none.
         histogram: [uses, parts, BINS], of the inputs' magnitudes.
         transform: The parameter's.
+        input_scale: Its factors, if it is smoothed.
     """
 
     shape: Shape
@@ -48,6 +62,7 @@ class Ranges:
     bounds: np.ndarray
     histogram: np.ndarray
     transform: Transform
+    input_scale: np.ndarray | None = None
 
     @classmethod
     def empty(cls, weight: Any, uses: Sequence[Use], count: int) -> "Ranges":
@@ -55,7 +70,8 @@ class Ranges:
         axes = tuple(a for a, n in enumerate(shape) if n > 1 and any(a in u.apart for u in uses))
         parts = math.prod(shape[a] for a in axes)
         bounds, histogram = (np.zeros((count, parts, n), np.float32) for n in (2, clipping.BINS))
-        return cls(shape, axes, bounds, histogram, transform_of(weight))
+        factors = _factors(weight)
+        return cls(shape, axes, bounds, histogram, transform_of(weight), factors)
 
     def clipped(self, format: Format) -> "Ranges":
         """The same object at each call, since compiled functions are cached by it."""
@@ -87,11 +103,20 @@ _CLIPPED = weakref.WeakKeyDictionary[Ranges, dict[Format, Ranges]]()
 
 
 def check_transform(leaf: Leaf, ranges: Ranges | None) -> None:
-    if ranges is not None and ranges.transform != (own := transform_of(leaf.value)):
-        how = "smoothed" if own.rotation == ranges.transform.rotation else "rotated"
+    if ranges is None:
+        return
+    own, seen, factors = transform_of(leaf.value), ranges.transform, _factors(leaf.value)
+    is_rotated = own.rotation != seen.rotation or seen.rotated_axis not in (None, own.rotated_axis)
+    is_smoothed = own.smoothed != seen.smoothed or (
+        factors is not None
+        and ranges.input_scale is not None
+        and (factors != ranges.input_scale).any()
+    )
+    if is_rotated or is_smoothed:
         raise ValueError(
-            f"the activations of {leaf.path!r} are {how} otherwise than in the calibration, so its "
-            "ranges do not apply; for static scales, calibrate the quantized tree"
+            f"the activations of {leaf.path!r} are {'rotated' if is_rotated else 'smoothed'} "
+            "otherwise than in the calibration, so its ranges do not apply; for static scales, "
+            "calibrate the quantized tree"
         )
 
 

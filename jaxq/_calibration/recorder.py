@@ -1,5 +1,6 @@
 """The handler that adds up the activations that meet each weight."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -11,8 +12,8 @@ from jax import lax
 
 from jaxq._calibration.clipping import histogram
 from jaxq._calibration.ranges import Ranges, joins_inputs, widen
-from jaxq._calibration.rows import AsRows, Labels, flat_labels
-from jaxq._interpreter.sites import Handler, Phase, Site
+from jaxq._calibration.rows import ALL, AsRows, Labels, Part, flat_labels
+from jaxq._interpreter.sites import Handler, Multiply, Phase, Site
 from jaxq._interpreter.weight import Weight
 from jaxq._kernels.operations import Conv, Dot
 from jaxq._numerics.blocks import Shape
@@ -33,7 +34,7 @@ class Sums(NamedTuple):
     products: Any = None
 
     @classmethod
-    def empty(cls, matrices: int, inputs: int, ranges: Ranges, hessians: bool = False) -> "Sums":
+    def empty(cls, matrices: int, inputs: int, ranges: Ranges) -> "Sums":
         return cls(
             jnp.zeros(matrices, jnp.int32),
             jnp.full((matrices, inputs), jnp.inf, jnp.float32),
@@ -41,7 +42,6 @@ class Sums(NamedTuple):
             jnp.zeros((matrices, inputs), jnp.float32),
             jnp.array(ranges.bounds),
             jnp.array(ranges.histogram),
-            jnp.zeros((matrices, inputs, inputs), jnp.float32) if hessians else None,
         )
 
 
@@ -61,57 +61,63 @@ class Target(NamedTuple):
     sums: Sums
 
 
-class Recorder(Handler):
-    observes = True
+# rounding(site, x, leaf) is what that parameter will be multiplied by.
+Rounding = Callable[[Site, jax.Array, int], jax.Array]
 
-    def __init__(
-        self, targets: dict[int, Target], inner: Handler, mask: jax.Array | None, unmasked: set[int]
-    ) -> None:
-        """`unmasked` collects the leaves whose rows do not have the shape of `mask`."""
-        self._targets, self._inner, self._mask, self._unmasked = targets, inner, mask, unmasked
+
+@dataclasses.dataclass(eq=False)
+class Recorder(Handler):
+    """With `rounding`, each Hessian is that of the inputs and the rounded ones, side by side."""
+
+    targets: dict[int, Target]
+    part: Part = ALL
+    rounding: Rounding | None = None
+
+    observes = True
 
     def observe(self, site: Site, x: Any, w: Weight) -> None:
         is_forward = site.phase in (Phase.FORWARD, Phase.JVP)
         if is_forward and w.labels and isinstance(site.op, Dot | Conv) and x.size and w.value.size:
-            self._record(site, replicated(jnp.asarray(as_floats(x), jnp.float32)), w)
+            self._record(site, replicated(jnp.asarray(as_floats(x))), w)
 
     def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
-        return self._inner.product(site, x, w)
+        return Multiply().product(site, x, w)
 
     def fork(self, leaves: Sequence[int]) -> tuple[Handler, Callable[[], Any]]:
         targets = {}
-        for leaf in self._targets.keys() & leaves:
-            target = self._targets[leaf]
+        for leaf in self.targets.keys() & leaves:
+            target = self.targets[leaf]
             matrices, inputs = target.sums.minimum.shape
-            empty = Sums.empty(matrices, inputs, target.ranges, target.sums.products is not None)
+            empty = Sums.empty(matrices, inputs, target.ranges)
+            if (products := target.sums.products) is not None:
+                empty = empty._replace(products=jnp.zeros(products.shape, jnp.float32))
             targets[leaf] = target._replace(sums=jax.tree.map(jax.new_ref, empty))
         refs = {leaf: target.sums for leaf, target in targets.items()}
-        return Recorder(targets, self._inner, self._mask, self._unmasked), lambda: jax.tree.map(
-            jax.freeze, refs
-        )
+        return dataclasses.replace(self, targets=targets), lambda: jax.tree.map(jax.freeze, refs)
 
     def join(self, state: dict[int, Sums]) -> None:
         merges = jnp.add, jnp.minimum, jnp.maximum, jnp.add, _wider, jnp.add, jnp.add
         for leaf, sums in state.items():
-            for ref, new, merge in zip(self._targets[leaf].sums, sums, merges, strict=True):
+            for ref, new, merge in zip(self.targets[leaf].sums, sums, merges, strict=True):
                 if ref is not None:
                     ref[...] = merge(ref[...], new)  # type: ignore[operator]
 
     def _record(self, site: Site, x: jax.Array, w: Weight) -> None:
         as_rows, flat = AsRows.at(site, w), flat_labels(site, w)
-        if self._mask is not None and not as_rows.fits(x.shape, self._mask.shape):
-            self._unmasked.update(w.leaves)
+        given, x = x, x.astype(jnp.float32)
 
         def rows(x: jax.Array) -> tuple[jax.Array, Labels]:
-            x = as_rows(x, self._mask)
+            x = as_rows(x.astype(jnp.float32), site.padding, self.part)
             is_shared = all(len(label) == 1 for label in flat.values())
             return _from_every_shard(x.reshape(1, -1, x.shape[2]) if is_shared else x, flat)
 
         moved = as_multiplied(site.op, x, w.value)[0]
         rounded = None if moved is x else rows(replicated(moved))[0]
         x, labels = rows(x)
+        if not x.size:
+            return
         rounded = x if rounded is None else rounded  # what a static scale will see
-        targets = {leaf: self._targets[leaf] for leaf in w.leaves}
+        targets = {leaf: self.targets[leaf] for leaf in w.leaves}
         bounds = jnp.stack([rounded.min(1), rounded.max(1)], -1)[:, :, None]
         is_joined = joins_inputs(site, w, {leaf: target.ranges for leaf, target in targets.items()})
         bounds = bounds if is_joined else widen(bounds, [1])
@@ -124,7 +130,11 @@ class Recorder(Handler):
                 _add_histogram(target.sums.histogram, use, parts, histogram(rounded))
             axes = {a for o in w.origins if o.leaf == leaf for a in o.sources(site.contracted)}
             if axes and axes <= set(target.axes):
-                _add_rows(target.sums, x, jnp.where(mine, labels["matrix"], -1), labels["input"])
+                rounding = target.sums.products is not None and self.rounding
+                served = rows(rounding(site, given, leaf))[0] if rounding else None
+                _add_rows(
+                    target.sums, x, served, jnp.where(mine, labels["matrix"], -1), labels["input"]
+                )
 
 
 def _from_every_shard(x: jax.Array, labels: Labels) -> tuple[jax.Array, Labels]:
@@ -196,7 +206,9 @@ def _add_products(ref: Any, matrix: Any, columns: jax.Array) -> None:
     ref[...] = lax.dynamic_update_index_in_dim(total, own, matrix, 0)
 
 
-def _add_rows(sums: Sums, x: jax.Array, matrices: jax.Array, inputs: jax.Array) -> None:
+def _add_rows(
+    sums: Sums, x: jax.Array, served: Any, matrices: jax.Array, inputs: jax.Array
+) -> None:
     """Each matrix that is among an entry of the batch gets that entry's rows, once."""
     count, length = sums.minimum.shape
 
@@ -208,7 +220,8 @@ def _add_rows(sums: Sums, x: jax.Array, matrices: jax.Array, inputs: jax.Array) 
         is_consistent = (~own | (places == places[:, column, None])).all()
         places = jnp.where(own[:, column] & is_consistent, places[:, column], length)
         places = jnp.broadcast_to(places, x.shape[2:])
-        columns = jnp.zeros((length, x.shape[1]), x.dtype).at[places].add(x[b].T, mode="drop")
+        placed = jnp.zeros((length, x.shape[1]), x.dtype).at[places]
+        columns = placed.add(x[b].T, mode="drop")
         is_data = (columns != 0).any(0)  # routing and padding leave rows of zeros
         columns = jnp.where(jnp.isnan(columns), jnp.inf, columns)  # a maximum may drop NaN
         seen = jnp.zeros(length, bool).at[places].set(True, mode="drop")[:, None] & is_data
@@ -216,6 +229,8 @@ def _add_rows(sums: Sums, x: jax.Array, matrices: jax.Array, inputs: jax.Array) 
         sums.minimum[m] = jnp.minimum(sums.minimum[m], jnp.where(seen, columns, jnp.inf).min(1))
         sums.maximum[m] = jnp.maximum(sums.maximum[m], jnp.where(seen, columns, -jnp.inf).max(1))
         sums.squares[m] += jnp.square(columns).sum(1)
+        if served is not None:
+            columns = jnp.concatenate([columns, placed.add(served[b].T, mode="drop")])
         if sums.products is not None:
             _add_products(sums.products, m, columns)
 

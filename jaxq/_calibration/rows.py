@@ -16,6 +16,19 @@ from jaxq._numerics.meshes import replicated
 Labels = dict[str, jax.Array]
 
 
+class Part(NamedTuple):
+    """A run of a batch's rows, in shares of them all."""
+
+    start: float
+    stop: float
+
+    def of(self, rows: int) -> slice:
+        return slice(math.ceil(rows * self.start), math.ceil(rows * self.stop))
+
+
+ALL = Part(0, 1)
+
+
 class AsRows(NamedTuple):
     """Equal for products that make the same rows of one input.
 
@@ -37,24 +50,23 @@ class AsRows(NamedTuple):
             return cls(conv=site.op, patch=tuple(w.value.shape[a] for a in site.contracted))
         return cls(site.op.dims.x_batch, site.op.dims.x_contracted)
 
-    def __call__(self, x: jax.Array, mask: jax.Array | None = None) -> jax.Array:
-        """Rows that the mask leaves out are zeros, if it fits."""
+    def __call__(
+        self, x: jax.Array, padding: jax.Array | None = None, part: Part = ALL
+    ) -> jax.Array:
+        """Rows of padding are zeros. It broadcasts against `x`, or a convolution's result."""
+        is_padding = False if padding is None else replicated(padding)
         if self.conv is not None:
-            rows = _patches(x, self.patch, dict(self.conv.params))
-            return rows.reshape(-1, self.conv.groups, math.prod(self.patch)).swapaxes(0, 1)
-        entries, inputs = (math.prod(x.shape[a] for a in s) for s in (self.batch, self.contracted))
-        rows = x.transpose(*self.batch, *self._free(x.ndim), *self.contracted)
-        rows = rows.reshape(entries, -1, inputs)
-        if mask is None or not self.fits(x.shape, mask.shape):
-            return rows
-        return jnp.where(replicated(mask).reshape(1, -1, 1), rows, 0)
-
-    def fits(self, x: Shape, mask: Shape) -> bool:
-        """Whether the rows of a dot have the mask's shape, or are its entries on one axis."""
-        rows, entries = (
-            [n for n in s if n != 1] for s in ([x[a] for a in self._free(len(x))], mask)
-        )
-        return self.conv is None and rows in (entries, [math.prod(entries)])
+            rows = _patches(x, self.patch, dict(self.conv.params), is_padding)
+            rows = rows.reshape(-1, self.conv.groups, math.prod(self.patch)).swapaxes(0, 1)
+        else:
+            entries, inputs = (
+                math.prod(x.shape[a] for a in s) for s in (self.batch, self.contracted)
+            )
+            rows = jnp.where(is_padding, 0, x).transpose(
+                *self.batch, *self._free(x.ndim), *self.contracted
+            )
+            rows = rows.reshape(entries, -1, inputs)
+        return rows[:, part.of(rows.shape[1])]
 
     def _free(self, ndim: int) -> list[int]:
         return [a for a in range(ndim) if a not in self.batch + self.contracted]
@@ -82,7 +94,7 @@ def flat_labels(site: Site, w: Weight) -> Labels:
     return {name: flat(jnp.asarray(label)) for name, label in w.labels.items()}
 
 
-def _patches(x: jax.Array, shape: Shape, params: Any) -> jax.Array:
+def _patches(x: jax.Array, shape: Shape, params: Any, padding: Any) -> jax.Array:
     """[*positions, channels and window]: what each output of a convolution multiplies (im2col)."""
     numbers = params["dimension_numbers"]
     patches = lax.conv_general_dilated_patches(
@@ -95,4 +107,4 @@ def _patches(x: jax.Array, shape: Shape, params: Any) -> jax.Array:
         numbers,
         lax.Precision.HIGHEST,
     )
-    return jnp.moveaxis(patches, numbers.out_spec[1], -1)
+    return jnp.moveaxis(jnp.where(padding, 0, patches), numbers.out_spec[1], -1)

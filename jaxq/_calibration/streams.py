@@ -7,7 +7,7 @@ stored for all the batches, and equal layers share one compilation.
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,16 +22,21 @@ class Stream:
         arrays: For the float model and then the quantized one, an array for each batch. None until
             it is computed.
         source: The product that it is the result of, but for reshapes, casts and added constants.
+        padding: For a product's activations, the stream of its site's `padding`.
     """
 
     arrays: tuple[list[jax.Array], list[jax.Array]] | None = None
     source: Any = None
     slot: int = -1
+    padding: "Stream | None" = None
 
 
 @dataclasses.dataclass(eq=False)
 class Pair:
-    """A value that depends on no batch, but differs between the two models."""
+    """A value that depends on no batch, but differs between the two models.
+
+    The quantized one is a `Weight` if its products are to be computed as they will be served.
+    """
 
     exact: Any
     quantized: Any = None
@@ -89,31 +94,40 @@ class Streams:
     def compute(self) -> None:
         """Every stream that is still referred to."""
         waiting = dict(sorted(self._waiting.items()))
-        needed: set[int | Constant] = {*waiting}
+        run, inputs = self._program(waiting)
+        self._reset()
+        sides = [self._on_batches(run, inputs, side, range(self._batches)) for side in (0, 1)]
+        exact, quantized = map(list, sides)
+        for i, stream in enumerate(waiting.values()):
+            stream.arrays = [ys[i] for ys in exact], [ys[i] for ys in quantized]
+
+    def exact(self, values: Sequence[Any], batches: Iterable[int]) -> Iterator[list[Any]]:
+        """The float model's values for one batch at a time, since results can be large."""
+        copies = self.add("copy", lambda *x: x, values, len(values))
+        return self._on_batches(*self._program([y.slot for y in copies]), 0, batches)
+
+    def _program(self, slots: Collection[int]) -> tuple[Any, list[Any]]:
+        needed: set[int | Constant] = {*slots}
         operations = []
         for operation in reversed(self._operations):
             if not needed.isdisjoint(operation.results):
                 operations.append(operation)
                 needed.update(operation.operands)
         inputs = [x if ~i in needed else None for i, x in enumerate(self._inputs)]
-        run = self._compiled(tuple(reversed(operations)), tuple(waiting))
-        self._reset()
-        sides = [self._on_every_batch(run, inputs, side) for side in (0, 1)]
-        for i, stream in enumerate(waiting.values()):
-            stream.arrays = [ys[i] for ys in sides[0]], [ys[i] for ys in sides[1]]
+        return self._compiled(tuple(reversed(operations)), tuple(slots)), inputs
 
-    def _on_every_batch(self, run: Any, inputs: list[Any], side: int) -> list[list[jax.Array]]:
+    def _on_batches(
+        self, run: Any, inputs: list[Any], side: int, batches: Iterable[int]
+    ) -> Iterator[Any]:
         def each(x: Any) -> list[Any]:
             if isinstance(x, Stream) and x.arrays:
                 return x.arrays[side]
             x = (x.exact, x.quantized)[side] if isinstance(x, Pair) else x
-            return [x if x is None else jnp.asarray(x)] * self._batches
+            return [jax.tree.map(jnp.asarray, x)] * self._batches
 
         by_input = list(map(each, inputs)) if self._batches else []
-        return [
-            jax.block_until_ready(run([arrays[batch] for arrays in by_input]))
-            for batch in range(self._batches)
-        ]
+        for batch in batches:
+            yield jax.block_until_ready(run([arrays[batch] for arrays in by_input]))
 
 
 def _run(operations: Sequence[_Operation], outputs: Sequence[int], inputs: list[Any]) -> list[Any]:

@@ -12,12 +12,15 @@ from jaxq._calibration.calibrate import first_batches
 from jaxq._calibration.clipping import BINS
 from jaxq._calibration.ranges import Ranges, Transform
 from jaxq._calibration.statistics import Calibration, Statistics, ranges_for
+from jaxq._checkpoints.hub import open_named
 from jaxq._checkpoints.store import load, save
 
 _KEY, _VERSION = "jaxq.calibration", 1
 
 
-def save_calibration(path: str | os.PathLike[str], calibration: Calibration) -> None:
+def save_calibration(
+    path: str | os.PathLike[str], calibration: Calibration, *, force: bool = False
+) -> None:
     """Writes what `calibrate` recorded, as `save` writes a tree. No batch is in it."""
     if not isinstance(calibration, Calibration):
         raise TypeError(
@@ -35,7 +38,7 @@ def save_calibration(path: str | os.PathLike[str], calibration: Calibration) -> 
                 "ranges": dataclasses.asdict(ranges) | {"transform": tuple(ranges.transform)},
             }
         )
-    save(path, {_KEY: _VERSION, "weights": weights, "hessians": list(shared.values())})
+    save(path, {_KEY: _VERSION, "weights": weights, "hessians": list(shared.values())}, force=force)
 
 
 def load_calibration(
@@ -53,7 +56,7 @@ def load_calibration(
     samples = first_batches(batches)
     if (fn is None) != (not samples):
         raise ValueError("fn and batches go together; pass both for plan, or neither")
-    tree = load(path)
+    tree = open_named(os.fspath(path), headers_only=True).tree
     version = tree.get(_KEY) if isinstance(tree, dict) else None
     if not isinstance(version, int):
         raise ValueError(f"{os.fspath(path)!r} is not a calibration; open it with jaxq.load")
@@ -62,6 +65,7 @@ def load_calibration(
             f"{os.fspath(path)!r} is a calibration of version {version}, and this jaxq reads "
             f"version {_VERSION}; upgrade jaxq to open a newer file"
         )
+    tree = load(path)
     try:
         found = {each["path"]: _weight(each, tree["hessians"]) for each in tree["weights"]}
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -73,7 +77,11 @@ def load_calibration(
 def _weight(stored: dict[str, Any], hessians: list[jax.Array | None]) -> tuple[Any, Any]:
     own, fields = stored["statistics"], stored["ranges"]
     seen = Statistics(**own | {"second_moments": hessians[own["second_moments"]]})
-    arrays = {name: np.asarray(fields[name]) for name in ("bounds", "histogram")}
+    arrays = {
+        name: np.asarray(fields[name])
+        for name in ("bounds", "histogram", "input_scale")
+        if fields.get(name) is not None
+    }
     ranges = Ranges(**fields | arrays | {"transform": Transform(*fields["transform"])})
     stack = (*(seen.shape[a] for a in seen.stack), *(seen.groups or ())[1:])
     inputs, parts = (np.prod([seen.shape[a] for a in axes]) for axes in (seen.axes, ranges.axes))

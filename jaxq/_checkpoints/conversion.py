@@ -3,12 +3,11 @@
 import dataclasses
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxq._checkpoints.tensor import Checkpoint, abstract
+from jaxq._checkpoints.tensor import Checkpoint
 from jaxq._models.steps import Step, steps_for
-from jaxq._qarray.qarray import QArray, is_qarray
+from jaxq._qarray.qarray import is_qarray
 from jaxq._trees.conventions import is_optimizer_state
 from jaxq._trees.paths import Structure, flatten
 from jaxq._trees.rules import Rules
@@ -49,18 +48,6 @@ def conversion_of(
         for step in steps_for(leaves, structure, rules, None)
     ]
     return Conversion(source, structure, steps, float_dtype)
-
-
-def apply_to(step: Step, value: Any) -> Any:
-    return dataclasses.replace(step, leaf=dataclasses.replace(step.leaf, value=value)).apply()
-
-
-def planned_qarray(step: Step) -> QArray:
-    """With abstract leaves. It raises whatever the real step would for a shape or a dtype."""
-    x = step.leaf.value
-    if not step.leaf.is_array:
-        return apply_to(step, x)
-    return jax.eval_shape(lambda x: apply_to(step, x), abstract(x))
 
 
 def unboxed(node: Any) -> Any:

@@ -16,7 +16,7 @@ from jaxq._checkpoints.source import refuse_bare_leaves
 from jaxq._checkpoints.stream import Observer, converted_tree
 from jaxq._checkpoints.target import Target
 from jaxq._checkpoints.tensor import Checkpoint
-from jaxq._models.steps import warn_of_costly_guesses
+from jaxq._models.steps import warn_of_guesses
 from jaxq._trees.rules import Rules
 
 
@@ -79,14 +79,19 @@ def plan_conversion(
 
 
 def prepare(
-    plan: Conversion, base: Any, target: Target, activations: Rules | None, observer: Observer
+    plan: Conversion,
+    base: Any,
+    target: Target,
+    activations: Rules | None,
+    engine: str | None,
+    observer: Observer,
 ) -> Output:
     """Nothing is written until `write` is called."""
-    warn_of_costly_guesses(plan.steps)
+    warn_of_guesses(plan.steps)
     pool = concurrent.futures.ThreadPoolExecutor(1)
     tree = converted_tree(plan, observer, pool)
     if target.exporter:
-        model = export.exported(target, tree, base, activations, None)
+        model = export.exported(target, tree, base, activations, None, engine, plan.source)
 
         def write_model() -> None:
             with pool, target.draft() as draft:

@@ -1,31 +1,152 @@
-"""A file or folder that appears whole, or not at all."""
+"""Writing a file or a folder so that it appears whole, and nothing else is lost."""
 
 import contextlib
+import dataclasses
+import filecmp
 import itertools
 import os
 import pathlib
+import re
+import signal
 import tempfile
-from collections.abc import Iterable, Iterator
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any, Literal, NamedTuple, cast
+
+from jaxq._trees.paths import listed
+
+# The command line replaces nothing, and Python what jaxq wrote, until either is forced.
+Replace = Literal["nothing", "own", "anything"]
+
+_DOCUMENT = re.compile(r".*\.md|(licen[cs]e|notice)(\.txt)?", re.IGNORECASE)
 
 
-def check_destination(path: pathlib.Path, marker: str | None, *, replace: bool) -> None:
-    """`marker` is a file that every folder of the kind to be written has, or None for a file."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: create the folder {path.parent} first")
-    if marker is None and path.is_dir():
-        raise IsADirectoryError(f"{path} is a folder; name a file, such as model.safetensors")
-    if os.path.lexists(path) and not replace:
-        raise FileExistsError(f"{path} exists; pass --force to replace it")
-    if path.exists() and not path.is_file() and not path.is_dir():
-        raise FileExistsError(f"{path} is a device or a pipe; name a file")
-    if marker and path.is_dir():
-        if pathlib.Path.cwd().is_relative_to(path.resolve()):
-            raise FileExistsError(f"{path} holds the current folder; name a new folder")
-        if any(path.iterdir()) and not (path / marker).is_file():
+class FolderKind(NamedTuple):
+    """A checkpoint that is a folder. Its functions take the folder, and give paths within it.
+
+    Attributes:
+        marker: The file without which it does not open.
+        weights: The entries that hold the checkpoint which is there, whoever wrote it.
+        own: The entries that jaxq wrote, and that nobody has changed.
+    """
+
+    marker: str
+    weights: Callable[[pathlib.Path], Collection[str]]
+    own: Callable[[pathlib.Path], Collection[str]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Destination:
+    """`is_own` tells whether jaxq wrote a file. Without `folder`, a file is to be written."""
+
+    path: pathlib.Path
+    replace: Replace
+    is_own: Callable[[pathlib.Path], bool]
+    folder: FolderKind | None = None
+
+    def check(self) -> None:
+        path = self.path
+        if not path.parent.is_dir():
+            raise FileNotFoundError(f"cannot write {path}: create the folder {path.parent} first")
+        if path.is_dir():
+            if self.folder is None:
+                raise IsADirectoryError(
+                    f"{path} is a folder; name a file, such as model.safetensors"
+                )
+            if pathlib.Path.cwd().is_relative_to(path.resolve()):
+                raise FileExistsError(f"{path} holds the current folder; name a new folder")
+            self._check_replacing(self.folder, self.folder.weights(path))
+        elif path.exists() and not path.is_file():
+            raise FileExistsError(f"{path} is a device or a pipe; name a file")
+        elif os.path.lexists(path) and self.replace == "nothing":
+            raise FileExistsError(f"{path} exists; pass --force to replace it")
+        elif (
+            self.replace == "own"
+            and path.exists()
+            and path.stat().st_size
+            and not self.is_own(path)
+        ):
             raise FileExistsError(
-                f"{path} has no {marker}, so it is not a checkpoint that this one could replace; "
-                "name a new folder, or remove it yourself"
+                f"{path} exists, and is not a file of this kind that jaxq wrote; name another, or "
+                "pass force=True to replace it"
             )
+
+    @contextlib.contextmanager
+    def draft(self) -> Iterator[pathlib.Path]:
+        """Yields a path to write, which is moved into place if all goes well."""
+        self.check()
+        # Inside a folder that exists, since that may be another file system than its parent.
+        beside, scratch = self.path if self.path.is_dir() else self.path.parent, None
+        try:
+            try:
+                with _uninterrupted():
+                    scratch = tempfile.TemporaryDirectory(".tmp", ".jaxq-", beside, True)
+                draft = pathlib.Path(scratch.name, "draft").absolute()
+                yield draft
+                for file in _files(draft):
+                    with file.open("rb+") as opened:
+                        os.fsync(opened.fileno())
+            except OSError as error:
+                raise OSError(f"cannot write {self.path}: {error}") from None
+            self.check()  # much time may have passed
+            with _uninterrupted():
+                self._move_into_place(draft)
+        finally:
+            with _uninterrupted():
+                if scratch:
+                    scratch.cleanup()
+
+    def _move_into_place(self, draft: pathlib.Path) -> None:
+        path, kind, retired = self.path, self.folder, draft.with_name("replaced")
+        if kind is None or not os.path.lexists(path):
+            draft.replace(path)
+            return
+        if not path.is_dir():
+            return _rename_all([(path, retired), (draft, path)])
+        old, new = {*kind.weights(path), *kind.own(path)}, []
+        for file in _files(draft):
+            name = file.relative_to(draft)
+            is_free = any(part.as_posix() in old for part in (name, *name.parents))
+            if not is_free and os.path.lexists(path / name):
+                if _DOCUMENT.fullmatch(name.name) or filecmp.cmp(file, path / name, shallow=False):
+                    continue
+                old.add(name.as_posix())
+            new.append(name.as_posix())
+        self._check_replacing(kind, old)
+        # The marker leaves first and arrives last, so that a mix of old and new never opens.
+        leaving = sorted(old, key=lambda name: name != kind.marker)
+        arriving = sorted(new, key=lambda name: name == kind.marker)
+        _rename_all(
+            [(path / name, retired / name) for name in leaving]
+            + [(draft / name, path / name) for name in arriving]
+        )
+
+    def _check_replacing(self, kind: FolderKind, names: Collection[str]) -> None:
+        if self.replace == "nothing" and names:
+            raise FileExistsError(
+                f"{self.path} already has {listed(sorted(names))}; pass --force to replace that"
+            )
+        if self.replace == "own" and (others := {*names} - {*kind.own(self.path)}):
+            raise FileExistsError(
+                f"{self.path} has {listed(sorted(others))}, which jaxq did not write or which has "
+                "changed since; name another folder, or pass force=True to replace that"
+            )
+
+
+def _files(draft: pathlib.Path) -> list[pathlib.Path]:
+    return [file for file in (draft, *draft.rglob("*")) if file.is_file()]
+
+
+def _rename_all(moves: Iterable[tuple[pathlib.Path, pathlib.Path]]) -> None:
+    """Or none of them."""
+    with contextlib.ExitStack() as undo:
+        for source, target in moves:
+            for parent in reversed([each for each in target.parents if not each.exists()]):
+                parent.mkdir()
+                undo.callback(parent.rmdir)
+            source.rename(target)
+            undo.callback(target.rename, source)
+        undo.pop_all()
 
 
 def check_apart(files: Iterable[pathlib.Path], destination: pathlib.Path, what: str) -> None:
@@ -48,35 +169,29 @@ def check_apart(files: Iterable[pathlib.Path], destination: pathlib.Path, what: 
 
 
 @contextlib.contextmanager
-def drafting(path: pathlib.Path, marker: str | None, *, replace: bool) -> Iterator[pathlib.Path]:
-    """Yields a path to write, which takes the place of `path` if all goes well."""
-    check_destination(path, marker, replace=replace)
-    with contextlib.ExitStack() as stack:
+def _uninterrupted() -> Iterator[None]:
+    interrupts: list[BaseException] = []
+    with deferring_interrupts(interrupts.append):
+        yield
+    if interrupts:
+        raise interrupts[0]
+
+
+@contextlib.contextmanager
+def deferring_interrupts(stop: Callable[[BaseException], None]) -> Iterator[None]:
+    """Hands `stop` what a signal's handler raises, which would leave the work half done."""
+    is_main = threading.current_thread() is threading.main_thread()
+    usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if is_main}
+
+    def handle(number: Any, frame: Any) -> None:
         try:
-            folder = stack.enter_context(
-                tempfile.TemporaryDirectory(".tmp", ".jaxq-", path.parent, True)
-            )
-            draft = pathlib.Path(folder, "draft").absolute()
-            yield draft
-            for file in draft.rglob("*") if draft.is_dir() else [draft]:
-                if file.is_file():
-                    with file.open("rb+") as opened:
-                        os.fsync(opened.fileno())
-        except OSError as error:
-            raise OSError(f"cannot write {path}: {error}") from None
-        check_destination(path, marker, replace=replace)  # much time may have passed
-        if marker and os.path.lexists(path):
-            _swap(draft, path)
-        else:
-            draft.replace(path)
+            cast(Any, usual[number])(number, frame)
+        except BaseException as error:
+            signal.signal(number, usual[number])  # a second Ctrl-C does not wait
+            stop(error)
 
-
-def _swap(draft: pathlib.Path, path: pathlib.Path) -> None:
-    """A rename cannot put a folder in the place of another."""
-    old = draft.with_name("replaced")
-    try:
-        path.rename(old)
-        draft.rename(path)
-    finally:
-        if not os.path.lexists(path):
-            old.rename(path)
+    with contextlib.ExitStack() as stack:
+        for number, handler in usual.items():
+            if callable(handler):
+                stack.callback(signal.signal, number, signal.signal(number, handle))
+        yield

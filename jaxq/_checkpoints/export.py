@@ -1,5 +1,6 @@
 """From any tree to the flat tensors that an exporter takes."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -7,11 +8,12 @@ import jax
 from jaxq._calibration.statistics import Calibration
 from jaxq._checkpoints.destination import check_apart
 from jaxq._checkpoints.exporters.activations import inputs_by_weight
-from jaxq._checkpoints.exporters.exporter import Export
+from jaxq._checkpoints.exporters.checks import kept_finite
+from jaxq._checkpoints.exporters.exporter import Export, Options
 from jaxq._checkpoints.processes import host_tensor, is_spread
 from jaxq._checkpoints.target import Target
-from jaxq._checkpoints.tensor import in_memory
-from jaxq._qarray.qarray import QArray, check_leaves
+from jaxq._checkpoints.tensor import Checkpoint, in_memory
+from jaxq._qarray.qarray import QArray, check_leaves, with_stored_dtypes
 from jaxq._trees.paths import Leaf, flatten
 from jaxq._trees.rules import Rules
 
@@ -33,14 +35,19 @@ def flat_tensors(tree: Any) -> dict[str, Any]:
 
 
 def exported(
-    target: Target, tree: Any, base: Any, activations: Rules | None, calibration: Calibration | None
+    target: Target,
+    tree: Any,
+    base: Any,
+    activations: Rules | None,
+    calibration: Calibration | None = None,
+    engine: str | None = None,
+    source: Checkpoint | None = None,
 ) -> Export:
     assert target.exporter is not None
-    if not target.exporter.takes_activations:
-        return target.exporter.exported(flat_tensors(tree), base)
     weights = {name: leaf for name, leaf in _named(tree).items() if isinstance(leaf.value, QArray)}
     inputs = inputs_by_weight(weights, activations, calibration)
-    return target.exporter.exported(flat_tensors(tree), base, inputs)
+    tensors = {name: kept_finite(name, x) for name, x in flat_tensors(tree).items()}
+    return target.exporter.exported(tensors, base, Options(target.path, inputs, engine, source))
 
 
 def _named(tree: Any) -> dict[str, Leaf]:
@@ -54,4 +61,5 @@ def _named(tree: Any) -> dict[str, Leaf]:
             raise ValueError(f"{leaf.path!r} and {named[name].path!r} would both be {name!r}")
         if isinstance(leaf.value, QArray):
             check_leaves(leaf.value)
+            named[name] = dataclasses.replace(leaf, value=with_stored_dtypes(leaf.value))
     return named

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 
 from jaxq._checkpoints import manifest
-from jaxq._qarray.qarray import QArray, children_of
+from jaxq._qarray.qarray import QArray, children_of, with_stored_dtypes
 
 LABEL_KEY = "jaxq.qarray"
 _MODULE = "flax.serialization"
@@ -22,6 +22,7 @@ def label(description: Mapping[str, Any]) -> dict[str, str]:
 
 
 def to_state(q: QArray) -> dict[str, Any]:
+    q = with_stored_dtypes(q)
     return children_of(q) | label(manifest.describe_qarray(q))
 
 
@@ -41,7 +42,7 @@ def _register(serialization: Any) -> None:
         where = f"at path {serialization.current_path()}"
         if not isinstance(state, Mapping) or LABEL_KEY not in state:
             raise ValueError(f"the target has {target!r} {where}, but the state has no QArray")
-        q = from_state(state)
+        q, target = from_state(state), with_stored_dtypes(target)
         if (jax.tree.structure(q), q.shape) != (jax.tree.structure(target), target.shape):
             raise ValueError(f"the target has {target!r} {where}, but the state has {q!r}")
         return q

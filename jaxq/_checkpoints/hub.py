@@ -21,7 +21,7 @@ from jaxq._extras import import_extra
 # pathlib turns the two slashes of a URL into one.
 _URL = re.compile(r"(?P<scheme>[a-z][a-z0-9]+)://?", re.IGNORECASE)
 _HUB_NAME = re.compile(
-    r"(?P<id>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<inside>.*))?"
+    r"(models/(?=[^/@]+/[^/@]))?(?P<id>[^/@]+/[^/@]+)(@(?P<revision>refs/(pr|convert)/[^/]+|[^/]+))?(/(?P<inside>.*))?"
 )
 
 
@@ -74,7 +74,8 @@ def _parse(name: str) -> "pathlib.Path | _Repository":
             f"cannot open {name}: jaxq reads local paths and hf://OWNER/MODEL, not "
             f"{url['scheme']}:// URLs; copy the checkpoint to this machine, or mount its bucket"
         )
-    if not (parts := _HUB_NAME.fullmatch(name, url.end())):
+    parts = _HUB_NAME.fullmatch(name, url.end())
+    if not parts or parts["id"].startswith(("datasets/", "spaces/", "buckets/", "models/")):
         raise ValueError(f"{name!r} names no model; write hf://OWNER/MODEL[@REVISION][/PATH]")
     revision = parts["revision"] and urllib.parse.unquote(parts["revision"])
     return _Repository(name, parts["id"], revision, (parts["inside"] or "").strip("/"))

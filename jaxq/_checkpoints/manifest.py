@@ -28,6 +28,7 @@ from jaxq._qarray.qarray import (
     from_leaves,
     layout_of,
     leaves_of,
+    with_stored_dtypes,
 )
 from jaxq._trees.paths import is_box, key_of, unbox
 
@@ -135,6 +136,7 @@ def _describe(node: Any, keys: tuple[Any, ...], arrays: dict[str, Any]) -> Any:
     if is_box(node):
         return _describe(unbox(node), keys, arrays)
     if isinstance(node, QArray):
+        node = with_stored_dtypes(node)
         names = {
             part: _add(f"{path}.{part}", x, arrays) for part, x in leaves_of(node).present.items()
         }
@@ -230,12 +232,11 @@ def has_plain_keys(node: dict[Any, Any]) -> bool:
     return any(all(isinstance(key, kind) for key in node) for kind in (str, int))
 
 
-def build_qarray(description: Mapping[str, Any], leaves: Mapping[str, Any]) -> QArray:
-    """The leaves are Tensors or arrays."""
+def layout_from(description: Mapping[str, Any]) -> Layout:
     format, shape = Format.parse(description["format"]), tuple(description["shape"])
     axis, order_axis = description["packed_axis"], description.get("order_axis")
     element = element_of(format)
-    layout = Layout(
+    return Layout(
         format,
         parts.checked_dtype(description["dtype"]),
         parts.checked_block(description["block"], shape),
@@ -250,7 +251,17 @@ def build_qarray(description: Mapping[str, Any], leaves: Mapping[str, Any]) -> Q
         smoothed=description.get("smoothed", False),
         is_cache=description.get("is_cache") is True,
     )
-    stored = Leaves(**leaves)
+
+
+def build_qarray(description: Mapping[str, Any], leaves: Mapping[str, Any]) -> QArray:
+    """The leaves are Tensors or arrays."""
+    layout, stored, shape = layout_from(description), Leaves(**leaves), tuple(description["shape"])
+    format, axis, order_axis, element = (
+        layout.format,
+        layout.packed_axis,
+        layout.order_axis,
+        element_of(layout.format),
+    )
     is_well_formed = (
         all(type(n) is int for n in shape)
         and all(

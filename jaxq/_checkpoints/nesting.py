@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxq._checkpoints import flax_state, manifest
 from jaxq._checkpoints.tensor import Tensor, Tensors
-from jaxq._qarray.leaves import ALWAYS_NAMED, Leaves
+from jaxq._qarray.leaves import ALWAYS_NAMED, Leaves, child_names, unlabelled
 
 # Keys with a meaning of their own in a state dict.
 METADATA_KEY, CHUNKED_KEY = "__jaxq__", "__msgpack_chunked_array__"
@@ -37,9 +37,14 @@ def skeleton(description: Any, *, state_dict: bool) -> dict[str, Any]:
                 return list(nested.values()) if depth and in_order and not state_dict else nested
             case {"qarray": {"tensors": dict(names)} as described}:
                 last = max(i for i, part in enumerate(Leaves._fields) if part in names)
+                labels = (
+                    Leaves._fields if state_dict else child_names(manifest.layout_from(described))
+                )
                 slots = {
-                    free_key(part, prefix): Slot(names[part]) if part in names else None
-                    for part in Leaves._fields[: max(len(ALWAYS_NAMED), last + 1)]
+                    free_key(key, prefix): Slot(names[part]) if part in names else None
+                    for part, key in zip(
+                        Leaves._fields[: max(len(ALWAYS_NAMED), last + 1)], labels, strict=False
+                    )
                 }
                 return slots | flax_state.label(described) if state_dict else slots
             case {"array": str(name)} | {"key": str(name)}:
@@ -98,6 +103,6 @@ def named_tensors(stored: Any, description: Any, *, state_dict: bool) -> Tensors
 def _leaves(node: Any, keys: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
     if isinstance(node, dict | list):
         for key, child in node.items() if isinstance(node, dict) else enumerate(node):
-            yield from _leaves(child, (*keys, str(key)))
+            yield from _leaves(child, (*keys, unlabelled(str(key))))
     else:
         yield keys, node

@@ -20,6 +20,10 @@ _STEP = re.compile(r"(.*_)?(\d+)")
 _SHARD = re.compile(r"-\d+-of-0*([2-9]|[1-9]\d+)\.safetensors$", re.IGNORECASE)
 
 
+class NoWeightsError(FileNotFoundError, ValueError):
+    """A folder has none that jaxq opens, as against damaged ones."""
+
+
 def check_exists(path: pathlib.Path) -> None:
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist; name a file, a folder or hf://OWNER/MODEL")
@@ -99,11 +103,11 @@ def latest_step(names: Iterable[str]) -> str | None:
 
 def no_weights(names: Collection[str], folder: object) -> Exception:
     if pickles := sorted(name for name in names if name.lower().endswith(PICKLE_SUFFIXES)):
-        return ValueError(
+        return NoWeightsError(
             f"{folder} has its weights only in {pickles[0]}, a pickle, which jaxq never opens "
             "because it can run code; export them as safetensors"
         )
-    return FileNotFoundError(
+    return NoWeightsError(
         f"{folder} is a folder with no safetensors, msgpack, GGUF or Orbax checkpoint in it"
     )
 

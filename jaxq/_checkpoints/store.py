@@ -12,6 +12,7 @@ from jaxq._checkpoints.processes import on_first_process
 from jaxq._checkpoints.source import refuse_bare_leaves
 from jaxq._checkpoints.target import target_of
 from jaxq._checkpoints.template import restore_like, to_device
+from jaxq._checkpoints.tensor import nbytes_of
 from jaxq._trees.rules import Rules
 
 
@@ -23,11 +24,13 @@ def save(
     base: str | os.PathLike[str] | None = None,
     activations: Rules | None = None,
     calibration: Calibration | None = None,
+    engine: Literal["transformers", "vllm"] | None = None,
+    force: bool = False,
 ) -> None:
     """Writes a pytree of QArrays, arrays and numbers as a checkpoint, or for another runtime.
 
-    The result appears whole or not at all, and replaces any that was there. Under
-    `jax.distributed`, every process makes the same call.
+    The result appears whole or not at all. It replaces a checkpoint that jaxq wrote, and leaves a
+    folder's other files alone. Under `jax.distributed`, every process makes the same call.
 
     Args:
         path: The file, or the folder for Orbax and compressed-tensors.
@@ -37,8 +40,12 @@ def save(
             `path` names, or else safetensors.
         base: For an export, where the config and the tokenizer come from: the float model's
             folder or hf:// name, or for "gguf" any GGUF of the same model.
-        activations: As in `with_qarrays`, for compressed-tensors.
+        activations: As in `with_qarrays`, for compressed-tensors. By default a model that was
+            published quantized keeps its own.
         calibration: From `calibrate` on the tree's own names, for static activation scales.
+        engine: For compressed-tensors, the one engine that must read it right. By default an
+            export that either would misread is refused.
+        force: Whether to replace a file or weights that jaxq did not write.
 
     >>> import jax.numpy as jnp, jaxq, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -46,8 +53,8 @@ def save(
     ...     jaxq.load(f"{folder}/w.safetensors")
     {'w': QArray(float32[2, 32] as nvfp4, block=(1, 16))}
     """
-    target = target_of(os.fspath(path), to, replace=True)
-    target.refuse_unused(base=base, activations=activations, calibration=calibration)
+    target = target_of(os.fspath(path), to, replace="anything" if force else "own")
+    target.refuse_unused(base=base, activations=activations, calibration=calibration, engine=engine)
     if target.exporter is None:
         return writers.write(target.draft, manifest.to_contents(tree, {}), target.to)
     if base is None:
@@ -55,7 +62,7 @@ def save(
             f"{target.to} needs base=, the model that its settings and tokenizer come from"
         )
     opened = export.open_base(target, os.fspath(base))
-    model = export.exported(target, tree, opened, activations, calibration)
+    model = export.exported(target, tree, opened, activations, calibration, engine)
 
     def write() -> None:
         with target.draft() as draft:
@@ -87,5 +94,8 @@ def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
         if like is None:
             return jax.tree.map(to_device, checkpoint.tree)
         return restore_like(checkpoint, like)
+    except MemoryError:
+        size = f"{nbytes_of(checkpoint.tree):,} bytes"
+        raise MemoryError(f"cannot load {path}: its {size} do not fit in memory") from None
     except ValueError as error:
         raise ValueError(f"cannot load {path}: {error}") from None

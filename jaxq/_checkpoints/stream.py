@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._checkpoints.conversion import Conversion, apply_to, planned_qarray
-from jaxq._checkpoints.tensor import Tensor, abstract, deferred, nbytes_of, read_all
-from jaxq._formats.format import element_of
+from jaxq._checkpoints.conversion import Conversion
+from jaxq._checkpoints.tensor import Tensor, abstract, check_finite, deferred, nbytes_of, read_all
 from jaxq._ops.quantize import dequantize
-from jaxq._qarray.qarray import QArray, leaves_of, with_leaves
+from jaxq._qarray.qarray import QArray, with_leaves
 from jaxq._trees.paths import Leaf
 
 _READ_AHEAD_BYTES = 1 << 27  # a larger tensor waits its turn, to bound the memory
@@ -37,16 +36,16 @@ def converted_tree(plan: Conversion, observer: Observer, pool: concurrent.future
         def copy() -> Any:
             value = reader.read(index)
             if isinstance(value, QArray):
-                _check_finite(leaf, value, "")
+                check_finite(leaf.path, value)
             observer.advanced(nbytes_of(x))
             return value
 
         def quantize() -> QArray:
             original = jax.device_put(reader.read(index))
-            q = apply_to(step, original)
+            q = step.holding(original).apply()
             # Such a value makes the scale of its block NaN, and the scales are far fewer to read.
             hint = f", or keep it as it is with --rule {leaf.path + '=none'!r}"
-            _check_finite(leaf, with_leaves(q, data=None), hint)
+            check_finite(leaf.path, with_leaves(q, data=None), hint)
             observer.quantized(leaf, q, original)
             observer.advanced(nbytes_of(x))
             return q
@@ -54,7 +53,7 @@ def converted_tree(plan: Conversion, observer: Observer, pool: concurrent.future
         if step.quantizes:
             signature = (step.kind, id(step.rule), x.shape, x.dtype) if leaf.is_array else index
             if signature not in planned:
-                planned[signature] = planned_qarray(step)
+                planned[signature] = step.planned()
             return deferred(planned[signature], quantize)
         if step.format:
             step.apply()  # refuses a QArray in another format
@@ -74,23 +73,6 @@ def _floats(leaf: Leaf, q: QArray, dtype: np.dtype) -> np.ndarray:
         if peak >= 65520:
             raise ValueError(f"tensor {leaf.path!r} reaches {peak:g}, past float16; use bfloat16")
     return x.astype(dtype, copy=False)
-
-
-def _check_finite(leaf: Leaf, q: QArray, hint: str) -> None:
-    element = element_of(q.format)
-    byte_types = {"scale": q.format.scale_dtype}
-    if element.holds_nan:
-        byte_types["data"] = element.name
-    for name, part in leaves_of(q).present.items():
-        x = np.asarray(part)
-        if name in byte_types and x.dtype == np.uint8:
-            every_byte = np.arange(256, dtype=np.uint8).view(byte_types[name])
-            bad = np.flatnonzero(~np.isfinite(every_byte.astype(np.float32))).astype(np.uint8)
-            spoiled = any((x == code).any() for code in bad)
-        else:
-            spoiled = jnp.issubdtype(x.dtype, jnp.floating) and not np.isfinite(x).all()
-        if spoiled:
-            raise ValueError(f"tensor {leaf.path!r} holds NaN or Inf; repair it{hint}")
 
 
 class _ReadAhead:

@@ -8,12 +8,13 @@ from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxq._checkpoints.containers.orbax_folder import BareLeaves
 from jaxq._checkpoints.tensor import Checkpoint, Tensor, abstract
-from jaxq._qarray.leaves import WIDE_FLOATS, Leaves
+from jaxq._qarray.leaves import WIDE_FLOATS, Leaves, child_names
 from jaxq._qarray.qarray import (
     QArray,
     layout_of,
     leaves_of,
     with_dtype,
+    with_stored_dtypes,
 )
 from jaxq._qarray.sharding import leaf_shardings
 from jaxq._trees.paths import Leaf, flatten
@@ -72,10 +73,14 @@ def _checked(x: Any, leaf: Leaf, published: bool) -> Any:
             leaves_of(template).present
         ):
             raise _mismatch(x, leaf)
+        # Older checkpoints have no label, and are taken on trust.
+        if not x.names <= {*Leaves._fields, *child_names(layout_of(template))}:
+            raise _mismatch(x, leaf)
         return QArray(layout_of(template), Leaves(**x.leaves))
     if published and isinstance(x, QArray) and str(getattr(template, "dtype", "")) in WIDE_FLOATS:
         x = with_dtype(x, template.dtype)
     if isinstance(template, QArray):
+        template = with_stored_dtypes(template)
         agrees = isinstance(x, QArray) and (layout_of(x), _shapes(leaves_of(x).present)) == (
             layout_of(template),
             _shapes(leaves_of(template).present),
@@ -97,7 +102,9 @@ def _placed(x: Any, leaf: Leaf) -> Any:
     template = leaf.value
     try:
         if isinstance(template, QArray):
-            return jax.tree.map(lambda part, like: to_device(part, _sharding(like)), x, template)
+            pairs = zip(*map(jax.tree.leaves, (x, template)), strict=True)
+            placed = [to_device(a, _sharding(b)) for a, b in pairs]
+            return jax.tree.unflatten(jax.tree.structure(x), placed)
         sharding = _sharding(template) if hasattr(x, "shape") else None
         if not isinstance(x, QArray):
             return to_device(x, sharding)
@@ -127,7 +134,8 @@ def _sharding(template: Any) -> Any:
 def _mismatch(x: Any, leaf: Leaf) -> ValueError:
     def describe(x: Any) -> str:
         if isinstance(x, BareLeaves):
-            return f"a QArray of unknown format with the leaves {x.leaves}"
+            label = min(x.names - {*Leaves._fields}, default=":unknown format").split(":")[1]
+            return f"a QArray of {label} with the leaves {x.leaves}"
         plain = hasattr(x, "shape") and not isinstance(x, QArray)
         return f"{x.dtype}{list(x.shape)}" if plain else repr(x)
 

@@ -8,16 +8,19 @@ import dataclasses
 import math
 import os
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 from jax.typing import DTypeLike
 
 from jaxq._checkpoints.limits import MAX_RANK
+from jaxq._formats.format import element_of
 from jaxq._numerics.blocks import Shape
+from jaxq._qarray.qarray import QArray, leaves_of
 
 # The dtypes that every container holds as they are, by their safetensors tags.
 DTYPES = {
@@ -100,6 +103,7 @@ class Checkpoint:
         folder: Where a model's config and tokenizer would be.
         published: Whether another library made its QArrays, which then have no dtype of their own.
         name: What opens the same source again; on the Hub, the same commit.
+        quantization: The settings that a published model's config gives.
     """
 
     tree: Any
@@ -108,6 +112,7 @@ class Checkpoint:
     folder: pathlib.Path | None = None
     published: bool = False
     name: str = ""
+    quantization: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 def in_memory(x: np.ndarray) -> Tensor:
@@ -191,3 +196,23 @@ def read_all(tree: Any) -> Any:
 
 def nbytes_of(tree: Any) -> int:
     return sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves(tree))
+
+
+def check_finite(name: str, x: Any, hint: str = "") -> None:
+    """For an array or a QArray that has been read."""
+    parts, byte_types = {"": x}, {}
+    if isinstance(x, QArray):
+        element, parts = element_of(x.format), leaves_of(x).present
+        byte_types = {"scale": x.format.scale_dtype} | (
+            {"data": element.name} if element.holds_nan else {}
+        )
+    for key, part in parts.items():
+        y = np.asarray(part)
+        if key in byte_types and y.dtype == np.uint8:
+            every_byte = np.arange(256, dtype=np.uint8).view(byte_types[key])
+            bad = np.flatnonzero(~np.isfinite(every_byte.astype(np.float32))).astype(np.uint8)
+            spoiled = any((y == code).any() for code in bad)
+        else:
+            spoiled = jnp.issubdtype(y.dtype, jnp.floating) and not np.isfinite(y).all()
+        if spoiled:
+            raise ValueError(f"tensor {name!r} holds NaN or Inf; repair it{hint}")

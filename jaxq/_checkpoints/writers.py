@@ -6,7 +6,9 @@ import pathlib
 import typing
 from collections.abc import Callable
 
+from jaxq._checkpoints import manifest
 from jaxq._checkpoints.containers import msgpack_file, orbax_folder, safetensors_file
+from jaxq._checkpoints.destination import FolderKind
 from jaxq._checkpoints.manifest import Contents
 from jaxq._checkpoints.processes import is_spread, on_first_process, write_gathered
 
@@ -14,11 +16,11 @@ Drafting = Callable[[], contextlib.AbstractContextManager[pathlib.Path]]
 
 
 class Writer(typing.NamedTuple):
-    """`marker` is as in `check_destination`. Orbax compresses, so its size is an estimate."""
+    """Orbax compresses, so its size is an estimate."""
 
     write: Callable[[pathlib.Path, Contents], None]
     size: Callable[[Contents], int]
-    marker: str | None = None
+    folder: FolderKind | None = None
     check_path: Callable[[pathlib.Path], None] = lambda path: None
 
 
@@ -36,11 +38,15 @@ WRITERS = {
     "orbax": Writer(
         _write_orbax,
         lambda c: sum(x.nbytes for x in c.tensors.values()),
-        orbax_folder.TREE_FILE,
+        FolderKind(orbax_folder.TREE_FILE, orbax_folder.entries, orbax_folder.own_entries),
         orbax_folder.check_destination,
     ),
     "msgpack": Writer(msgpack_file.write, msgpack_file.file_size),
 }
+
+
+def is_own(file: pathlib.Path) -> bool:
+    return msgpack_file.is_own(file) or manifest.is_described(safetensors_file.metadata_of(file))
 
 
 def write(drafting: Drafting, contents: Contents, to: str) -> None:

@@ -14,7 +14,9 @@ from rich.console import Console
 
 from jaxq._checkpoints import convert as conversion
 from jaxq._checkpoints.conversion import unboxed
+from jaxq._checkpoints.destination import Destination
 from jaxq._checkpoints.hub import open_named
+from jaxq._checkpoints.rules_file import load_rules, save_rules
 from jaxq._checkpoints.source import refuse_bare_leaves
 from jaxq._checkpoints.target import KINDS, target_of
 from jaxq._cli.advice import advice_for
@@ -26,7 +28,6 @@ from jaxq._report.build import report
 from jaxq._report.catalog import catalog, catalog_text
 from jaxq._report.report import MAX_ROWS, Report, as_plain_data, table_of
 from jaxq._trees.rules import Rule
-from jaxq._trees.rules_file import load_rules, save_rules
 from jaxq._tuning.doctor import as_text, examine
 from jaxq._version import __version__
 
@@ -48,6 +49,7 @@ _WIDE_FLOATS = {
 
 
 To = enum.StrEnum("To", [(kind, kind) for kind in KINDS])  # type: ignore[misc]
+Engine = enum.StrEnum("Engine", ["transformers", "vllm"])
 
 
 def _print_version(asked: bool) -> None:
@@ -119,7 +121,15 @@ def convert(
         str | None,
         typer.Option(
             help="For compressed-tensors, the format that the engine rounds activations to, with "
-            "dynamic scales, such as int8 or fp8."
+            "dynamic scales, such as int8 or fp8, or none. The default is what the source does."
+        ),
+    ] = None,
+    engine: Annotated[
+        Engine | None,
+        typer.Option(
+            case_sensitive=False,
+            help="For compressed-tensors, the one engine that must read it right. By default an "
+            "export that either would misread is refused.",
         ),
     ] = None,
     drop_optimizer: Annotated[
@@ -129,7 +139,10 @@ def convert(
         bool,
         typer.Option("--dry-run", help="Print the plan and the final size, and convert nothing."),
     ] = False,
-    force: Annotated[bool, typer.Option("--force", help="Replace the destination.")] = False,
+    force: Annotated[
+        bool,
+        typer.Option("--force", help="Replace the checkpoint that is there, and no other file."),
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Quantize, dequantize or repack a checkpoint, and report what that cost."""
@@ -144,10 +157,14 @@ def convert(
             raise ValueError(
                 "--bits chooses the formats; drop --format, and any bare one in --rules"
             )
-        if rules_copy and rules_copy.exists():
-            raise FileExistsError(f"{rules_copy} exists; name a new file for --save-rules")
-        target = target_of(destination, to, replace=force)
-        target.refuse_unused(base=base, activations=activations)
+        target = target_of(destination, to, replace="anything" if force else "nothing")
+        if rules_copy:
+            if rules_copy.exists() or rules_copy.resolve() == target.path.resolve():
+                raise FileExistsError(
+                    f"{rules_copy} exists or is the destination; name a new file for --save-rules"
+                )
+            Destination(rules_copy, "nothing", pathlib.Path.exists).check()
+        target.refuse_unused(base=base, activations=activations, engine=engine)
         checkpoint, opened_base = conversion.open_source(
             source, target, base, headers_only=dry_run and bits is None
         )
@@ -162,13 +179,14 @@ def convert(
         if bits is not None:
             rules = [*within_budget(plan_for, rules, bits, target.exporter)]
         plan = plan_for(rules)
-        if rules_copy:
-            save_rules(rules_copy, rules)
         watcher = Watcher(plan, exit_if_signalled)
-        output = conversion.prepare(plan, opened_base, target, activations, watcher)
+        inputs = None if activations is None else _parse_rule(f"*={activations}")
+        output = conversion.prepare(plan, opened_base, target, inputs, engine, watcher)
         if not dry_run:
             with watcher.showing_progress():
                 output.write()
+        if rules_copy:
+            save_rules(rules_copy, rules)
         facts: dict[str, Any] = {"sqnr_estimated": watcher.estimated}
         remarks = ["SQNR is estimated from a sample of each tensor's rows."] * watcher.estimated
         if dry_run:

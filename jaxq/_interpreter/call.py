@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -55,11 +55,15 @@ def run_call(
     """NNX objects are split for the call, and afterwards given the state that it changed.
 
     A function that `converts` may take its arguments apart, as by `pop`, to build its result.
-    `floats` has the index, by its `id`, of each array that is to be followed as the QArrays are.
+    `floats` numbers the arrays that are to be followed as the QArrays are, by their places among
+    the leaves of the call.
     """
     nodes, others, join = _partition(call)
+    leaves = jax.tree.leaves(call, is_leaf=is_qarray)
+    places = (place for place, x in enumerate(leaves) if is_qarray(x))
+    numbers = {place: number for number, place in enumerate(places)} | dict(floats)
     if not nodes:
-        return _run(lambda call: (_invoke(call, converts), None), call, None, prepare, floats)[0]
+        return _run(lambda call: (_invoke(call, converts), None), call, numbers, prepare)[0]
     from flax import nnx
 
     untouched, join_result = False, join
@@ -78,7 +82,10 @@ def run_call(
     with nnx.update_context(_TAG):
         with nnx.split_context(_TAG) as context:
             graphdef, state = context.split(nodes)
-        rest, after = _run(pure, (state, others), _indices(call, state), prepare, floats)
+        moved = {
+            i: numbers[place] for i, place in enumerate(_places(call, state)) if place in numbers
+        }
+        rest, after = _run(pure, (state, others), moved, prepare)
         if untouched:  # an enclosing jit or grad may forbid writing, even of the same values
             return join_result([], rest)
         with nnx.merge_context(_TAG, False) as context:
@@ -101,17 +108,10 @@ def _invoke(call: Any, converts: bool) -> Any:
 
 
 def _run(
-    function: Callable[[Any], Any],
-    inputs: Any,
-    indices: Sequence[int] | None,
-    prepare: Prepare,
-    floats: Mapping[int, int],
+    function: Callable[[Any], Any], inputs: Any, numbers: Mapping[int, int], prepare: Prepare
 ) -> tuple[Any, Any]:
-    """Traces `function` with floats for the QArrays, and replays it with the QArrays."""
+    """Traces `function` with floats for the leaves in `numbers`, and replays it with them."""
     leaves, structure = jax.tree.flatten(inputs, is_leaf=is_qarray)
-    qarrays = {i: leaf for i, leaf in enumerate(leaves) if is_qarray(leaf)}
-    numbers = dict(zip(qarrays, indices or range(len(qarrays)), strict=True))
-    numbers |= {i: floats[id(leaf)] for i, leaf in enumerate(leaves) if id(leaf) in floats}
     given = set(map(id, leaves))
     outputs: list[Any] = []
     computed: list[int] = []
@@ -135,7 +135,7 @@ def _run(
     jaxpr = jax.make_jaxpr(on_floats)(*(float_type(leaves[i]) for i in numbers))
     numbered = [(index, leaves[i]) for i, index in numbers.items()]
     handler = prepare(lambda: survey(jaxpr, [Weight.of(*pair) for pair in numbered]))
-    weights = [Weight.of(index, q, handler.labels(index, q.ndim)) for index, q in numbered]
+    weights = [handler.entered(*pair) for pair in numbered]
     results = replay(jaxpr, weights, handler)
     for i in reversed(computed):
         y = results.pop()
@@ -148,17 +148,17 @@ def _run(
     ), state
 
 
-def _indices(call: Any, state: Any) -> list[int]:
-    """The index in the call of each QArray in NNX's state, then of each that is outside it."""
+def _places(call: Any, state: Any) -> list[int | None]:
+    """The place in the call of each leaf of NNX's state, then of each that is outside it."""
     in_nodes: dict[tuple[str, ...], int] = {}
-    outside, index, node = [], itertools.count(), itertools.count()
+    outside, place, node = [], itertools.count(), itertools.count()
     for x in jax.tree.leaves(call, is_leaf=lambda x: is_nnx_node(x) or is_qarray(x)):
-        if is_qarray(x):
-            outside.append(next(index))
-        elif is_nnx_node(x):
-            key, leaves = str(next(node)), flatten(x)[0]
-            in_nodes |= {(key, *leaf.keys): next(index) for leaf in leaves if is_qarray(leaf.value)}
-    return [in_nodes[leaf.keys] for leaf in flatten(state)[0] if is_qarray(leaf.value)] + outside
+        if is_nnx_node(x):
+            key = str(next(node))
+            in_nodes |= {(key, *leaf.keys): next(place) for leaf in flatten(x)[0]}
+        else:
+            outside.append(next(place))
+    return [*(in_nodes.get(leaf.keys) for leaf in flatten(state)[0]), *outside]
 
 
 def _partition(tree: Any) -> tuple[list[Any], list[Any], Callable[[list[Any], list[Any]], Any]]:

@@ -19,7 +19,7 @@ from jaxq._interpreter.sites import FloatOp, Handler, Phase, Site
 from jaxq._interpreter.uniform import Uniform
 from jaxq._interpreter.views import views_after
 from jaxq._interpreter.weight import Weight, holds_cache, is_weight
-from jaxq._interpreter.writes import write
+from jaxq._interpreter.writes import is_write, write
 from jaxq._kernels.operations import Dot
 from jaxq._numerics.meshes import match_varying_axes, replicated
 from jaxq._ops.cache_entries import tied_axes
@@ -29,7 +29,8 @@ from jaxq._qarray.qarray import layout_of
 class Scope(NamedTuple):
     """The handler, and what a `Site` will say of where it is.
 
-    `uniform` is for the operands of an equation that has a cache among them.
+    `uniform` is for the operands of an equation that has a cache among them, and `kept` says which
+    of its results are returned or carried. By default all are.
     """
 
     handler: Handler
@@ -37,6 +38,9 @@ class Scope(NamedTuple):
     phase: Phase = Phase.FORWARD
     is_differentiated: bool = False
     uniform: tuple[Uniform, ...] = ()
+    kept: tuple[bool, ...] = ()
+    padding: Any = None
+    may_recompute: bool = False
 
     def at(self, index: int) -> "Scope":
         return self._replace(position=(*self.position, index))
@@ -49,11 +53,27 @@ def evaluate(eqn: Equation, scope: Scope, operands: Sequence[Any]) -> Any:
         moved = operands if row.join_axis else operands[:1]
         if all(map(is_weight, moved)) and len(set(map(holds_cache, moved))) == 1:
             return _rearrange(eqn, scope.handler, row, moved, operands[len(moved) :])
-    if not scope.handler.converts and (cache := write(eqn, operands, scope.uniform)):
-        return cache
+    if is_write(eqn, operands) and not scope.handler.converts:
+        if all(scope.kept):
+            return write(eqn, operands, scope.uniform)
+        return _only_read(eqn, scope, operands)
     if scope.handler.converts and _overwrites_all(eqn) and is_weight(operands[2]):
         return operands[2]
     return jaxprs.bind(eqn, to_floats(operands, eqn, scope))
+
+
+def _only_read(eqn: Equation, scope: Scope, operands: Sequence[Any]) -> Any:
+    """What would be a write into a cache, if it were stored. As it is not, nothing is rounded."""
+    for w in filter(holds_cache, operands):
+        scope.handler.note("dequantized", w, eqn)
+    floats = to_floats([x.floats() if holds_cache(x) else x for x in operands], eqn, scope)
+    if eqn.primitive.name in ("dynamic_update_slice", "scatter") and not scope.handler.observes:
+        jaxprs.warn_at(
+            eqn,
+            f"{operands[0].value!r} is written to and not returned, so it is turned into floats "
+            "and the new entries are not rounded; return the cache",
+        )
+    return jaxprs.bind(eqn, floats)
 
 
 def _overwrites_all(eqn: Equation) -> bool:
@@ -120,10 +140,16 @@ def _product(scope: Scope, sites: dict[int, Site], operands: Sequence[Any]) -> j
     handler, results = scope.handler, []
     for side, site in list(sites.items())[: 2 if handler.observes else 1]:
         x, w, eqn, op = operands[1 - side], operands[side], site.eqn, site.op
-        site = site._replace(phase=scope.phase, position=scope.position, input_id=id(x))
+        site = site._replace(
+            phase=scope.phase, position=scope.position, side=side, padding=scope.padding
+        )
         if is_weight(x):
-            x = x.operand if isinstance(op, Dot) else _dequantized(x, eqn, handler)
-        if isinstance(op, FloatOp):
+            x = (
+                x.operand
+                if isinstance(op, Dot) and x.master is None
+                else _dequantized(x, eqn, handler)
+            )
+        if isinstance(op, FloatOp) and w.master is None:
             w = w.holding(_dequantized(w, eqn, handler))
         handler.observe(site, x, w)
 
@@ -155,8 +181,14 @@ def _rearrange(
         result = jaxprs.bind(eqn, [*(_dequantized(w, eqn, handler) for w in moved), *others])
     elif is_operand and (dtype := jaxprs.result_of(eqn).dtype) != jaxprs.operand_of(eqn).dtype:
         casts += (dtype,)
+    masters = [None] * len(eqn.outvars)
+    if any(w.master is not None for w in moved):
+        masters = jaxprs.bind(
+            eqn, [*(w.floats() if w.master is None else w.master for w in moved), *others]
+        )
+        masters = masters if eqn.primitive.multiple_results else [masters]
     if row.axes is None:
-        return dataclasses.replace(first, value=result, casts=casts)
+        return dataclasses.replace(first, value=result, casts=casts, master=masters[0])
     views = views_after(eqn, first, row.axes(eqn), others) if is_operand else None
 
     origins = [origin for w in moved for origin in w.origins]
@@ -165,7 +197,7 @@ def _rearrange(
         origins = [o._replace(gathered=(*o.gathered, *o.sources(indexed))) for o in origins]
     origins = list(dict.fromkeys(origin.moved(row.axes(eqn)) for origin in origins))
     labels = {
-        name: _moved_label(eqn, row, [w.labels[name] for w in moved], others)
+        name: moved_label(eqn, row, [w.labels[name] for w in moved], others)
         for name in first.labels
         if all(name in w.labels for w in moved)
     }
@@ -176,6 +208,7 @@ def _rearrange(
             tuple(origins),
             casts,
             views[i] if views else None,
+            masters[i],
         )
         for i, value in enumerate(result if eqn.primitive.multiple_results else [result])
     ]
@@ -184,7 +217,7 @@ def _rearrange(
     return weights if eqn.primitive.multiple_results else weights[0]
 
 
-def _moved_label(eqn: Equation, row: Rearrangement, labels: list[Any], others: Any) -> list[Any]:
+def moved_label(eqn: Equation, row: Rearrangement, labels: list[Any], others: Any) -> list[Any]:
     """Applies the equation to a label. XLA fuses the broadcast away, and never writes it."""
     assert row.axes is not None
     first, axis_map = labels[0], row.axes(eqn)

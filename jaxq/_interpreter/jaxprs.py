@@ -1,6 +1,8 @@
 """Reading and rebinding equations, whose parameters differ between versions of JAX."""
 
 import contextlib
+import re
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,6 +11,10 @@ from jax.extend import core, source_info_util
 Equation = core.JaxprEqn
 # An inner jaxpr is a ClosedJaxpr on JAX 0.10 and a Jaxpr, which can hold constants, later.
 AnyJaxpr = Any
+
+# Calls whose value is that of their body, run once, and those whose body cannot be followed.
+INLINABLE = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
+OPAQUE_CALLS = {"pallas_call", "mpmd_map", "ffi_call", "custom_partitioning", "pure_callback"}
 
 
 def open_jaxpr(jaxpr: AnyJaxpr) -> tuple[Any, Any]:
@@ -32,14 +38,37 @@ def results_of(eqn: Equation) -> list[Any]:
     return [var.aval for var in eqn.outvars]
 
 
-def transforms_of(eqn: Equation) -> str:
-    """The scopes and transformations that it was traced under, such as "transpose(jvp(f))"."""
-    return str(eqn.source_info.name_stack)
+def bodies_of(eqn: Equation) -> list[tuple[tuple[int, ...], AnyJaxpr]]:
+    """Those that give its results, each with what it adds to a site's position."""
+    if eqn.primitive.name == "cond":
+        return [((i,), branch) for i, branch in enumerate(eqn.params["branches"])]
+    if eqn.primitive.name == "while":
+        return [((1,), eqn.params["body_jaxpr"])]
+    is_call = eqn.primitive.name in (*INLINABLE, "scan", "shard_map")
+    return [((), body_of(eqn))] if is_call else []
+
+
+def transforms_of(eqn: Equation) -> list[str]:
+    """The transformations that it was traced under, outermost first, such as transpose and jvp."""
+    entries = eqn.source_info.name_stack.stack
+    return [entry.name for entry in entries if type(entry).__name__ == "Transform"]
+
+
+def is_recomputed(eqn: Equation) -> bool:
+    """For an equation in the backward pass of `jax.checkpoint`, which puts it in this scope."""
+    return any(entry.name == "rematted_computation" for entry in eqn.source_info.name_stack.stack)
 
 
 def source_of(eqn: Equation) -> str:
     """The user's call stack."""
     return source_info_util.summarize(eqn.source_info, num_frames=100)
+
+
+def warn_at(eqn: Equation, text: str) -> None:
+    """At the user's line that made the equation."""
+    place = re.match(r"(.*?):(\d+)", source_info_util.summarize(eqn.source_info))
+    file, line = place.groups() if place else ("<unknown>", 0)
+    warnings.warn_explicit(text, UserWarning, file, int(line))
 
 
 def scan_counts(eqn: Equation) -> tuple[int, int]:

@@ -55,7 +55,7 @@ def _by_expert(
 
 def _tiled(dot: Any, inputs: Axes, x: jax.Array, w: jax.Array, sizes: jax.Array) -> jax.Array:
     """`x` is [rows, ..., *inputs], and `w` is [experts, ...]."""
-    experts, rows = tiles_of(len(x), sizes, min(tile_size(len(x), len(w)), _MOST_ROWS))
+    experts, rows = tiles_of(len(x), sizes, tile_size(len(x), len(w)))
     contracted = tuple(range(x.ndim + 1 - len(inputs), x.ndim + 1))
 
     def multiply(experts: jax.Array, tiles: jax.Array) -> jax.Array:
@@ -83,7 +83,7 @@ def _tiled(dot: Any, inputs: Axes, x: jax.Array, w: jax.Array, sizes: jax.Array)
 
 
 def into_tiles(x: jax.Array, rows: jax.Array) -> jax.Array:
-    return x.at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    return jnp.asarray(x).at[rows].get(mode="fill", fill_value=0, wrap_negative_indices=False)
 
 
 def out_of_tiles(tiles: jax.Array, rows: jax.Array, length: int) -> jax.Array:
@@ -97,7 +97,7 @@ def _zeros(shape: Axes, dtype: Any, *varying_as: jax.Array) -> jax.Array:
 
 def tile_size(length: int, experts: int) -> int:
     """The largest power of two within the mean group, so that padding adds at most as many rows."""
-    return 1 << max(length // experts, 1).bit_length() - 1
+    return min(1 << max(length // experts, 1).bit_length() - 1, _MOST_ROWS)
 
 
 def tiles_of(length: int, sizes: jax.Array, size: int) -> tuple[jax.Array, jax.Array]:

@@ -15,12 +15,13 @@ from jax.sharding import NamedSharding, Sharding
 from jaxq._interpreter import jaxprs, ragged
 from jaxq._interpreter.carries import bare, carried, followed
 from jaxq._interpreter.equations import Scope, dequantized, evaluate, sites_of, to_floats
-from jaxq._interpreter.jaxprs import AnyJaxpr, Equation
+from jaxq._interpreter.jaxprs import INLINABLE, AnyJaxpr, Equation
 from jaxq._interpreter.primitives import with_traced_shardings
-from jaxq._interpreter.sites import Handler, Phase
+from jaxq._interpreter.sites import Handler, Multiply, Phase, padding_p
 from jaxq._interpreter.uniform import uniform_operands
 from jaxq._interpreter.views import can_view
 from jaxq._interpreter.weight import Weight, holds_cache, is_weight
+from jaxq._interpreter.writes import kept_results, kept_values
 from jaxq._numerics.meshes import divisible_sharding, is_explicitly_sharded, replicated
 from jaxq._ops.derivatives import with_derivative_of
 from jaxq._qarray import structure
@@ -43,7 +44,10 @@ def _replay(closed: AnyJaxpr, outer: Scope, *args: Any) -> list[Any]:
 
     @functools.cache
     def transposes() -> int:
-        return max(jaxprs.transforms_of(eqn).count("transpose(") for eqn in jaxpr.eqns)
+        return max(_backward_passes(jaxprs.transforms_of(eqn)) for eqn in jaxpr.eqns)
+
+    kept = functools.cache(lambda: kept_values(jaxpr, outer.kept))
+    paddings: dict[int, Any] = {}
 
     converts = outer.handler.converts
     order = jaxprs.depth_first(jaxpr) if converts else range(len(jaxpr.eqns))
@@ -52,20 +56,31 @@ def _replay(closed: AnyJaxpr, outer: Scope, *args: Any) -> list[Any]:
     for index in order:
         eqn = jaxpr.eqns[index]
         operands = [read(atom) for atom in eqn.invars]
+        if eqn.primitive is padding_p:
+            paddings[id(eqn.outvars[0])] = operands[1]
         with jaxprs.context_of(eqn):
             if not any(map(is_weight, operands)):
                 result = (_fold_indices if converts else jaxprs.bind)(eqn, operands)
             else:
                 scope = _scope_of(eqn, outer.at(index), transposes)
-                scope = scope._replace(uniform=_uniform(jaxpr, outer, eqn, operands))
-                call = _CALLS.get(eqn.primitive.name)
-                result = call(eqn, scope, *operands) if call else evaluate(eqn, scope, operands)
+                scope = scope._replace(
+                    uniform=_uniform(jaxpr, outer, eqn, operands),
+                    kept=kept_results(eqn, kept()) if any(map(holds_cache, operands)) else (),
+                    padding=next((paddings[id(x)] for x in eqn.invars if id(x) in paddings), None),
+                )
+                result = interpret(eqn, scope, operands)
         results = result if eqn.primitive.multiple_results else [result]
         values.update(zip(eqn.outvars, results, strict=True))
         for atom in eqn.invars:  # outside `jit`, this frees its memory
             if last_uses[id(atom)] == index and not isinstance(atom, core.Literal):
                 values.pop(atom, None)
     return [read(atom) for atom in jaxpr.outvars]
+
+
+def interpret(eqn: Equation, scope: Scope, operands: Sequence[Any]) -> Any:
+    """One equation that has a weight among its operands."""
+    call = _CALLS.get(eqn.primitive.name)
+    return call(eqn, scope, *operands) if call else evaluate(eqn, scope, operands)
 
 
 def _uniform(jaxpr: Any, outer: Scope, eqn: Equation, operands: Sequence[Any]) -> tuple[Any, ...]:
@@ -88,15 +103,24 @@ def _fold_indices(eqn: Equation, operands: Sequence[Any]) -> Any:
 
 
 def _scope_of(eqn: Equation, scope: Scope, transposes: Callable[[], int]) -> Scope:
-    """Differentiating leaves its mark only in the equations' names."""
-    names, phase = jaxprs.transforms_of(eqn), scope.phase
-    if "rematted_computation" in names:
+    """JAX records on each equation the transformations that made it."""
+    transforms, phase = jaxprs.transforms_of(eqn), scope.phase
+    if scope.may_recompute and jaxprs.is_recomputed(eqn):
         phase = Phase.RECOMPUTED
-    elif "transpose(" in names:
+    elif _backward_passes(transforms):
         phase = Phase.BACKWARD
-    elif phase is Phase.FORWARD and "jvp(" in names and names.count("jvp(") > transposes():
+    elif phase is Phase.FORWARD and "jvp" in transforms and transforms.count("jvp") > transposes():
         phase = Phase.JVP
-    return scope._replace(phase=phase, is_differentiated=scope.is_differentiated or "jvp(" in names)
+    return scope._replace(
+        phase=phase,
+        is_differentiated=scope.is_differentiated or "jvp" in transforms,
+        may_recompute=eqn.params.get("differentiated", False),
+    )
+
+
+def _backward_passes(transforms: Sequence[str]) -> int:
+    """Each is the transpose of a derivative. Any other is a forward pass, by `linear_transpose`."""
+    return sum(name == "transpose" and "jvp" in transforms[i:] for i, name in enumerate(transforms))
 
 
 @jax.tree_util.register_static
@@ -160,7 +184,10 @@ def _inline(body: AnyJaxpr, scope: Scope, shardings: Any, args: Any) -> list[Any
             return x
         if is_weight(x):
             each = leaf_shardings(x.value, sharding)
-            return x.holding(jax.tree.map(constrain, x.value, each))
+            master = None if x.master is None else constrain(x.master, sharding)
+            return dataclasses.replace(
+                x.holding(jax.tree.map(constrain, x.value, each)), master=master
+            )
         if isinstance(sharding, NamedSharding) and sharding.mesh.explicit_axes:
             return jax.reshard(x, sharding)
         return lax.with_sharding_constraint(x, sharding)
@@ -285,7 +312,8 @@ def _while(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
         return followed(carry, args[body_end:], scope)
 
     def test(carry: list[Any]) -> jax.Array:
-        return _replay(eqn.params["cond_jaxpr"], scope.at(0), *args[:test_end], *opened(carry))[0]
+        inner = scope.at(0)._replace(kept=())
+        return _replay(eqn.params["cond_jaxpr"], inner, *args[:test_end], *opened(carry))[0]
 
     def step(state: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
         running, old = state
@@ -347,11 +375,15 @@ def _custom_derivative(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
 
 def _ragged_dot(eqn: Equation, scope: Scope, *args: Any) -> Any:
     handler, w = scope.handler, args[1]
-    is_followed = (
-        is_weight(w) and not handler.converts and (w.is_packed or not handler.takes_ragged)
-    )
+    is_frozen = is_weight(w) and w.is_packed and w.master is None
+    is_followed = is_weight(w) and not handler.converts and (is_frozen or not handler.takes_ragged)
     if not is_followed or not sites_of(eqn, args) or (dots := ragged.as_dots(eqn)) is None:
         return evaluate(eqn, scope, args)
+
+    if (padding := scope.padding) is not None:  # rows of zeros are no data
+        scope = scope._replace(padding=None)
+        _ragged_dot(eqn, scope, jnp.where(padding, 0, args[0]), *args[1:])
+        return _ragged_dot(eqn, scope._replace(handler=Multiply()), *args)
 
     def run(*args: Any) -> jax.Array:
         types = (float_type(x.value if is_weight(x) else x) for x in args)
@@ -381,5 +413,3 @@ _CALLS: dict[str, Callable[..., list[Any]]] = {
     "ragged_dot_general": _ragged_dot,
     "optimization_barrier": lambda eqn, scope, *args: list(lax.optimization_barrier(args)),
 }
-# Those whose value is that of their body, run once.
-INLINABLE = {name for name, call in _CALLS.items() if call in (_jit, _remat, _custom_derivative)}

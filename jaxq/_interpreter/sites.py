@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
+from jax.extend import core
+from jax.interpreters import mlir
 
 from jaxq._interpreter import jaxprs
 from jaxq._interpreter.jaxprs import Equation
@@ -46,7 +48,8 @@ class Site(NamedTuple):
         batch: Its axes along which each matrix has inputs of its own.
         phase: What it computes.
         position: The indices of the equation and of those that enclose it.
-        input_id: Equal for sites that read the same activations, as query, key and value do.
+        side: Which operand of the equation the weight is.
+        padding: Which rows are padding, as `AsRows` takes it, if a mask says.
         unrounded: The floats that the activations were quantized from, with default options.
     """
 
@@ -56,9 +59,16 @@ class Site(NamedTuple):
     batch: tuple[int, ...]
     phase: Phase = Phase.FORWARD
     position: tuple[int, ...] = ()
-    input_id: int = 0
+    side: int = 1
+    padding: jax.Array | None = None
     unrounded: jax.Array | None = None
 
+
+# The identity on a product's activations. Its second operand is the site's `padding`.
+padding_p = core.Primitive("padding")
+padding_p.def_impl(lambda x, _: x)
+padding_p.def_abstract_eval(lambda x, _: x)
+mlir.register_lowering(padding_p, lambda ctx, x, _: [x])
 
 # A weight was read by row, turned into floats, lost from sight, or put on devices.
 Event = Literal["lookup", "dequantized", "lost", "placed"]
@@ -78,7 +88,7 @@ class Handler:
     converts = False
     # Whether it holds arrays, which may be tracers. Calls are then inlined, and never cached.
     holds_arrays = False
-    # Whether it is given a ragged dot with float weights whole, and not as a dot for each tile.
+    # Whether it is given a ragged dot with trained weights whole, and not as a dot for each tile.
     takes_ragged = False
 
     def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
@@ -89,10 +99,16 @@ class Handler:
 
     def returned(self, w: Weight) -> Any:
         """What the function gives its caller in the place of `w`."""
+        if w.master is not None:
+            return w.master
         return w.floats() if w.casts and not holds_cache(w) else w.settled
 
     def observe(self, site: Site, x: Any, w: Weight) -> None:
         """Called before `product`, whose Auto mesh axes would not match references from outside."""
+
+    def entered(self, leaf: int, value: Any) -> Any:
+        """What the function is given in the place of an argument that is followed."""
+        return Weight.of(leaf, value, self.labels(leaf, value.ndim))
 
     def labels(self, leaf: int, ndim: int) -> dict[str, Any]:
         """The `Weight.labels` that it needs on a parameter."""

@@ -2,21 +2,23 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxq._interpreter import jaxprs
+from jaxq._interpreter.flow import Flow
 from jaxq._interpreter.jaxprs import AnyJaxpr, Equation
 from jaxq._interpreter.replay import replay
 from jaxq._interpreter.sites import Event, FloatOp, Handler, Multiply, Phase, Site
 from jaxq._interpreter.weight import Origin, Weight, holds_cache, is_weight
 from jaxq._kernels.operations import Conv
 from jaxq._numerics.blocks import Shape
+from jaxq._ops.rotated import input_axis
 from jaxq._qarray.qarray import float_type
-from jaxq._trees.paths import Leaf, Structure
+from jaxq._trees.paths import Leaf, Structure, check_parameters
 
 
 class Use(NamedTuple):
@@ -28,6 +30,8 @@ class Use(NamedTuple):
         stack: The axes that tell whole matrices apart, as layers or experts do.
         apart: Those, and any others along which the inputs differ.
         groups: For a grouped convolution, the axis of its outputs and how many groups that has.
+        rotated: If the inputs are rotated, by how much and along which of their axes.
+        joined: The parameters that the weight is made of.
     """
 
     site: Site
@@ -35,6 +39,8 @@ class Use(NamedTuple):
     stack: Shape
     apart: Shape
     groups: tuple[int, int] | None = None
+    rotated: tuple[int, int] | None = None
+    joined: tuple[int, ...] = ()
 
     @property
     def has_kernel(self) -> bool:
@@ -52,6 +58,8 @@ class Findings:
         consumed_by: The primitives that took it as a QArray.
         fallbacks: The primitives for which it was dequantized.
         lost_at: The primitives past which it could not be followed.
+        inputs: Equal for products that read the same activations, as query, key and value do.
+        routes: Whether its results choose among other products, as a mixture's router's do.
     """
 
     products: list[Use] = dataclasses.field(default_factory=list)
@@ -60,6 +68,13 @@ class Findings:
     consumed_by: set[str] = dataclasses.field(default_factory=set)
     fallbacks: set[str] = dataclasses.field(default_factory=set)
     lost_at: set[str] = dataclasses.field(default_factory=set)
+    inputs: set[tuple[Any, str]] = dataclasses.field(default_factory=set)
+    routes: bool = False
+
+    @property
+    def meets_one_hot(self) -> bool:
+        """Such a product is a lookup."""
+        return any(primitive == "eq" for _, primitive in self.inputs)
 
     def dot_numbers(self) -> dict[tuple[int, ...], int]:
         """Numbers its products. A recomputed one gets its original's number, if that is clear."""
@@ -100,7 +115,11 @@ class _Surveyor(Handler):
                 # `vmap` makes groups of a stack of kernels, each with inputs of its own.
                 mapped = groups[:1] if groups and len(origin.sources(free)) > 1 else ()
                 apart = tuple(sorted({*stack, *origin.sources(site.batch), *mapped}))
-                found.products.append(Use(site, contracted, stack, apart, groups))
+                axis = input_axis(site.op, w.value)
+                rotated = None if axis is None else (w.value.format.rotation, axis)
+                found.products.append(
+                    Use(site, contracted, stack, apart, groups, rotated, w.leaves)
+                )
         return Multiply().product(site, x, w)
 
     def note(self, event: Event, w: Weight, eqn: Equation) -> None:
@@ -133,6 +152,13 @@ def survey(jaxpr: AnyJaxpr, args: Sequence[Any]) -> dict[int, Findings]:
                     surveyor.findings[leaf].fallbacks.add("return")
 
     jax.eval_shape(run, *args)
+    products: dict[tuple[int, ...], tuple[int, set[int]]] = {}
+    for leaf, found in surveyor.findings.items():
+        for site in (use.site for use in found.products):
+            products.setdefault(site.position, (1 - site.side, set()))[1].add(leaf)
+    flow = Flow(jaxpr, products)
+    for leaf, found in surveyor.findings.items():
+        found.inputs, found.routes = flow.inputs[leaf], leaf in flow.routers
     return surveyor.findings
 
 
@@ -140,11 +166,17 @@ def survey_tree(
     trace: Callable[[Any], Any], leaves: Sequence[Leaf], structure: Structure
 ) -> dict[int, Findings]:
     """What `trace(tree)` does with each leaf of floats, by its index."""
+    check_parameters(leaves)
     arrays = {i: leaf.value for i, leaf in enumerate(leaves) if leaf.is_array}
+    return survey_arrays(trace_on_floats(trace, leaves, structure, arrays), arrays)
+
+
+def survey_arrays(jaxpr: AnyJaxpr, arrays: Mapping[int, Any], *others: Any) -> dict[int, Findings]:
+    """For a jaxpr from `trace_on_floats`."""
     weights = [
         Weight.of(i, x) if jnp.issubdtype(x.dtype, jnp.floating) else x for i, x in arrays.items()
     ]
-    return survey(trace_on_floats(trace, leaves, structure, arrays), weights)
+    return survey(jaxpr, [*weights, *others])
 
 
 def trace_on_floats(

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq._numerics.blocks import Shape
+from jaxq._ops.quantize import straight_through
 from jaxq._qarray.qarray import as_floats, cast, is_cache, is_qarray, layout_of, with_dtype
 from jaxq._qarray.views import View
 
@@ -54,6 +55,7 @@ class Weight:
         origins: One for each parameter.
         casts: The float dtypes that a QArray has been cast through, which round it in turn.
         view: Where a QArray lies in the stack that it was taken from.
+        master: In training, the floats that it was rounded from, which get its gradient.
     """
 
     value: Any
@@ -61,6 +63,7 @@ class Weight:
     origins: tuple[Origin, ...] = dataclasses.field(metadata={"static": True})
     casts: tuple[np.dtype, ...] = dataclasses.field(default=(), metadata={"static": True})
     view: View | None = None
+    master: jax.Array | None = None
 
     @classmethod
     def of(cls, leaf: int, value: Any, labels: dict[str, Any] | None = None) -> "Weight":
@@ -98,7 +101,7 @@ class Weight:
         x = as_floats(self.value)
         for dtype in self.casts:
             x = x.astype(dtype)
-        return x
+        return x if self.master is None else straight_through(self.master, x)
 
     def holding(self, value: Any, view: View | None = None) -> "Weight":
         casts = self.casts * is_qarray(value)

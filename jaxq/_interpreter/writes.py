@@ -11,7 +11,7 @@ from jax import lax
 
 from jaxq._interpreter import jaxprs
 from jaxq._interpreter.jaxprs import Equation, operand_of
-from jaxq._interpreter.primitives import with_traced_shardings
+from jaxq._interpreter.primitives import rearrangement_of, with_traced_shardings
 from jaxq._interpreter.uniform import Uniform
 from jaxq._interpreter.weight import Weight, holds_cache, is_weight
 from jaxq._ops.cache_entries import rounded_as, tied_axes
@@ -19,19 +19,51 @@ from jaxq._qarray.layout import Layout
 from jaxq._qarray.qarray import QArray, as_floats, is_cache, is_qarray, layout_of
 
 
-def write(eqn: Equation, operands: Sequence[Any], uniform: Sequence[Uniform]) -> Weight | None:
-    """The cache after the equation, or None if that is no write into one."""
+def is_write(eqn: Equation, operands: Sequence[Any]) -> bool:
+    is_cached = any(map(holds_cache, _targets(eqn, operands)))
+    return is_cached and bool(jaxprs.result_of(eqn).size)
+
+
+def _targets(eqn: Equation, operands: Sequence[Any]) -> Sequence[Any]:
     name = eqn.primitive.name
-    targets = operands if name in ("select_n", "concatenate") else operands[:1]
-    cache = next(filter(holds_cache, targets), None)
-    if cache is None or not jaxprs.result_of(eqn).size:
-        return None
-    if name.startswith("scatter-") or name == "scatter_apply":
+    if name in ("select_n", "concatenate"):
+        return operands
+    return operands[:1] if name in _WRITES or name.startswith("scatter") else ()
+
+
+def kept_values(jaxpr: Any, outputs: Sequence[bool]) -> set[int]:
+    """The `id`s of the variables that reach these outputs by nothing but moves and writes."""
+    kept = {id(var) for i, var in enumerate(jaxpr.outvars) if not outputs or outputs[i]}
+    for eqn in reversed(jaxpr.eqns):
+        results = kept_results(eqn, kept)
+        for _, body in jaxprs.bodies_of(eqn) if any(results) else ():
+            inner = jaxprs.open_jaxpr(body)[0]
+            inside = kept_values(inner, results)
+            pairs = zip(reversed(inner.invars), reversed(eqn.invars), strict=False)
+            kept |= {id(outer) for var, outer in pairs if id(var) in inside}
+        moves = rearrangement_of(eqn) or eqn.primitive.name in (
+            "device_put",
+            "optimization_barrier",
+        )
+        if any(results) and (moves or _targets(eqn, eqn.invars)):
+            kept |= set(map(id, eqn.invars))
+    return kept
+
+
+def kept_results(eqn: Equation, kept: set[int]) -> tuple[bool, ...]:
+    """A loop's state is carried, whatever becomes of it afterwards."""
+    name = eqn.primitive.name
+    carried = jaxprs.scan_counts(eqn)[1] if name == "scan" else len(eqn.outvars) * (name == "while")
+    return tuple(i < carried or id(var) in kept for i, var in enumerate(eqn.outvars))
+
+
+def write(eqn: Equation, operands: Sequence[Any], uniform: Sequence[Uniform]) -> Weight:
+    """The cache after an equation that `is_write`."""
+    name, cache = eqn.primitive.name, next(filter(holds_cache, _targets(eqn, operands)))
+    if name not in _WRITES:
         raise ValueError(
             f"{name} on {cache.value!r} would round old entries again; use .at[].set with new ones"
         )
-    if name not in _WRITES:
-        return None
     values = [x.settled if is_weight(x) else x for x in operands]
     row = functools.partial(_WRITES[name], eqn, uniform)
     value = with_traced_shardings(row, eqn, [cache.settled, *values])

@@ -98,7 +98,12 @@ class Conv(NamedTuple):
         return jax.eval_shape(self.on_floats, *operands).shape
 
     def on_floats(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        return lax.conv_general_dilated_p.bind(x, w.astype(x.dtype), **dict(self.params))
+        params = dict(self.params)
+        if (
+            x.dtype.itemsize > np.dtype(self.dtype).itemsize
+        ):  # it was widened to be rotated or smoothed
+            params["preferred_element_type"] = None
+        return lax.conv_general_dilated_p.bind(x, w.astype(x.dtype), **params)
 
 
 class Problem(NamedTuple):

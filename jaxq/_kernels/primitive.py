@@ -23,7 +23,7 @@ from jaxq._kernels.stablehlo.product import exported_product
 from jaxq._numerics.by_export import UNCACHED, is_exporting, operands_of
 from jaxq._numerics.meshes import is_distributed, is_in_shard_map, match_varying_axes, shape_of
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray, as_floats, is_qarray, to_array
+from jaxq._qarray.qarray import QArray, as_floats, is_qarray, to_array, with_stored_dtypes
 from jaxq._qarray.views import View
 
 product_p = core.Primitive("quantized_product")
@@ -43,6 +43,9 @@ def product(
 
     `view` and `unrounded` are as in `Problem`.
     """
+    if (stored := with_stored_dtypes(w)) is not w:
+        w, view = stored, None
+    x = with_stored_dtypes(x) if is_qarray(x) else x
     if not x.size or not w.size:  # there is nothing for a kernel to do
         implementation = for_derivative(implementation)
     if is_named(implementation):  # refuse now what no device could run
@@ -74,7 +77,7 @@ def _result_type(*avals: Any, tree: Any, op: Dot | Conv, implementation: Impleme
 
 
 def _lower(ctx: Any, *args: Any, tree: Any, op: Any, implementation: Implementation) -> Any:
-    if is_exporting(ctx) and not isinstance(implementation, str):
+    if is_exporting(ctx) and not is_named(implementation):
         x, _, w, _ = operands_of(ctx, args, tree)
         return [exported_product(ctx, op, x, w, implementation).ir]
     kernel = functools.partial(_kernel_p.bind, tree=tree, op=op, implementation=implementation)

@@ -17,17 +17,13 @@ from jaxq._interpreter.sites import Handler, Phase, Site
 from jaxq._interpreter.survey import Findings
 from jaxq._interpreter.weight import Weight, leaf_label
 from jaxq._kernels.operations import Conv, Dot
-from jaxq._models.activation_scales import (
-    quantize_dynamic,
-    quantize_each,
-    quantize_images,
-    quantize_static,
-)
+from jaxq._models.activation_scales import rounded_inputs
+from jaxq._numerics.meshes import replicated
 from jaxq._ops.derivatives import with_derivative_of
 from jaxq._ops.smoothed import as_multiplied
-from jaxq._qarray.qarray import as_floats, is_cache, untransposed
+from jaxq._qarray.qarray import as_floats, is_cache, layout_of, untransposed
 from jaxq._trees.conventions import Role
-from jaxq._trees.paths import Leaf
+from jaxq._trees.paths import Leaf, listed
 from jaxq._trees.rules import Rule, Rules, as_entries, assign_rules, format_of
 
 
@@ -133,6 +129,8 @@ class RoundActivations(Handler):
         ranges, labels = self.settings[index].ranges, {"leaf": leaf_label(index, ndim)}
         if self.is_static:
             labels["part"] = ranges.label if ranges else leaf_label(0, ndim)
+        if ranges and ranges.input_scale is not None:
+            labels["input_scale"] = ranges.input_scale
         return labels
 
     def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
@@ -144,8 +142,17 @@ class RoundActivations(Handler):
         )
         if not applies or not any(by_rule) or not jnp.issubdtype(x.dtype, jnp.floating):
             return self.inner.product(site, x, w)
+        if site.phase is Phase.JVP:
+            paths = listed([repr(self.settings[leaf].path) for leaf in w.leaves])
+            raise ValueError(
+                f"activations= would round the tangents that meet {paths} too, as a jaxpr does not "
+                "tell them from values; call jax.jvp, jacfwd or linearize outside with_qarrays"
+            )
         x = as_floats(x)  # such as rows from a quantized embedding
         x, stored = as_multiplied(site.op, x, w.value)
+        if "input_scale" in w.labels and w.is_packed and layout_of(w.value).smoothed:
+            is_stale = replicated(w.value.input_scale != w.labels["input_scale"]).any()
+            w = dataclasses.replace(w, labels=w.labels | {"is_stale": is_stale})
         w = w.holding(stored, w.view)
         if len(by_rule) == 1:
             return self._rounded_product(site, x, w, w.leaves)
@@ -171,26 +178,12 @@ class RoundActivations(Handler):
         self, site: Site, x: jax.Array, w: Weight, leaves: Sequence[int]
     ) -> jax.Array:
         rule = self.settings[leaves[0]].rule
-        if rule is None or (format := format_of(rule)) is None or not x.size:
+        if rule is None or not x.size:
             return self.inner.product(site, x, w)
 
         def rounded(x: jax.Array, w: Weight) -> jax.Array:
             bounds = self._bounds(site, x, w, leaves) if self.is_static else None
-            if isinstance(site.op, Conv):
-                return self.inner.product(
-                    site, quantize_images(x, site.op, format, rule, bounds), w
-                )
-            dims = site.op.dims
-            if bounds is not None:
-                q = quantize_static(x, dims.x_contracted, format, rule, bounds)
-                return self.inner.product(site, q, w)
-            if dims.x_batch and (format.block[1] != 1 or format.two_level):
-                return self.inner.product(*quantize_each(site, x, format, rule), w)
-            is_plain = rule.scaling in (None, "range") and rule.rounding == "nearest_even"
-            plain = site._replace(unrounded=x) if is_plain else site
-            return self.inner.product(
-                plain, quantize_dynamic(x, dims.x_contracted, format, rule), w
-            )
+            return self.inner.product(*rounded_inputs(site, x, rule, bounds), w)
 
         unrounded = functools.partial(self.inner.product, site)
         if not (transposed := w.is_packed and untransposed(w.value)):
@@ -218,6 +211,9 @@ class RoundActivations(Handler):
             own = table[jnp.asarray(w.labels["part"]).astype(jnp.int32)]
             bounds = jnp.where((w.labels["leaf"] == leaf)[..., None], own, bounds)
             all_ranges[leaf] = ranges
+        if "is_stale" in w.labels:  # under `jit`, other factors show only now, too late to refuse
+            own = jnp.stack([x.min(initial=0), x.max(initial=0)]).astype(jnp.float32)
+            bounds = jnp.where(w.labels["is_stale"], own, bounds)
         if isinstance(site.op, Conv):
             outputs = site.op.numbers.rhs_spec[0]
             bounds = widen(bounds, [a for a in range(x.ndim) if a != outputs]).reshape(-1, 2)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxq._formats.format import element_of
-from jaxq._models.steps import keyed, steps_for, warn_of_costly_guesses
+from jaxq._models.steps import keyed, steps_for, warn_of_guesses
 from jaxq._numerics import blocks
 from jaxq._numerics.scales import total_scale
 from jaxq._ops.derivatives import with_derivative_of
@@ -52,7 +52,7 @@ def fake_quantize_tree(
     """
     leaves, structure = flatten(tree)
     values, steps = [], steps_for(leaves, structure, rules, trace)
-    warn_of_costly_guesses(steps)
+    warn_of_guesses(steps)
     for step, step_key in keyed(steps, key):
         x, q = step.leaf.value, step.apply(step_key)
         if q is not x:

@@ -68,7 +68,9 @@ def plan(
     check_calibration(calibration)
     leaves, structure = flatten(tree)
     made = list(as_entries(rules))
-    candidates = [Format.parse(f) for f in ([formats] if isinstance(formats, str) else formats)]
+    candidates = [
+        Format.parse(f) for f in ([formats] if isinstance(formats, str | Format) else formats)
+    ]
     if not candidates:
         raise ValueError("formats is empty; name some, such as ['int4-g64-bf16', 'int8']")
     if not all(isinstance(rule, Rule) for rule in made):
@@ -77,7 +79,7 @@ def plan(
     fisher: dict[int, jax.Array] = {}
     if calibration is not None:
         steps = [_with_seen_axes(step, calibration) for step in steps]
-        fisher = fisher_diagonal(calibration, leaves, structure, _open(steps, rules))
+        fisher = fisher_diagonal(calibration, leaves, structure, _open(steps, made))
     return choose_formats(steps, bits_per_weight, candidates, made, scaling, fisher)
 
 
@@ -157,8 +159,7 @@ def _nbytes(step: Step, format: Format | None) -> int:
     x, rule = step.leaf.value, step.rule
     if rule is None or format is None or is_qarray(x):
         return x.nbytes
-    axis = step.kind.axes if rule.axis is None else rule.axis
-    return _stored_bytes(tuple(x.shape), format, normalize_axes(axis, x.shape))
+    return _stored_bytes(tuple(x.shape), format, normalize_axes(step.axes, x.shape))
 
 
 @functools.cache

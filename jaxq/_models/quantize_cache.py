@@ -6,9 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxq._formats.format import Format, element_of
+from jaxq._numerics.scales import activation_scaling
 from jaxq._ops.quantize import quantize
 from jaxq._qarray.qarray import QArray, is_cache, is_qarray, relayout
-from jaxq._trees.paths import Leaf, flatten, is_flax_instance
+from jaxq._trees.paths import Leaf, check_parameters, flatten, is_flax_instance
 
 
 def quantize_cache(cache: Any, format: Format | str, *, axis: int | Sequence[int] = -1) -> Any:
@@ -40,6 +41,7 @@ def quantize_cache(cache: Any, format: Format | str, *, axis: int | Sequence[int
             "round old entries again; use a format such as int8, fp8, mxfp4 or int4-g32"
         )
     leaves, structure = flatten(cache)
+    check_parameters(leaves)
     floats = [x for x in leaves if x.is_array and jnp.issubdtype(x.value.dtype, jnp.floating)]
     if any(_is_named_cache(leaf) or "params" in leaf.keys or _is_param(leaf) for leaf in leaves):
         floats = list(filter(_is_named_cache, floats))
@@ -69,6 +71,9 @@ def _as_cache(leaf: Leaf, format: Format, axis: int | Sequence[int]) -> QArray:
     if is_qarray(leaf.value):
         raise ValueError(f"{leaf.path!r} is already {leaf.value.format}; start from the floats")
     try:
-        return relayout(quantize(leaf.value, format, axis=axis), is_cache=True)
+        return relayout(
+            quantize(leaf.value, format, axis=axis, scaling=activation_scaling(None, format)),
+            is_cache=True,
+        )
     except ValueError as error:
         raise ValueError(f"{leaf.path or 'the cache'!r}: {error}") from None

@@ -13,7 +13,9 @@ from jaxq._calibration.statistics import (
     statistics_for,
     warn_of_no_data,
 )
-from jaxq._models.steps import Step, keyed, steps_for, warn_of_costly_guesses
+from jaxq._interpreter.survey import survey_tree
+from jaxq._models.shared_scales import with_shared_scales
+from jaxq._models.steps import Step, keyed, steps_from, warn_of_guesses
 from jaxq._trees.conventions import LeafKind
 from jaxq._trees.paths import flatten
 from jaxq._trees.rules import Rules
@@ -28,6 +30,7 @@ def quantize_tree(
     method: Literal["round", "gptq"] = "round",
     calibration: Calibration | None = None,
     smooth: bool = False,
+    share_scales: bool = False,
 ) -> Any:
     """Quantizes the weights in Linen variables, NNX state, a module or any other pytree.
 
@@ -36,8 +39,8 @@ def quantize_tree(
     Args:
         tree: The parameters. They are not changed.
         rules: One format, or a sequence of `Rule`s of which the first match wins. A bare format,
-            alone or last in the sequence, takes matmul and convolution weights but no bias, norm
-            or embedding.
+            alone or last in the sequence, takes matmul and convolution weights but no bias, norm,
+            embedding or router.
         trace: A function of the tree that runs the model. It is traced, never run, to see which
             axes each weight contracts. Without it they follow from names, ranks and biases.
         key: A PRNG key, for rules with stochastic rounding.
@@ -47,6 +50,8 @@ def quantize_tree(
         calibration: From `calibrate`, for GPTQ or `smooth`. It settles the contracted axes too.
         smooth: Whether to prepare for static int8 activations. Where that lessens the error, a
             matrix takes over part of its largest inputs' range, and its products scale them down.
+        share_scales: Whether weights that read one input, as query, key and value do, get one
+            tensor scale in a two-level format such as NVFP4. vLLM needs that.
 
     Raises:
         ValueError: A rule matches nothing, or cannot be applied to a leaf.
@@ -66,10 +71,17 @@ def quantize_tree(
             "calibration=jaxq.calibrate(fn, tree, batches), or neither"
         )
     leaves, structure = flatten(tree)
-    steps = steps_for(leaves, structure, rules, trace)
+    findings = None if trace is None else survey_tree(trace, leaves, structure)
+    steps = steps_from(leaves, rules, findings)
     if calibration is not None:
         steps = _with_statistics(steps, calibration, method == "gptq", smooth)
-    warn_of_costly_guesses(steps)
+    if share_scales:
+        if smooth or not any(step.format and step.format.two_level for step in steps):
+            raise ValueError(
+                "share_scales is for two-level formats such as nvfp4, without smooth=True; drop it"
+            )
+        steps = with_shared_scales(steps, findings)
+    warn_of_guesses(steps)
     return structure.unflatten(step.apply(step_key) for step, step_key in keyed(steps, key))
 
 

@@ -7,23 +7,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from jaxq._calibration import smoothing
 from jaxq._calibration.gptq import gptq
 from jaxq._calibration.statistics import Statistics
-from jaxq._formats.format import Format, element_of
+from jaxq._formats.format import Format
+from jaxq._interpreter.jaxprs import OPAQUE_CALLS
 from jaxq._interpreter.survey import Findings, survey_tree
-from jaxq._numerics import blocks
-from jaxq._numerics.blocks import Shape, normalize_axes
-from jaxq._ops.quantize import float_array, quantize
+from jaxq._numerics.blocks import normalize_axes
+from jaxq._ops.quantize import check_range, float_array, quantize
 from jaxq._qarray.qarray import QArray, relayout, with_dtype, with_input_scale
 from jaxq._qarray.sharding import named_sharding, sharded_as
-from jaxq._trees.conventions import LeafKind, Role, classify
-from jaxq._trees.paths import Leaf, Structure, listed
+from jaxq._trees.conventions import LeafKind, Role, classify, is_declared_state
+from jaxq._trees.paths import Leaf, Structure, check_parameters, listed
 from jaxq._trees.rules import Rule, Rules, assign_rules, format_of
-
-_SMALLEST_COSTLY = 1 << 10  # weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +33,7 @@ class Step:
     statistics: Statistics | None = None
     uses_gptq: bool = True  # if there are statistics
     smooths: bool = False
+    tensor_scale: Callable[[], jax.Array] | None = None  # if it shares one
 
     @property
     def format(self) -> Format | None:
@@ -44,6 +42,24 @@ class Step:
     @property
     def quantizes(self) -> bool:
         return self.format is not None and not isinstance(self.leaf.value, QArray)
+
+    @property
+    def axes(self) -> Any:
+        return self.kind.axes if self.rule is None or self.rule.axis is None else self.rule.axis
+
+    def planned(self) -> QArray:
+        """With abstract leaves. It raises whatever `apply` would for a shape or a dtype."""
+        x, alone = self.leaf.value, dataclasses.replace(self, tensor_scale=None)
+        if not self.leaf.is_array:
+            return self.apply()
+        return jax.eval_shape(
+            lambda x: alone.holding(x).apply(), jax.ShapeDtypeStruct(x.shape, x.dtype)
+        )
+
+    def holding(self, value: Any, **changes: Any) -> "Step":
+        return dataclasses.replace(
+            self, leaf=dataclasses.replace(self.leaf, value=value), **changes
+        )
 
     def apply(self, key: jax.Array | None = None) -> Any:
         rule, format, x = self.rule, self.format, self.leaf.value
@@ -64,25 +80,29 @@ class Step:
         return relayout(q, axis_guessed=self.kind.guessed and rule.axis is None)
 
     def _quantize(self, rule: Rule, format: Format, key: jax.Array | None) -> QArray:
-        x, seen = self.leaf.value, self.statistics
-        axis = self.kind.axes if rule.axis is None else rule.axis
+        x, seen = float_array(self.leaf.value), self.statistics
+        axes, shared = normalize_axes(self.axes, x.shape), self.tensor_scale and self.tensor_scale()
         if seen is not None and self.smooths:
-            x = float_array(x)
-            factors = smoothing.input_scale(x, seen, format, normalize_axes(axis, x.shape))
+            factors = smoothing.input_scale(x, seen, format, axes)
             if factors is not None:
                 return self._smoothed(x, seen, factors, key)
         if seen is None or not self.uses_gptq:
             key = key if rule.rounding == "stochastic" else None
-            return quantize(
-                x, format, axis=axis, scaling=rule.scaling, rounding=rule.rounding, key=key
+            q = quantize(
+                x,
+                format,
+                axis=axes,
+                scaling=rule.scaling,
+                rounding=rule.rounding,
+                key=key,
+                tensor_scale=shared,
             )
-        if rule.rounding != "nearest_even":
+        elif rule.rounding != "nearest_even":
             raise ValueError(f"GPTQ does its own rounding; drop rounding={rule.rounding!r}")
-        x, axes = float_array(x), normalize_axes(axis, x.shape)
-        scaling = rule.scaling or "mse"
-        return gptq(
-            x, seen.second_moments, seen.stack, seen.axes, format, axes, scaling, seen.groups
-        )
+        else:
+            q = gptq(x, seen, format, axes, rule.scaling or "mse", shared)
+        check_range(x, q)
+        return q
 
     def _smoothed(
         self, x: jax.Array, seen: Statistics, factors: jax.Array, key: jax.Array | None
@@ -90,8 +110,9 @@ class Step:
         if self.uses_gptq:
             hessians = smoothing.smoothed_hessians(seen, factors)
             seen = dataclasses.replace(seen, second_moments=hessians)
-        leaf = dataclasses.replace(self.leaf, value=x.astype("float32") / factors)
-        stored = dataclasses.replace(self, leaf=leaf, statistics=seen, smooths=False).apply(key)
+        stored = self.holding(x.astype("float32") / factors, statistics=seen, smooths=False).apply(
+            key
+        )
         q = with_input_scale(with_dtype(stored, x.dtype), factors)
         return sharded_as(named_sharding(x), lambda q: q, q)
 
@@ -111,9 +132,10 @@ def steps_for(
 def steps_from(
     leaves: Sequence[Leaf], rules: Rules, findings: dict[int, Findings] | None
 ) -> list[Step]:
+    check_parameters(leaves)
     kinds = classify(leaves)
     if findings is not None:
-        kinds = [_refined(kind, findings[i]) for i, kind in enumerate(kinds)]
+        kinds = [_refined(kind, findings[i], leaves[i]) for i, kind in enumerate(kinds)]
     assigned = assign_rules(rules, leaves, [kind.role for kind in kinds])
     return [
         Step(leaf, kind, rule if leaf.shares is None else None)
@@ -121,36 +143,33 @@ def steps_from(
     ]
 
 
-def _refined(kind: LeafKind, found: Findings) -> LeafKind:
-    """A trace settles the axes. It settles the role too, unless the name left no doubt."""
-    axes = [use.contracted for use in found.products]
+def _refined(kind: LeafKind, found: Findings, leaf: Leaf) -> LeafKind:
+    """A trace settles the axes and role, but cannot tell an adapter or a cache from a weight."""
+    axes, role = [use.contracted for use in found.products], kind.role
     if not axes and found.lookup_axes is None:
-        return dataclasses.replace(kind, role=Role.STATE) if kind.anonymous else kind
-    # A tied embedding stays an embedding, with the axes of its product.
-    is_table = kind.role is Role.WEIGHT and found.lookup_axes is not None
-    role = Role.EMBEDDING if is_table else kind.role
+        is_weight = not kind.anonymous or found.lost_at & OPAQUE_CALLS
+        return kind if is_weight else dataclasses.replace(kind, role=Role.STATE)
+    shape = leaf.value.shape
+    if found.lookup_axes is not None or found.meets_one_hot:  # a tied one keeps its product's axes
+        role = Role.EMBEDDING if role in (Role.WEIGHT, Role.ROUTER) else role
+    elif role not in (Role.ADAPTER, Role.NARROW) and not is_declared_state(leaf):
+        inputs, stack = found.products[0].contracted, found.products[0].stack
+        outputs = [n for a, n in enumerate(shape) if a not in inputs + stack]
+        is_router = found.routes and math.prod(outputs) < math.prod(shape[a] for a in inputs)
+        role = role if not outputs else Role.ROUTER if is_router else Role.WEIGHT
     return LeafKind(role, axes[0] if axes else found.lookup_axes or (-1,), len(set(axes)) > 1)
 
 
-def warn_of_costly_guesses(steps: Sequence[Step]) -> None:
-    """A short axis gives every few weights a scale, so a guess that picks one is likely wrong."""
-    costly = []
-    for step in steps:
-        if step.quantizes and step.kind.guessed and step.rule and step.rule.axis is None:
-            shape, format = tuple(step.leaf.value.shape), Format.parse(step.format or "")
-            bits = _bits_per_weight(shape, format, step.kind.axes)
-            least = min(_bits_per_weight(shape, format, (a,)) for a in range(len(shape)))
-            if bits > 1.25 * least and step.leaf.value.size >= _SMALLEST_COSTLY:
-                costly.append(f"{step.leaf.path!r} ({bits:.1f} bits a weight in {format})")
-    if costly:
+def warn_of_guesses(steps: Sequence[Step], depth: int = 0) -> None:
+    """`depth` counts the calls between the public function and this one."""
+    guessed = [
+        f"{step.leaf.path!r} (axes {list(step.kind.axes)} of {list(step.leaf.value.shape)})"
+        for step in steps
+        if step.quantizes and step.kind.guessed and step.rule and step.rule.axis is None
+    ]
+    if guessed:
         warnings.warn(
-            f"the contracted axis was a guess, and probably a wrong one, for {listed(costly)}; "
-            "pass trace=, or give the rule an axis",
-            stacklevel=3,
+            f"the contracted axis was a guess for {listed(guessed)}, and a wrong one costs "
+            "accuracy and speed; give the rule an axis, or pass trace= if the model uses only one",
+            stacklevel=depth + 3,
         )
-
-
-def _bits_per_weight(shape: Shape, format: Format, axes: Shape) -> float:
-    grid = blocks.grid_shape(shape, blocks.block_shape(shape, axes, format.block))
-    scale_bits = 8 * (np.dtype(format.scale_dtype).itemsize + format.asymmetric)
-    return element_of(format).bits + scale_bits * math.prod(grid) / max(math.prod(shape), 1)

@@ -117,9 +117,6 @@ class _ExplainOptions(Handler):
             self._warn(w, reason, activations=not isinstance(site.op, Conv))
         elif not w.is_packed:
             self._warn(w, "is rearranged in a way that breaks its blocks", activations=False)
-        elif site.phase is Phase.JVP:
-            reason = "has tangents that are rounded too; call jax.jvp outside with_qarrays"
-            self._warn(w, reason, implementation=False)
         try:
             return self.inner.product(site, x, w)
         except KernelRefusal as error:
@@ -134,11 +131,9 @@ class _ExplainOptions(Handler):
     def _paths(self, leaves: Sequence[int]) -> str:
         return listed([repr(self.asked[leaf].path) for leaf in leaves])
 
-    def _warn(
-        self, w: Weight, reason: str, activations: bool = True, implementation: bool = True
-    ) -> None:
+    def _warn(self, w: Weight, reason: str, activations: bool = True) -> None:
         rounded = [leaf for leaf in w.leaves if activations and self.asked[leaf].rounds_activations]
-        named = implementation and self.implementation is not None
+        named = self.implementation is not None
         options = ["activations="] * bool(rounded) + [
             f"implementation={self.implementation!r}"
         ] * named

@@ -105,11 +105,14 @@ def _means(sums: jax.Array, otherwise: jax.Array | float) -> jax.Array:
 def _companded(mass: jax.Array, count: int) -> jax.Array:
     """Bins spaced by the cube root of the density, which is best for many entries (Panter-Dite).
 
-    No bin gets more than one entry's share, as a second would be wasted on it.
+    They all have mass, and none is taken twice unless every such bin is taken.
     """
+    roots, used = jnp.cbrt(mass), jnp.cumsum(mass > 0, dtype=jnp.int32)
+    spread = jnp.minimum(count, jnp.maximum(used[-1], 1))
     shares = lax.fori_loop(
-        0, _STEPS, lambda _, shares: jnp.minimum(shares, shares.sum() / count), jnp.cbrt(mass)
+        0, _STEPS, lambda _, shares: jnp.minimum(shares, shares.sum() / spread), roots
     )
-    total = jnp.cumsum(shares)
-    places = (jnp.arange(count, dtype=jnp.float32) + 0.5) / count * total[-1]
-    return jnp.searchsorted(total, places)
+    total, steps = jnp.cumsum(shares), jnp.arange(count, dtype=jnp.int32)
+    ranks = used[jnp.searchsorted(total, (steps.astype(jnp.float32) + 0.5) / count * total[-1])]
+    ranks = jnp.minimum(lax.cummax(ranks - steps), used[-1] - count + 1) + steps
+    return jnp.searchsorted(used, jnp.maximum(ranks, 1))

@@ -39,7 +39,8 @@ def pack(codes: jax.Array, bits: int, axis: int) -> jax.Array:
     # A reduction joins up to four codes into a word. JAX 0.10 does not vectorize strided slices.
     count = min(codes_per_run(bits), 4)
     shifted = split(codes, axis, count) << (_places(count, axis, codes.ndim) * bits)
-    words, width = lax.reduce(shifted, np.int32(0), lax.bitwise_or, [axis + 1]), count * bits
+    # A sum, since XLA cannot OR across devices.
+    words, width = lax.reduce(shifted, np.int32(0), lax.add, [axis + 1]), count * bits
     runs = split(words, axis, codes_per_run(width))
     run_bytes = []
     for byte in range(bytes_per_run(bits)):

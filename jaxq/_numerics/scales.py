@@ -58,6 +58,22 @@ def resolve_scaling(scaling: Scaling | None, format: Format) -> Scaling:
     return scaling
 
 
+def activation_scaling(scaling: Scaling | None, format: Format) -> Scaling:
+    """The OCP rule clips a block's peak by up to a quarter, and activations often sit at theirs.
+
+    These rules measured best: FP8 has a binade to spare, and 8-bit integers clip by under a step.
+    """
+    element = element_of(format)
+    if scaling is None and has_e8m0_scale(format):
+        return "even" if element.bits < 8 else "rceil" if element.floating else "floor"
+    return resolve_scaling(scaling, format)
+
+
+def scale_range(format: Format) -> tuple[float, float]:
+    """The least and the greatest float scale of a block that is not all zeros."""
+    return _SMALLEST_SCALE[format.scale_dtype], float(jnp.finfo(format.scale_dtype).max)
+
+
 def block_amax(x: jax.Array, block: Shape) -> jax.Array:
     """Each block's largest magnitude, which is NaN if the block holds one."""
     return f32.from_bits(block_max(f32.magnitude_bits(x), block))
@@ -75,8 +91,7 @@ def nan_where_spoiled(scale: jax.Array, x: jax.Array, block: Shape) -> jax.Array
 
 
 def representable(scale: jax.Array, format: Format) -> jax.Array:
-    largest = float(jnp.finfo(format.scale_dtype).max)
-    return jnp.clip(scale, _SMALLEST_SCALE[format.scale_dtype], largest)
+    return jnp.clip(scale, *scale_range(format))
 
 
 def _tensor_scale(spans: jax.Array, steps: float) -> jax.Array:
@@ -190,7 +205,12 @@ _ON_BITS = ScaleOps(
 
 
 def choose_scales(
-    x: jax.Array, format: Format, block: Shape, scaling: Scaling, ops: ScaleOps = _ON_BITS
+    x: jax.Array,
+    format: Format,
+    block: Shape,
+    scaling: Scaling,
+    ops: ScaleOps = _ON_BITS,
+    tensor_scale: jax.Array | None = None,
 ) -> Scales:
     """Fits each block of float32 `x`. One that holds NaN or Inf gets a NaN scale."""
     element = element_of(format)
@@ -208,9 +228,10 @@ def choose_scales(
     ideal = exact.divide(span, steps)
     if format.asymmetric:  # the span of two finite numbers can overflow
         ideal = jnp.where(span > f32.LARGEST, exact.divide(high / 2 - low / 2, steps / 2), ideal)
-    tensor_scale = None
     if format.two_level:
-        tensor_scale = _tensor_scale(jnp.where(finite, span, 0), steps)
+        if tensor_scale is None:
+            tensor_scale = _tensor_scale(jnp.where(finite, span, 0), steps)
+        tensor_scale = tensor_scale.reshape((1,) * x.ndim)
         ideal = exact.divide(ideal, tensor_scale)
 
     ideal = representable(ideal, format)

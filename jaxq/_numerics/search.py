@@ -46,6 +46,7 @@ def fit_scales(
     dtype: DTypeLike,
     stack: Shape,
     importance: jax.Array | None = None,
+    tensor_scale: jax.Array | None = None,
 ) -> Scales:
     """The scales, and any tables, for float32 `x`, which will be decoded to `dtype`.
 
@@ -57,8 +58,10 @@ def fit_scales(
         return with_table(x, scales, format, block, stack, importance)
 
     if scaling != "mse":
-        return learn(choose_scales(x, format, block, scaling))
-    default = choose_scales(x, format, block, resolve_scaling(None, format))
+        return learn(choose_scales(x, format, block, scaling, tensor_scale=tensor_scale))
+    default = choose_scales(
+        x, format, block, resolve_scaling(None, format), tensor_scale=tensor_scale
+    )
     if element_of(format).learned and not has_e8m0_scale(format):
         # With every peak on one side, the table spends fewer entries on the other.
         sign = _sign(*block_range(x, block), format)

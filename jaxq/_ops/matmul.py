@@ -14,7 +14,7 @@ from jaxq._kernels.registry import Implementation, check_implementation, is_name
 from jaxq._numerics.hadamard import rotate_activations
 from jaxq._numerics.meshes import with_auto_axes
 from jaxq._ops import rotated
-from jaxq._ops.smoothed import scaled_inputs
+from jaxq._ops.smoothed import scaled_inputs, with_room
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import (
     QArray,
@@ -66,6 +66,15 @@ def matmul(
             "must match the second-last (or only) axis of the second"
         )
     dtype = jnp.promote_types(left.dtype, right.dtype)
+    if jnp.issubdtype(dtype, jnp.complexfloating):
+        real, imaginary = (
+            matmul(
+                *(x if isinstance(x, QArray) else part(x) for x in (left, right)),
+                implementation=implementation,
+            )
+            for part in (jnp.real, jnp.imag)
+        )
+        return lax.complex(real, imaginary).astype(dtype)
     for q in (left, right):
         if isinstance(q, QArray):
             check_leaves(q)
@@ -112,6 +121,8 @@ def contract(
     A transpose of the weight moves onto the result, and its smoothing, rotation and act-order onto
     the activations.
     """
+    if is_transformed(w):
+        x, w = with_room(x), with_room(w)
     if layout_of(w).smoothed:
         if (scaled := scaled_inputs(op, x, w)) is None:
             return op.on_floats(as_floats(x), as_floats(w)).astype(op.dtype)
@@ -122,8 +133,11 @@ def contract(
             return contract(op, x, unrotated(w), implementation, view)
         if (y_axis := rotated.output_axis(op, w)) is None:
             return op.on_floats(as_floats(x), as_floats(w)).astype(op.dtype)
-        y = contract(op, x, unrotated(w), implementation, view, unrounded)
-        return rotate_activations(y, size, y_axis)
+        if isinstance(op, Conv) and op.dtype == jnp.float16:
+            return op.on_floats(as_floats(x), as_floats(w)).astype(op.dtype)
+        wide = op._replace(dtype=jnp.dtype("float32")) if op.dtype == jnp.float16 else op
+        y = contract(wide, x, unrotated(w), implementation, view, unrounded)
+        return rotate_activations(y, size, y_axis).astype(op.dtype)
     if isinstance(x, QArray) and is_transformed(x):
         x = as_floats(x)
     if casts := layout_of(w).rounded_to:  # a kernel rounds once, so to the least precise

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxq._formats.format import Format, without_rotation
+from jaxq._formats.format import Format, element_of, has_e4m3_scale, without_rotation
 from jaxq._kernels.registry import Implementation, wants_pallas
 from jaxq._kernels.stablehlo.quantize import exportable
 from jaxq._numerics import blocks, hadamard
@@ -19,7 +19,14 @@ from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import Coder
 from jaxq._numerics.kmeans import with_table
 from jaxq._numerics.meshes import with_auto_axes
-from jaxq._numerics.scales import Scales, Scaling, resolve_scaling
+from jaxq._numerics.scales import (
+    Scales,
+    Scaling,
+    activation_scaling,
+    resolve_scaling,
+    scale_range,
+    scale_value,
+)
 from jaxq._numerics.search import fit_scales
 from jaxq._qarray import parts
 from jaxq._qarray.layout import Layout
@@ -52,6 +59,7 @@ def quantize(
     key: jax.Array | None = None,
     scale: ArrayLike | None = None,
     zero_point: ArrayLike | None = None,
+    tensor_scale: ArrayLike | None = None,
     implementation: Implementation = None,
 ) -> QArray:
     """Quantizes an array of floats.
@@ -71,8 +79,13 @@ def quantize(
         scale: Scales to use instead of choosing them, shaped like the grid of blocks. As in ONNX
             QuantizeLinear, integers then use their whole range and Inf saturates.
         zero_point: Integer zero points to go with `scale`; zero by default.
+        tensor_scale: For a two-level format, a scalar to use instead of choosing one.
         implementation: "pallas" for the MX kernel, "xla", or None to let jaxq choose. The bits
             are the same.
+
+    Raises:
+        ValueError: The values are beyond the range of one level of E4M3 or float16 scales. Under
+            `jit` that cannot be checked.
 
     >>> import jax.numpy as jnp, jaxq
     >>> q = jaxq.quantize(jnp.array([-3.5, 0.6, 1.0]), "int4")
@@ -93,10 +106,13 @@ def quantize(
             key=key,
             scale=scale,
             zero_point=zero_point,
+            tensor_scale=tensor_scale,
             implementation=implementation,
         )
         return with_rotation(with_dtype(stored, x.dtype), size, along)
     block = blocks.block_shape(x.shape, axes, format.block)
+    if tensor_scale is not None:
+        tensor_scale = parts.checked_tensor_scale(tensor_scale, format, (1,) * x.ndim)
     if wants_pallas(implementation) and x.size:
         has_scales = scale is not None or zero_point is not None
         if rounding != "nearest_even" or scaling == "mse" or has_scales:
@@ -114,7 +130,10 @@ def quantize(
     if scale is None:
         if zero_point is not None:
             raise ValueError("zero_point needs a scale; pass both, or neither and an -asym format")
-        return _quantize(x, None, key, recipe, resolve_scaling(scaling, format))
+        q = _quantize(x, None, key, recipe, resolve_scaling(scaling, format), tensor_scale)
+        if has_e4m3_scale(format):
+            check_range(x, q, may_saturate=True)
+        return q
     if scaling is not None:
         raise ValueError(f"scaling={scaling!r} chooses a scale, but one was given; pass only one")
     grid = blocks.grid_shape(x.shape, block)
@@ -122,15 +141,43 @@ def quantize(
     given = Scales(
         parts.rounded_scale(scale, format, grid),
         parts.checked_zero_point(zero_point, format, grid, wide=False),
-        parts.checked_tensor_scale(1.0 if format.two_level else None, format, grid),
+        parts.checked_tensor_scale(
+            1.0 if format.two_level and tensor_scale is None else tensor_scale, format, grid
+        ),
     )
     return _quantize(x, given, key, recipe, "range")
 
 
+def check_range(x: jax.Array, q: QArray, may_saturate: bool = False) -> None:
+    """Refuses an array that would lose two bits, or be clipped, for the range of its scales."""
+    format, element, scale = q.format, element_of(q.format), leaves_of(q).scale
+    is_narrow = format.scale_dtype in ("float8_e4m3fn", "float16") and not format.two_level
+    if not is_narrow or not x.size or isinstance(scale, jax.core.Tracer):
+        return
+    least, greatest = scale_range(format)
+    if least * 2 < _peak(scale_value(scale, format)) < greatest / 2:
+        return
+    steps = element.highest - element.lowest if format.asymmetric else element.peak
+    span = _peak(x.clip(0)) + _peak(x.clip(max=0)) if format.asymmetric else _peak(x)
+    # A float element can give up the binades that the values of a block do not need.
+    spare = element.peak * 2.0 ** (element.floating.bias - 5) if element.floating else 1
+    is_small = 0 < span * 4 * max(spare, 1) < least * steps
+    if is_small or (span > greatest * steps and not may_saturate):
+        fix = "add -2level" if has_e4m3_scale(format) else "use bf16 or f32 scales, or mxfp4"
+        raise ValueError(
+            f"values of up to {_peak(x):.3g} are too {'small' if is_small else 'large'} for "
+            f"{format}, whose scales run from {least:.3g} to {greatest:.3g}; {fix}"
+        )
+
+
+def _peak(x: jax.Array) -> float:
+    return float(jnp.where(jnp.isfinite(x), jnp.abs(x), 0).max())
+
+
 def quantize_in_blocks(x: jax.Array, format: Format, axes: Shape, block: Shape) -> QArray:
-    """With default options, in blocks that need not be the unrotated format's own."""
+    """As activations are by default, in blocks that need not be the unrotated format's own."""
     recipe = _Recipe(format, axes, block, "nearest_even", named_sharding(x))
-    return _quantize(x, None, None, recipe, resolve_scaling(None, format))
+    return _quantize(x, None, None, recipe, activation_scaling(None, format))
 
 
 def dequantize(
@@ -178,17 +225,17 @@ def fake_quantize(x: ArrayLike, format: Format | str, **options: Any) -> jax.Arr
     """
     x = float_array(x)
     q = quantize(x, format, **options)
-    return _straight_through(x, dequantize(q, implementation=options.get("implementation")))
+    return straight_through(x, dequantize(q, implementation=options.get("implementation")))
 
 
 @jax.custom_jvp
-def _straight_through(x: jax.Array, rounded: jax.Array) -> jax.Array:
+def straight_through(x: jax.Array, rounded: jax.Array) -> jax.Array:
     return rounded
 
 
-@_straight_through.defjvp
+@straight_through.defjvp
 def _straight_through_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
-    return _straight_through(*primals), tangents[0]
+    return straight_through(*primals), tangents[0]
 
 
 def float_array(x: Any) -> jax.Array:
@@ -225,20 +272,32 @@ class _Recipe(NamedTuple):
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _quantize(
-    x: jax.Array, given: Scales | None, key: jax.Array | None, recipe: _Recipe, scaling: Scaling
+    x: jax.Array,
+    given: Scales | None,
+    key: jax.Array | None,
+    recipe: _Recipe,
+    scaling: Scaling,
+    tensor_scale: jax.Array | None = None,
 ) -> QArray:
-    def encode(x: jax.Array, given: Scales | None, key: jax.Array | None) -> QArray:
+    def encode(x: jax.Array, given: Scales | None, key: Any, tensor_scale: Any) -> QArray:
         coder = Coder(recipe.format, None if given else scaling)
-        plain = functools.partial(_encode, key=key, recipe=recipe, coder=coder)
-        if recipe.rounding != "nearest_even":
+        plain = functools.partial(
+            _encode, key=key, tensor_scale=tensor_scale, recipe=recipe, coder=coder
+        )
+        if recipe.rounding != "nearest_even" or tensor_scale is not None:
             return plain(*lax.stop_gradient((x, given)))
         return exportable(plain, coder, recipe.axes, recipe.block)(*lax.stop_gradient((x, given)))
 
-    return sharded_as(recipe.sharding, encode, x, given, key)
+    return sharded_as(recipe.sharding, encode, x, given, key, lax.stop_gradient(tensor_scale))
 
 
 def _encode(
-    x: jax.Array, given: Scales | None, key: jax.Array | None, recipe: _Recipe, coder: Coder
+    x: jax.Array,
+    given: Scales | None,
+    key: jax.Array | None,
+    tensor_scale: jax.Array | None,
+    recipe: _Recipe,
+    coder: Coder,
 ) -> QArray:
     format, axes, block, rounding, _ = recipe
     dtype, x = x.dtype, f32.widen(x)
@@ -246,7 +305,9 @@ def _encode(
     if given:
         scales = with_table(x, given, format, block, stack)
     else:
-        scales = fit_scales(x, format, block, coder.scaling or "range", dtype, stack)
+        scales = fit_scales(
+            x, format, block, coder.scaling or "range", dtype, stack, None, tensor_scale
+        )
     # Without the barrier, XLA works each scale out again for every value in its block.
     scales = lax.optimization_barrier(scales)
     noise = None if key is None else jax.random.uniform(key, x.shape, jnp.float32)

@@ -7,7 +7,16 @@ import jax.numpy as jnp
 from jaxq._kernels.operations import Conv, Dot
 from jaxq._numerics.hadamard import rotate_activations
 from jaxq._ops import rotated
-from jaxq._qarray.qarray import QArray, as_floats, is_qarray, layout_of, unrotated, unsmoothed
+from jaxq._qarray.qarray import (
+    QArray,
+    as_floats,
+    is_qarray,
+    is_transformed,
+    layout_of,
+    unrotated,
+    unsmoothed,
+    with_dtype,
+)
 
 
 def scaled_inputs(op: Dot | Conv, x: Any, w: QArray) -> Any | None:
@@ -27,8 +36,19 @@ def scaled_inputs(op: Dot | Conv, x: Any, w: QArray) -> Any | None:
     return (x * factors).astype(x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else "float32")
 
 
+def with_room(x: Any) -> Any:
+    """float16 as float32, since smoothed or rotated values can leave its range."""
+    if not is_qarray(x):
+        return x.astype(jnp.float32) if x.dtype == jnp.float16 else x
+    if "float16" not in (x.dtype.name, *layout_of(x).rounded_to):
+        return x
+    return with_dtype(with_dtype(x, jnp.float16), jnp.float32)
+
+
 def as_multiplied(op: Dot | Conv, x: Any, w: Any) -> tuple[Any, Any]:
     """Both operands, once any smoothing and rotation have moved onto the float inputs."""
+    if is_qarray(w) and is_transformed(w):
+        x, w = with_room(x), with_room(w)
     if is_qarray(w) and layout_of(w).smoothed:
         if (scaled := scaled_inputs(op, x, w)) is None:
             return x, w

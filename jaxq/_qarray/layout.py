@@ -44,6 +44,7 @@ class Layout:
         rotated_axis: The negative axis that a rotated format's runs lie along, or None.
         smoothed: Whether it has an `input_scale` leaf.
         is_cache: Whether it rounds what a model writes into it, and stays packed.
+        stored: The shape that the codes last had, where a block is a byte. See `mapped`.
     """
 
     format: Format
@@ -60,6 +61,7 @@ class Layout:
     rotated_axis: int | None = None
     smoothed: bool = False
     is_cache: bool = False
+    stored: Shape = dataclasses.field(default=(), compare=False)
 
     def __post_init__(self) -> None:
         trimmed = tuple(itertools.dropwhile(lambda extent: extent == 1, self.block))
@@ -78,7 +80,9 @@ class Layout:
 
     def to_bytes(self) -> bytes:
         """For `jax.export`. Users store these, so a new field needs a default."""
-        fields = {k: v for k, v in vars(self).items() if k not in ("ragged", *_RARE_FIELDS)}
+        fields = {
+            k: v for k, v in vars(self).items() if k not in ("ragged", "stored", *_RARE_FIELDS)
+        }
         return json.dumps(fields | self.rare_fields, default=str).encode()
 
     @classmethod
@@ -94,7 +98,35 @@ class Layout:
         return dataclasses.replace(self, packed_axis=axis - len(shape), spare_bits=spare_bits)
 
     def for_shape(self, shape: Shape) -> "Layout":
-        return dataclasses.replace(self, ragged=self._ragged_axes(shape))
+        stored: Shape = ()
+        axis, bits = self.packed_axis, element_of(self.format).bits
+        if axis is not None and self.block_shape(len(shape))[axis] * bits <= 8:
+            stored = tuple(
+                -(-n * bits // 8) if a == axis else n for a, n in enumerate(shape, -len(shape))
+            )
+        return dataclasses.replace(self, ragged=self._ragged_axes(shape), stored=stored)
+
+    def mapped(self, data: Any) -> "Layout":
+        """For new codes, which `vmap` or `scan` may have given an axis more or less.
+
+        Where codes and scales have one shape, they would still fit if that were not a leading axis.
+        """
+        shape = self.stored and getattr(data, "shape", None)
+        if not shape or shape == self.stored:
+            return self
+        last = -(self.packed_axis or 0)
+        is_within = getattr(data, "batch_dim", None) in range(
+            len(self.stored) - last, len(self.stored)
+        )
+        change = len(shape) - len(self.stored)
+        if (abs(change) == 1 and shape[-last:] != self.stored[-last:]) or (
+            change == -1 and is_within
+        ):
+            raise ValueError(
+                f"a {self.format} QArray was mapped over the axis that its codes are packed along, "
+                "or a later one; vmap and scan can only map over leading axes that no block spans"
+            )
+        return dataclasses.replace(self, stored=shape)
 
     def resized_axis(self, shape: Shape) -> int | None:
         """An axis that was ragged and now has another length, at which it is wrongly blocked."""

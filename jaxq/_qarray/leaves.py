@@ -1,5 +1,6 @@
 """A `QArray`'s leaves. Slicing, sharding, files and kernels all go by these descriptions."""
 
+import re
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -56,6 +57,24 @@ ALWAYS_NAMED = Leaves._fields[:6]
 def child_count(layout: Layout) -> int:
     """Users' files hold pytree structures, so later leaves are children only where needed."""
     return 8 if layout.smoothed else 6 + element_of(layout.format).learned
+
+
+def child_names(layout: Layout) -> tuple[str, ...]:
+    """Orbax stores nothing of a pytree's structure but its keys, so one of them has the format."""
+    axes = layout.packed_axis, layout.rotated_axis, *layout.order_axes
+    parts = (
+        layout.format,
+        "x".join(map(str, layout.block)),
+        *(abs(a or 0) for a in axes),
+        int(layout.centered),
+    )
+    labelled = "tensor_scale" if layout.order_axes else "order"  # it is nearly always None
+    label = ":".join(map(str, (labelled, *parts)))
+    return tuple(label if name == labelled else name for name in Leaves._fields)
+
+
+def unlabelled(name: str) -> str:
+    return re.sub(r"^(order|tensor_scale):\w.*:[01]$", r"\1", name)
 
 
 class SideLeaf(NamedTuple):

@@ -26,7 +26,7 @@ from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._codec import encode_float
 from jaxq.dtypes._table import float_info
 
-_KEYS = tuple(map(jax.tree_util.GetAttrKey, Leaves._fields))
+_FLOAT_DTYPES = frozenset(map(jnp.dtype, leaves.WIDE_FLOATS))
 _NOT_AN_ARRAY = (
     "reached code that expects an array; wrap the function or module in jaxq.with_qarrays and "
     "pass the QArray as an argument, wrap a converter in jaxq.rearrange, or call jaxq.dequantize"
@@ -331,11 +331,42 @@ class QArray:
         return self._leaves[: leaves.child_count(self._layout)], self._layout
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Layout]:
-        return list(zip(_KEYS, self.tree_flatten()[0], strict=False)), self._layout
+        return list(zip(_keys(self._layout), self.tree_flatten()[0], strict=False)), self._layout
 
     @classmethod
     def tree_unflatten(cls, layout: Layout, leaves: Sequence[Any]) -> "QArray":
-        return cls(layout, Leaves(*leaves))
+        stored = Leaves(*leaves)
+        _refuse_training(layout, stored)
+        return cls(layout.mapped(stored.data), stored)
+
+
+@functools.cache
+def _keys(layout: Layout) -> tuple[Any, ...]:
+    return tuple(map(jax.tree_util.GetAttrKey, leaves.child_names(layout)))
+
+
+def _refuse_training(layout: Layout, stored: Leaves) -> None:
+    """At once, since an optimizer would round float codes back to integers and leave no trace."""
+    data = stored.data
+    if (
+        getattr(data, "dtype", None) in _FLOAT_DTYPES
+        and isinstance(data, jax.Array | np.ndarray)
+        and data.ndim == np.ndim(stored.scale) >= max(len(layout.block), 1)
+    ):
+        problem = f"became {data.dtype}, as under an optimizer or a cast"
+    elif (
+        data is None
+        and isinstance(stored.scale, jax.core.Tracer)
+        and hasattr(stored.scale, "tangent")
+    ):
+        problem = "were filtered out and its scales are differentiated, which would train those"
+    else:
+        return
+    raise TypeError(
+        f"the codes of a {layout.format} QArray {problem}. Mask QArrays out whole, with "
+        "is_leaf=lambda x: isinstance(x, jaxq.QArray) in the tree map or partition that picks the "
+        "leaves to train"
+    )
 
 
 jax.export.register_pytree_node_serialization(
@@ -503,6 +534,21 @@ def assemble(
 
 def check_leaves(q: QArray) -> None:
     leaves.check(q._layout, q._leaves, q)
+
+
+def with_stored_dtypes(q: QArray) -> QArray:
+    """Gives leaves that were cast with their tree the dtypes that kernels and files have."""
+    format, changes = q.format, {}
+    for name, leaf in q._leaves.side.items():
+        if leaf.dtype in _FLOAT_DTYPES and leaf.dtype not in leaves.SIDE_LEAVES[name].dtypes(
+            format
+        ):
+            is_abstract = isinstance(leaf, jax.ShapeDtypeStruct)
+            changes[name] = leaf.update(dtype=np.dtype("f4")) if is_abstract else leaf.astype("f4")
+            format = dataclasses.replace(format, scale_dtype="f32") if name == "scale" else format
+    if not changes:
+        return q
+    return QArray(dataclasses.replace(q._layout, format=format), q._leaves._replace(**changes))
 
 
 def implied_zero_point(q: QArray) -> jax.Array | None:

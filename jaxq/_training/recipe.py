@@ -21,7 +21,8 @@ class Recipe:
 
     Each is a format, a `Rule("*", format, scaling=..., rounding=...)`, or None. Blocks run along
     the axis that the product contracts. Both operands of a product may have one `-hN` rotation,
-    which in the backward pass comes with random signs.
+    which in the backward pass comes with random signs. The forward product is the one that
+    `quantize_tree` and `with_qarrays` serve, so there X takes the rotation of W.
 
     Attributes:
         forward_input: X in the forward product. None leaves it in floats.
@@ -45,7 +46,8 @@ class Recipe:
     def __post_init__(self) -> None:
         for name, operand in vars(self).items():
             object.__setattr__(self, name, _checked(name, operand))
-        for first, second in _PRODUCTS:
+        # As when it is served, X takes the weight's rotation.
+        for first, second in _PRODUCTS[not rotation_of(self.forward_input) :]:
             if rotation_of(getattr(self, first)) != rotation_of(getattr(self, second)):
                 raise ValueError(
                     f"a rotation cancels only if both operands have it; give {first} and {second} "
@@ -68,6 +70,10 @@ class Recipe:
 def rotation_of(operand: Operand) -> int:
     format = format_of(operand) if isinstance(operand, Rule) else None
     return format.rotation if format else 0
+
+
+def has_backward(recipe: Recipe) -> bool:
+    return any(getattr(recipe, name) for product in _PRODUCTS[1:] for name in product)
 
 
 def is_stochastic(recipe: Recipe) -> bool:

@@ -9,18 +9,24 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
+from jaxq._formats.format import Format, without_rotation
 from jaxq._interpreter import jaxprs
-from jaxq._interpreter.call import open_call, run_call
+from jaxq._interpreter.call import open_call, qarrays_of, run_call
 from jaxq._interpreter.primitives import with_traced_shardings
 from jaxq._interpreter.sites import Event, FloatOp, Handler, Multiply, Phase, Site
+from jaxq._interpreter.survey import Findings
 from jaxq._interpreter.weight import Weight
-from jaxq._kernels.operations import Dot
-from jaxq._qarray.qarray import as_floats, is_qarray
-from jaxq._training.product import as_matrices, trained_experts, trained_product
-from jaxq._training.recipe import Recipe, is_stochastic
-from jaxq._trees.conventions import classify
+from jaxq._kernels.operations import Conv, Dot
+from jaxq._models.steps import Step, steps_from
+from jaxq._qarray.qarray import as_floats, is_cache, is_qarray
+from jaxq._training.product import (
+    trained_convolution,
+    trained_experts,
+    trained_product,
+)
+from jaxq._training.recipe import Recipe, has_backward, is_stochastic
 from jaxq._trees.paths import Leaf, flatten, listed
-from jaxq._trees.rules import Rule, assign_rules, format_of
+from jaxq._trees.rules import Rule
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
@@ -36,7 +42,9 @@ def with_recipe(
     """Runs a model's matmuls narrow, in both passes, over float master weights.
 
     Differentiate the result as you would `fn`. Embeddings, biases and norms stay in floats, and so
-    does any product of two activations. A warning names a weight that cannot be narrow.
+    does any product of two activations. The forward pass is that of `with_qarrays` on what
+    `quantize_tree` makes of the weights. QArrays among the arguments are frozen weights, whose
+    activations and gradients are rounded too. A warning names a weight that cannot be narrow.
 
     Args:
         fn: `fn(params, ...)`, a callable module, or one's method. It is traced as by `jax.jit`.
@@ -56,6 +64,11 @@ def with_recipe(
     recipe = Recipe.preset(recipe)
     if key is None and is_stochastic(recipe):
         raise ValueError("this recipe rounds stochastically; pass a new key= at each step")
+    if isinstance(rule := recipe.forward_input, Rule):
+        unrotated = without_rotation(Format.parse(rule.format or ""))
+        recipe = dataclasses.replace(
+            recipe, forward_input=dataclasses.replace(rule, format=unrotated)
+        )
     rules = [
         Rule(pattern, None) for pattern in ([exclude] if isinstance(exclude, str) else exclude)
     ]
@@ -63,10 +76,17 @@ def with_recipe(
     @functools.wraps(fn, updated=())
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> Result:
         call = open_call(fn, args, kwargs)
-        weights = _weights_of(call, rules)
-        handler = _Train(recipe, key, {~i: leaf.path for i, leaf in enumerate(weights)})
-        floats = {id(leaf.value): ~i for i, leaf in enumerate(weights)}
-        result = run_call(call, lambda _: handler, floats=floats)
+        handler, (start, leaves) = _Train(recipe, key), _parameters_of(call)
+        # Those of QArrays, which `run_call` numbers, are never negative.
+        floats = {start + i: ~_first(leaves, i) for i, leaf in enumerate(leaves) if _is_float(leaf)}
+
+        def prepare(survey: Callable[[], dict[int, Findings]]) -> Handler:
+            followed = {~i: leaf for i, leaf in enumerate(leaves) if not is_qarray(leaf.value)}
+            followed |= dict(enumerate(qarrays_of(call)))
+            handler.steps = _steps(followed, rules, survey(), recipe.forward_weight)
+            return handler
+
+        result = run_call(call, prepare, floats=floats)
         if not handler.met:
             raise ValueError(
                 "no weight reaches a matmul, so the recipe would do nothing; fn must run the model "
@@ -77,34 +97,73 @@ def with_recipe(
     return wrapped
 
 
-def _weights_of(call: Any, rules: Sequence[Rule]) -> list[Leaf]:
-    """Those of a module that is called, or else of the first argument."""
+def _parameters_of(call: Any) -> tuple[int, list[Leaf]]:
+    """Those of a module that is called, or else of the first argument, and where they start."""
     fn, args, _ = call
-    leaves = flatten(fn)[0]
-    for tree in args[:2]:  # a Linen method's object holds no arrays
-        leaves = leaves if any(leaf.is_array for leaf in leaves) else flatten(tree)[0]
-    if not any(leaf.is_array for leaf in leaves):
-        raise ValueError("with_recipe found no parameters; pass them as fn's first argument")
-    roles = [kind.role for kind in classify(leaves)]
-    assigned = assign_rules([*rules, "int8"], leaves, roles)  # any bare format takes the weights
-    pairs = zip(leaves, assigned, strict=True)
-    return [leaf for leaf, rule in pairs if format_of(rule) and not is_qarray(leaf.value)]
+    start = 0
+    for tree in (fn, *args[:2]):  # a Linen method's object holds no arrays
+        leaves = flatten(tree)[0]
+        if any(leaf.is_array for leaf in leaves):
+            return start, leaves
+        start += len(leaves)
+    raise ValueError("with_recipe found no parameters; pass them as fn's first argument")
+
+
+def _is_float(leaf: Leaf) -> bool:
+    is_array = leaf.is_array and not is_qarray(leaf.value)
+    return is_array and leaf.value.ndim > 1 and jnp.issubdtype(leaf.value.dtype, jnp.floating)
+
+
+def _first(leaves: Sequence[Leaf], i: int) -> int:
+    return i if (shares := leaves[i].shares) is None else shares
+
+
+def _steps(
+    leaves: dict[int, Leaf], exclude: Sequence[Rule], findings: dict[int, Findings], rule: Any
+) -> dict[int, Step]:
+    """By leaf, for the weights that `quantize_tree` would take, and for frozen ones."""
+    places = {number: place for place, number in enumerate(leaves)}
+    flat = [
+        dataclasses.replace(
+            x, shares=None if x.shares is None else places[x.shares if i >= 0 else ~x.shares]
+        )
+        for i, x in leaves.items()
+    ]
+    # Any bare format takes the weights.
+    steps = steps_from(flat, [*exclude, "int8"], {places[i]: findings[i] for i in leaves})
+    taken = {
+        i: step
+        for i, step in zip(leaves, steps, strict=True)
+        if not is_cache(step.leaf.value) and (step.format or (i >= 0 and step.rule is None))
+    }
+    return {i: dataclasses.replace(s, rule=rule if i < 0 else None) for i, s in taken.items()}
 
 
 @dataclasses.dataclass(eq=False)
 class _Train(Handler):
-    """`paths` has the float weights, whose indices are negative. Any others are QArrays."""
+    """`steps` has the weights that the recipe applies to, by leaf."""
 
     recipe: Recipe
     key: jax.Array | None
-    paths: dict[int, str]
+    steps: dict[int, Step] = dataclasses.field(default_factory=dict)
     met: bool = False
 
     holds_arrays = takes_ragged = True
 
+    def entered(self, leaf: int, value: Any) -> Any:
+        if leaf not in self.steps:
+            return Weight.of(leaf, value) if is_qarray(value) else value
+        if not self.steps[leaf].quantizes:
+            return Weight.of(leaf, value)
+        key = None if self.key is None else jax.random.fold_in(self.key, ~leaf)
+        served = Weight.of(leaf, self.steps[leaf].apply(key))
+        return dataclasses.replace(served, master=jnp.asarray(value))
+
     def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
-        if not all(leaf in self.paths for leaf in w.leaves):
-            return Multiply().product(site, x, w)
+        if not all(leaf in self.steps for leaf in w.leaves):
+            return (
+                _on_floats(site, x, w) if w.master is not None else Multiply().product(site, x, w)
+            )
         if site.phase is not Phase.FORWARD:
             raise ValueError(
                 "the function given to with_recipe differentiates the model, which hides the "
@@ -112,21 +171,19 @@ class _Train(Handler):
             )
         self.met, x, op = True, as_floats(x), site.op
         if not x.size or not w.value.size or not jnp.issubdtype(x.dtype, jnp.floating):
-            return Multiply().product(site, x, w)
+            return _on_floats(site, x, w)
         if isinstance(op, Dot):
-            dims = op.dims
-            rows = as_matrices(x, dims.x_batch, dims.x_free(x.ndim), dims.x_contracted)
-            matrices = as_matrices(
-                w.value, dims.w_batch, dims.w_contracted, dims.w_free(w.value.ndim)
-            )
-            y = trained_product(self.recipe, rows, matrices, self.key, None)
-            return y.reshape(op.result_shape(x.shape, w.value.shape)).astype(op.dtype)
+            return trained_product(self.recipe, site, x, w, self.key)
+        if isinstance(op, Conv):
+            if has_backward(self.recipe):
+                self._warn(w, "is in a convolution's backward pass")
+            return trained_convolution(self.recipe, op, x, w, self.key)
         if _is_plain_ragged_dot(site, x, w):
-            run = functools.partial(trained_experts, self.recipe)
-            y = with_traced_shardings(run, site.eqn, (x, w.value, self.key, *op.other_operands))
+            run = functools.partial(trained_experts, self.recipe, site)
+            y = with_traced_shardings(run, site.eqn, (x, w, self.key, *op.other_operands))
             return y.astype(jaxprs.result_of(site.eqn).dtype)
         self._warn(w, f"is in a {site.eqn.primitive.name}")
-        return Multiply().product(site, x, w)
+        return _on_floats(site, x, w)
 
     def note(self, event: Event, w: Weight, eqn: jaxprs.Equation) -> None:
         gives_matrix = any(getattr(y, "ndim", 0) > 1 for y in jaxprs.results_of(eqn))
@@ -134,8 +191,14 @@ class _Train(Handler):
             self._warn(w, f"is changed by {eqn.primitive.name} before any product from there")
 
     def _warn(self, w: Weight, reason: str) -> None:
-        if paths := [repr(self.paths[leaf]) for leaf in w.leaves if leaf in self.paths]:
-            warnings.warn(f"with_recipe keeps floats where {listed(paths)} {reason}", stacklevel=2)
+        if paths := [repr(self.steps[leaf].leaf.path) for leaf in w.leaves if leaf in self.steps]:
+            warnings.warn(
+                f"with_recipe multiplies in floats where {listed(paths)} {reason}", stacklevel=2
+            )
+
+
+def _on_floats(site: Site, x: Any, w: Weight) -> jax.Array:
+    return site.op.on_floats(as_floats(x), w.floats())
 
 
 def _is_plain_ragged_dot(site: Site, x: jax.Array, w: Weight) -> bool:

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import enum
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 import jax.numpy as jnp
 
@@ -18,6 +18,7 @@ class Role(enum.Enum):
 
     WEIGHT = "no rule takes it"
     EMBEDDING = "an embedding, which no rule names"
+    ROUTER = "a router, which no rule names"
     BIAS = "a bias"
     NORM = "a norm or scale"
     ADAPTER = "a LoRA adapter"
@@ -58,6 +59,23 @@ _CONV = re.compile(r"\b\w*conv(s|olution(al)?s?|transpose)?\b")
 # GPT-2 stores these layers transposed, and other models that use the same names do not.
 _GPT2_WIDENING, _GPT2_OTHERS = {"c_attn", "c_fc"}, {"c_proj", "q_attn"}
 _ATTENTION_INPUTS = ("query", "key", "value")
+# Layers that read the model's width, and those that write it, whose last axis it then is.
+_READS_WIDTH = re.compile(r"\b(w?(q|k|v|kv|qkv)|query|key|value|gate|gating|up|wi)\b")
+_WRITES_WIDTH = re.compile(r"\b(w?o|out|down|attn vec)\b|^linear$")
+_TRANSPOSED_CONV = re.compile(r"transpose|deconv|conv ?t(r|rans)?\b|up ?conv|upsampl")
+_ADAPTER = re.compile(r"\blo ?ra( ?[ab]| down| up)\b")
+_ROUTER = re.compile(r"router|\bmoe gate\b(?! proj)")
+_JOINED = [
+    re.compile(rf"(?<![a-z0-9])({names})(?![a-z0-9])")
+    for names in (
+        "w?(q_a|kv_a)(_proj)?(_with_mqa)?",
+        "(?<=in_proj_)(qkv|z)",
+        "(?<=in_proj_)[ab]",
+        "w?[qkv](?!_[ab](_|$))|query|key|value",
+        "(gate|up)_proj|(?<=[a-z]_)(gate|up)$",
+        "w[13]|wi_[01]",
+    )
+]
 
 Shapes = dict[tuple[str, ...], Shape]
 
@@ -72,10 +90,12 @@ def classify(leaves: Sequence[Leaf]) -> list[LeafKind]:
     gpt2_axis = gpt2_axes.pop() if len(gpt2_axes) == 1 else None
     stacked = _stacked_on_axis_1(shapes)
     layer = {names: s[:1] + s[2:] if names in stacked else s for names, s in shapes.items()}
-    kinds = []
+    scopes, kinds = _by_scope(layer), []
     for leaf in leaves:
         role = role_of(leaf)
-        kind = _weight_kind(leaf, layer, gpt2_axis) if role is Role.WEIGHT else LeafKind(role)
+        kind = (
+            _weight_kind(leaf, layer, scopes, gpt2_axis) if role is Role.WEIGHT else LeafKind(role)
+        )
         if role is Role.WEIGHT and _names(leaf) in stacked:
             kind = dataclasses.replace(kind, axes=tuple(a + (a > 0) for a in kind.axes))
         kinds.append(kind)
@@ -102,6 +122,20 @@ def _words(name: str) -> str:
     return " ".join(re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)).lower()
 
 
+def _last_words(leaf: Leaf) -> str:
+    return " ".join(map(_words, _names(leaf, keep_case=True)[-3:]))
+
+
+def is_declared_state(leaf: Leaf) -> bool:
+    """By its collection or its type, and not by a word in its name."""
+    is_variable = is_flax_instance(leaf.box, "flax.nnx", "Variable")
+    return (
+        is_optimizer_state(leaf.keys)
+        or bool(_STATE_COLLECTIONS.intersection(_names(leaf)[:-1]))
+        or (is_variable and not is_flax_instance(leaf.box, "flax.nnx", "Param"))
+    )
+
+
 def role_of(leaf: Leaf) -> Role:
     if not leaf.is_array or not jnp.issubdtype(leaf.value.dtype, jnp.floating):
         return Role.NOT_FLOAT
@@ -109,21 +143,16 @@ def role_of(leaf: Leaf) -> Role:
         return Role.NARROW
     names, rank = _names(leaf), leaf.value.ndim
     module, name = map(_words, _names(leaf, keep_case=True)[-2:])
-    is_variable = is_flax_instance(leaf.box, "flax.nnx", "Variable")
-    if (
-        is_optimizer_state(leaf.keys)
-        or _STATE_COLLECTIONS.intersection(names[:-1])
-        or (is_variable and not is_flax_instance(leaf.box, "flax.nnx", "Param"))
-    ):
+    if is_declared_state(leaf):
         return Role.STATE
     if _BIAS.search(name):
         return Role.BIAS
-    is_base_layer = name in ("kernel", "weight") and names[-2] not in (
-        "lora_a",
-        "lora_b",
-        "default",
+    # What lies under a module that is only called "lora" is an adapter, unless it is a layer.
+    is_layer = name in ("kernel", "weight") and names[-2] != "default"
+    is_adapter = _ADAPTER.search(_last_words(leaf)) or (
+        "lora" in _last_words(leaf).split() and not is_layer
     )
-    if any(re.match(r"lora[ab]?(\b|[_\d])", each) for each in names[-3:]) and not is_base_layer:
+    if is_adapter or is_flax_instance(leaf.box, "flax.nnx", "LoRAParam"):
         return Role.ADAPTER
     # In PyTorch the module's name says what a `weight` is, and its last word counts most.
     label = module if name == "weight" else name
@@ -167,11 +196,33 @@ def _stacked_on_axis_1(shapes: Shapes) -> set[tuple[str, ...]]:
     }
 
 
-def _weight_kind(leaf: Leaf, shapes: Shapes, gpt2_axis: int | None) -> LeafKind:
+def _layer_name(names: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
+    """The scope that a weight's layer is in, and the layer's words."""
+    depth = 2 if names[-1] in ("kernel", "weight", "w") else 1
+    return names[:-depth], _words(names[-depth])
+
+
+def _by_scope(shapes: Shapes) -> dict[tuple[str, ...], dict[str, Shape]]:
+    """The shapes of each scope's kernels, by the words of their layers."""
+    found: dict[tuple[str, ...], dict[str, Shape]] = collections.defaultdict(dict)
+    for names, shape in shapes.items():
+        if len(shape) > 1 and "weight" not in names[-1] and not _BIAS.search(_words(names[-1])):
+            scope, words = _layer_name(names)
+            found[scope][words] = shape
+    return found
+
+
+def _weight_kind(
+    leaf: Leaf,
+    shapes: Shapes,
+    scopes: dict[tuple[str, ...], dict[str, Shape]],
+    gpt2_axis: int | None,
+) -> LeafKind:
     *parent, module, name = names = _names(leaf)
-    shape = shapes[names]
+    shape, (scope, words) = shapes[names], _layer_name(names)
     bias = shapes.get((*parent, module, "bias"), shapes.get((*parent, module, "b")))
-    is_conv = bool(_CONV.search(_words(_names(leaf, keep_case=True)[-2])))
+    module_words = _words(_names(leaf, keep_case=True)[-2])
+    is_conv = bool(_CONV.search(module_words))
     channels_first = "weight" in name.split("_")
     anonymous = not channels_first and name != "kernel"
     if len(shape) == 2:
@@ -185,7 +236,50 @@ def _weight_kind(leaf: Leaf, shapes: Shapes, gpt2_axis: int | None) -> LeafKind:
     else:
         out = shapes.get((*parent, "out", name), ())
         axes, guessed = _by_bias(shape, bias, *_kernel_axes(shape, module, is_conv, out))
-    return LeafKind(Role.WEIGHT, axes, guessed or anonymous, anonymous)
+    guessed = guessed or anonymous
+    if len(shape) > 2 and (is_conv or len(shape) > 3):
+        may_be_transposed = bool(_TRANSPOSED_CONV.search(module_words))
+        axes, guessed = _conv_axes(shape, bias, channels_first, may_be_transposed) or (
+            axes,
+            guessed,
+        )
+    if guessed and not is_conv and not channels_first:
+        told = _by_width(shape, words, scopes[scope])
+        axes, guessed = (told, False) if told else (axes, True)
+    outputs = shape[-2] if axes == (len(shape) - 1,) else shape[-1]
+    is_router = (words == "gate" or _ROUTER.search(_last_words(leaf))) and outputs < shape[axes[0]]
+    return LeafKind(Role.ROUTER if is_router else Role.WEIGHT, axes, guessed, anonymous)
+
+
+def _conv_axes(
+    shape: Shape, bias: Shape | None, channels_first: bool, may_be_transposed: bool
+) -> tuple[Shape, bool] | None:
+    """A transposed convolution may have its inputs and outputs in each other's place."""
+    outputs, inputs = (0, 1) if channels_first else (len(shape) - 1, len(shape) - 2)
+    usual, swapped = (tuple(a for a in range(len(shape)) if a != b) for b in (outputs, inputs))
+    if shape[inputs] != shape[outputs] and bias in ((shape[inputs],), (shape[outputs],)):
+        return (swapped, False) if bias == (shape[inputs],) else None
+    return (swapped if channels_first else usual, True) if may_be_transposed else None
+
+
+def _by_width(shape: Shape, words: str, siblings: dict[str, Shape]) -> Shape | None:
+    """The axes of a projection, if its siblings show the model's width."""
+    readers = {name: s for name, s in siblings.items() if _READS_WIDTH.search(name)}
+    widths = {s[-1] for name, s in siblings.items() if _WRITES_WIDTH.search(name)}
+    if len(widths) != 1 or not readers or not all(widths <= {*s} for s in readers.values()):
+        return None
+    if words in readers:
+        fitting = tuple(a for a, n in enumerate(shape) if n in widths)
+        return fitting if len(fitting) == 1 else None
+    if not _WRITES_WIDTH.search(words):
+        return None
+    # Attention's is [*stack, heads, dim, width], unless its heads are one axis in a stack.
+    if len(shape) == 2 or not any(re.search(r"\b(w?[qkv]+|query|key)\b", x) for x in readers):
+        return (len(shape) - 2,)
+    for query in (s for s in readers.values() if sorted(s[-3:]) == sorted(shape[-3:])):
+        if query[-3] != shape[-3] or words.startswith("attn vec"):
+            return len(shape) - 3, len(shape) - 2
+    return None
 
 
 def _channels_first_axes(shape: Shape, is_conv: bool, bias: Shape | None) -> tuple[Shape, bool]:
@@ -225,3 +319,13 @@ def _by_bias(shape: Shape, bias: Shape | None, likely: Shape, guessed: bool) -> 
     if len(fitting) == 1:
         return fitting[0], False
     return (fitting[-1], True) if fitting and likely not in fitting else (likely, guessed)
+
+
+def joined_family(path: str) -> Hashable:
+    """Equal for weights that read one input by their names, and that engines join."""
+    parts = re.split(r"[./]", path)
+    module = max(len(parts) - 1 - (parts[-1] in ("weight", "kernel", "w")), 0)
+    for family, pattern in enumerate(_JOINED):
+        if pattern.search(parts[module]):
+            return family, *parts[:module], pattern.sub("*", parts[module]), *parts[module + 1 :]
+    return path

@@ -1,11 +1,13 @@
 """The leaves of a parameter tree by path, looking through Flax's boxes."""
 
 import dataclasses
+import numbers
 import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, PyTreeDef, SequenceKey
 
 from jaxq._qarray.qarray import is_qarray
@@ -26,7 +28,25 @@ class Leaf:
 
     @property
     def is_array(self) -> bool:
-        return hasattr(self.value, "shape") and hasattr(self.value, "dtype")
+        dtype = getattr(self.value, "dtype", None)
+        is_jax = isinstance(self.value, jax.Array | jax.ShapeDtypeStruct)
+        return hasattr(self.value, "shape") and (is_jax or isinstance(dtype, np.dtype))
+
+
+def check_parameters(leaves: Sequence[Leaf]) -> None:
+    """Refuses another library's model or variables, which would pass for having no weights."""
+    has_arrays = any(leaf.is_array for leaf in leaves)
+    for leaf in (leaf for leaf in leaves if not leaf.is_array):
+        x = leaf.value
+        is_plain = isinstance(x, numbers.Number | str | bytes | type)
+        holds_weights = any(hasattr(type(x), name) for name in ("weights", "parameters", "shape"))
+        if not is_plain and (holds_weights or not has_arrays):
+            raise TypeError(
+                f"{repr(leaf.path) if leaf.keys else 'the tree'} is a {type(x).__name__}, which is "
+                "neither a JAX or NumPy array nor a pytree of them; pass the parameters, such as "
+                "Linen's variables, model.params, or in Keras "
+                "{v.path: v.value for v in model.weights}"
+            )
 
 
 def is_flax_instance(x: object, module: str, name: str) -> bool:

@@ -19,9 +19,9 @@ class Rule:
     """The format for the leaves whose path matches a pattern.
 
     Attributes:
-        pattern: A glob over the whole "/"-joined path; `*` crosses slashes. It takes the weights
-            and embeddings that it matches. To take biases or norms, it must match only those, and
-            end in their name.
+        pattern: A glob over the whole "/"-joined path; `*` crosses slashes. It takes the weights,
+            routers and embeddings that it matches. To take biases or norms, it must match only
+            those, and end in their name.
         format: A `Format` or its string, or None to leave the leaves alone.
         axis: The contracted axis or axes. By default they are traced or follow convention.
         scaling: As in `quantize`.
@@ -128,7 +128,7 @@ def _taken(
         )
     if rule.format is None:
         return matched
-    taken = [i for i in matched if roles[i] in (Role.WEIGHT, Role.EMBEDDING)]
+    taken = [i for i in matched if roles[i] in (Role.WEIGHT, Role.EMBEDDING, Role.ROUTER)]
     if not taken and rule.pattern.endswith("*"):
         raise ValueError(
             f"rule {rule.pattern!r} matches no weight or embedding, only paths such as "

@@ -11,6 +11,7 @@ from jaxq._kernels.devices import current_device
 from jaxq._kernels.operations import Dot, Kernel, Problem
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, leaves_of
+from jaxq._report.row import printable
 from jaxq._report.table import Table
 
 _VERSION = 1
@@ -80,6 +81,7 @@ class Tuning(registry.Chooser):
             cells = ("-" if time is None else f"{time:.3f}" for time in times)
             lines.append((product, kernel, tiling, *cells, f"{dense_ms / ms:.2f}x"))  # type: ignore
             notes += [f"Discarded for {product}: {reason}" for reason in discarded]
+        lines, notes = [tuple(map(printable, x)) for x in lines], list(map(printable, notes))
         return Table(("product", "kernel", "tiling", *figures), figures, lines, notes)
 
     def _kernel_for(self, problem: Problem) -> Kernel | None:
@@ -91,7 +93,9 @@ class Tuning(registry.Chooser):
 
     def _kernel_or_reason(self, problem: Problem) -> Kernel | str:
         if (device := device_name(problem.platform)) != self.device:
-            return f"was measured on {self.device}, and this is {device}; run autotune here"
+            return (
+                f"was measured on {printable(self.device)}, and this is {device}; run autotune here"
+            )
         product = product_name(problem)
         if reason := "jax.export must stay portable" if problem.exported else problem.why_not_local:
             return f"does not apply to {product}: {reason}"
@@ -104,7 +108,8 @@ class Tuning(registry.Chooser):
                 for tiling in kernel.tilings(problem):
                     if tiling_name(tiling) == choice.tiling:
                         return kernel.tiled(tiling)
-        return f"names a {choice.kernel} that is not available for {product}; run autotune again"
+        name = printable(choice.kernel)
+        return f"names a {name} that is not available for {product}; run autotune again"
 
 
 def _parsed(entry: dict[str, Any]) -> Choice:

@@ -40,24 +40,25 @@ def stored(folder):
 
 @pytest.mark.parametrize("folder", sorted(path.name for path in PUBLISHED.glob("ct-*")))
 def test_the_librarys_own_files_are_written_again(folder):
-    convert(f"{PUBLISHED / folder} out {EXPORT}")
-    expected = {name: x for name, x in stored(PUBLISHED / folder).items() if ".input_" not in name}
+    convert(f"{PUBLISHED / folder} out {EXPORT}" + " --engine transformers" * ("mx" in folder))
     theirs, ours = (
         config_of(path)["quantization_config"]["config_groups"]["group_0"]
         for path in (PUBLISHED / folder, "out")
     )
     assert ours["weights"].items() <= theirs["weights"].items()
-    if theirs["format"] == "int-quantized":  # which vLLM runs only with quantized activations
-        name = next(name for name in expected if name.endswith("proj.weight"))
-        assert_same_bits(jaxq.load("out")[name], jaxq.load(PUBLISHED / folder)[name])
-    else:
-        assert (ours["format"], stored("out")) == (theirs["format"], expected)
+    inputs = theirs["input_activations"] or {}
+    assert bool(inputs) == bool(ours["input_activations"])
+    assert all(inputs.get(key) == x for key, x in (ours["input_activations"] or {}).items())
+    assert (ours["format"], stored("out")) == (theirs["format"], stored(PUBLISHED / folder))
 
 
 @pytest.mark.parametrize("format", ["int8", "fp8", "int4-g32", "uint4-g32-asym", "mxfp4", "nvfp4"])
 def test_a_whole_folder(format):
-    size = convert(f"model out --format {format} {EXPORT} --dry-run").splitlines()[-1]
-    convert(f"model out --format {format} {EXPORT}")
+    command = f"model out --format {format} {EXPORT}" + " --engine transformers" * (
+        format == "mxfp4"
+    )
+    size = convert(f"{command} --dry-run").splitlines()[-1]
+    convert(command)
     files = {file.name: file.read_bytes() for file in pathlib.Path("out").iterdir()}
     assert files.keys() == {"config.json", "model.safetensors", "tokenizer.json"}
     assert files["tokenizer.json"] == b'{"a":\r\n1}'
@@ -75,20 +76,22 @@ def test_a_whole_folder(format):
 def test_known_values():
     tensors = {"a.weight": np.full((1, 32), 6, np.float32), "b.weight": np.float32([[-1, 0, 14]])}
     save_model("small", tensors)
-    convert(f"small out --format mxfp4 --rule b.*=int4-asym {EXPORT}")
+    convert(f"small out --format mxfp4 --rule b.*=int4-asym --engine transformers {EXPORT}")
     assert stored("out")["a.weight_scale"]["data"] == bytes([127])
     assert config_of("out")["quantization_config"]["format"] == "mixed-precision"
     for name, q in jaxq.load("out").items():
         np.testing.assert_array_equal(q, tensors[name])
 
 
-def test_layers_that_vllm_joins_share_a_tensor_scale():
-    tensors = {f"attn.{c}_proj.weight": normal(12, 64) * (1 + i) for i, c in enumerate("qkvo")}
+@pytest.mark.parametrize("module", ["{}_proj", "to_{}", "w{}"])
+def test_layers_that_vllm_joins_share_a_tensor_scale(module):
+    names = [f"attn.{module.format(c)}.weight" for c in "qkvo"]
+    tensors = {name: normal(12, 64) * (1 + i) for i, name in enumerate(names)}
     save_model("attention", tensors)
     convert(f"attention out --format nvfp4 {EXPORT}")
     tree = jaxq.load("out")
     q, k, v, o = (float(tree[name].tensor_scale) for name in tensors)
-    assert q == k == v == pytest.approx(np.abs(tensors["attn.v_proj.weight"]).max() / 2688)
+    assert q == k == v == pytest.approx(np.abs(tensors[names[2]]).max() / 2688)
     assert o > v
     assert all(sqnr_db(x, tree[name]) > 19 for name, x in tensors.items())
 
@@ -116,3 +119,18 @@ def test_other_layouts_are_repacked(folder):
 )
 def test_what_engines_could_not_load_is_refused(arguments, message):
     assert_refused(f"convert {arguments} {EXPORT}", message)
+
+
+def test_a_repack_keeps_how_activations_are_rounded():
+    source, name = PUBLISHED / "modelopt-nvfp4", "model.layers.0.mlp.down_proj"
+    jaxq.save("out", jaxq.load(source), to="compressed-tensors", base=source)
+    divisor = jaxq.load("out")[f"{name}.input_global_scale"]
+    assert divisor * jaxq.load(source)[f"{name}.input_scale"] == pytest.approx([1])
+    convert(f"{PUBLISHED / 'fp8-block128'} blocks {EXPORT}")
+    convert(f"{source} floats --activations none {EXPORT}")
+    blocks, plain = (
+        config_of(x)["quantization_config"]["config_groups"]["group_0"]["input_activations"]
+        for x in ("blocks", "floats")
+    )
+    assert (blocks["dynamic"], blocks["group_size"], plain) == (True, 128, None)
+    assert not any("input" in name for name in stored("floats"))

@@ -7,7 +7,7 @@ import struct
 import gguf
 import numpy as np
 import pytest
-from checkpoint_support import PUBLISHED, assert_refused, convert, save_model
+from checkpoint_support import PUBLISHED, assert_refused, convert, save_model, save_tensors
 from support import floats, normal, sampled
 
 import jaxq
@@ -172,7 +172,6 @@ def test_what_no_type_holds_exactly_is_refused():
         (weight("int4-g32", np.float32(0.1)), "float16 cannot hold its scale 0.1"),
         (weight("int4-g32-bf16", 2.0**20), "float16 cannot hold its scale 1048576"),
         (weight("uint4-g32-asym-f16", offset=0.1), "float16 cannot hold its minimum 0.1"),
-        (weight("int4-g32-f16", np.nan), "it holds NaN or Inf"),
         (weight("int4-g16-f16", grid=(2, 4)), "each scale covers 16 of a row's inputs"),
         (weight("int4-g32-f16", grid=(1, 64), block_shape=(2, 1)), "each scale covers 1 of"),
         (weight("int4-g32-f16", group_index=np.arange(64) % 2), "its groups are scattered"),
@@ -184,6 +183,7 @@ def test_what_no_type_holds_exactly_is_refused():
     with pytest.warns(UserWarning, match="zero points"):
         assert_not_exported({"w": weight("uint4-g32-asym-f16", zero_point=40)}, "outside the range")
     assert_not_exported({"w": normal(2, 64).astype("float8_e4m3fn")}, "GGUF has no type for 'w'")
+    assert_not_exported({"w": weight("int4-g32-f16", np.nan)}, "'w' holds NaN or Inf")
     assert_not_exported({"w": normal(2, 64) * np.inf}, "'w' holds NaN or Inf")
 
 
@@ -206,7 +206,10 @@ def test_gemma_3_loses_its_padding_and_its_vision_tower():
     tree, converted = model("gemma3")
     padded = tree | {EMBEDDING: np.pad(tree[EMBEDDING], [(0, 24), (0, 0)])}
     multimodal = {f"language_model.{name}": x for name, x in padded.items()}
-    assert_equal(export(multimodal | {"vision_tower.x.weight": normal(2)})[0], converted(tree))
+    tower = {"vision_tower.x.weight": normal(2)}
+    with pytest.warns(UserWarning, match="leaving out 'vision_tower.x.weight'"):
+        assert_equal(export(multimodal | tower)[0], converted(tree))
+    assert_not_exported(tree | tower, "no place for 'vision_tower.x.weight'")
 
 
 def test_heads():
@@ -265,8 +268,7 @@ def test_a_tree_that_does_not_fit_its_base():
     tree, converted = model("gemma")
     assert_not_exported(tree | {NORM: tree[NORM] + 1}, "is off by +1")
     assert_not_exported(converted(tree) | {"blk.0.ffn_norm.weight": tree[NORM]}, "is off by -1")
-    with pytest.warns(UserWarning, match="is 8 times 'token_embd.weight'"):
-        export(tree | {EMBEDDING: 8 * tree[EMBEDDING]})
+    assert_not_exported(tree | {EMBEDDING: 8 * tree[EMBEDDING]}, "is 8 times 'token_embd.weight'")
     assert_not_exported(model("olmo2")[0], "but not of olmo2; give the tree the base's names")
 
 
@@ -370,3 +372,39 @@ def test_every_kind_of_metadata_is_read_as_the_package_reads_it():
     aligned = b"general.alignment" + struct.pack("<I", 4)
     path.write_bytes(path.read_bytes().replace(aligned + b"\0\1", aligned + b"\3\0"))
     assert_refused("inspect m.gguf", "alignment is not a power of two")
+
+
+def test_nvfp4_is_written_with_its_scale_and_serves_as_a_base():
+    tree, converted = model()
+    tree |= {name: jaxq.quantize(tree[name], "nvfp4") for name in (Q, UP)}
+    values, kinds, _ = export(tree)
+    assert (kinds["blk.0.attn_q.weight"], kinds["blk.0.attn_q.scale"]) == ("NVFP4", "F32")
+    for name in ("blk.0.attn_q", "blk.0.ffn_up"):
+        scaled = values[f"{name}.weight"] * values[f"{name}.scale"]
+        np.testing.assert_allclose(scaled, converted(tree)[f"{name}.weight"], rtol=3e-7)
+    pathlib.Path("out.gguf").rename("nvfp4.gguf")
+    assert export(jaxq.dequantize(tree), "nvfp4.gguf")[0].keys() == converted(tree).keys()
+    convert("nvfp4.gguf again.gguf")
+    assert_equal(read("again.gguf")[0], values)
+    embedding = {EMBEDDING: jaxq.quantize(tree[EMBEDDING], "nvfp4")}
+    assert_not_exported(
+        tree | embedding, "not known to apply a tensor scale to 'token_embd.weight'"
+    )
+
+
+@pytest.mark.parametrize(("peak", "cause"), [(-1e6, "too large for"), (-1e5, "float16 minimum")])
+def test_a_finite_weight_that_float16_cannot_reach(peak, cause):
+    w = normal(2, 64)
+    write_base("any", {"w.weight": w}, "F16")
+    w[0, 0] = peak
+    save_tensors("in", {"w.weight": w})
+    assert_refused("convert in out.gguf --base base.gguf --format uint4-g32-asym-f16", cause)
+
+
+def test_only_jaxqs_own_gguf_is_replaced():
+    tree, _ = model()
+    export(tree)
+    export(tree)
+    pathlib.Path("out.gguf").write_bytes(pathlib.Path("base.gguf").read_bytes())
+    with pytest.raises(FileExistsError, match="force=True"):
+        export(tree)

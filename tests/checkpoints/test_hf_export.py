@@ -7,7 +7,7 @@ import re
 import jax
 import numpy as np
 import pytest
-from checkpoint_support import convert, run, save_model, snapshot
+from checkpoint_support import assert_refused, convert, edit_json, run, save_model, snapshot
 from flax.traverse_util import unflatten_dict
 from support import assert_same_bits, floats, is_qarray, normal
 
@@ -97,7 +97,6 @@ def test_dynamic_activations(format, activations, layout, strategy):
         ("nvfp4", "input_global_scale", 2688 / 8),
     ],
 )
-@pytest.mark.filterwarnings("ignore:transformers decodes")
 def test_static_scales_come_from_the_calibration(format, suffix, expected):
     calibration = jaxq.calibrate(model, TENSORS, [np.linspace(-4, 1, 64, dtype="f4")[None]])
     tree = jaxq.quantize_tree(TENSORS, [jaxq.Rule(DOWN, format)])
@@ -115,6 +114,12 @@ def test_static_scales_come_from_the_calibration(format, suffix, expected):
         (lambda t: t | {DOWN: t[DOWN].T}, {}, r"\[64, 32\] in the tree and \[32, 64\] in the base"),
         (lambda t: t | {K: TENSORS[K]}, {}, "give them the same rule"),
         (lambda t: t | {DOWN: jaxq.quantize(TENSORS[DOWN], "int8", axis=0)}, {}, "its last axis"),
+        (lambda t: t | {Q: t[K]}, {}, "is unrelated to its namesake"),
+        (lambda t: t | {EMBEDDING: 8 * t[EMBEDDING]}, {}, "is 8 times its namesake"),
+        (lambda t: t | {EMBEDDING: t[EMBEDDING] * np.nan}, {}, "holds NaN or Inf"),
+        (lambda t: t | {Q: jaxq.quantize(TENSORS[Q] * np.inf, "int8")}, {}, "holds NaN or Inf"),
+        (lambda t: t | {"vision_tower.x.weight": normal(2)}, {}, "no place for 'vision_tower"),
+        (lambda t: t, {"engine": "sglang"}, "choose from transformers, vllm"),
         (lambda t: t | {"step": "ten"}, {}, "not an array"),
         (lambda t: t, {"activations": "fp8"}, "use int8 or int8-asym"),
         (lambda t: t, {"activations": [jaxq.Rule(Q, "int8")]}, "give them the same rule"),
@@ -129,7 +134,7 @@ def test_what_would_not_load_is_refused_before_writing(change, options, message)
     assert snapshot(".") == before
 
 
-@pytest.mark.parametrize("option", ["base", "activations"])
+@pytest.mark.parametrize("option", ["base", "activations", "engine"])
 def test_an_option_that_only_exports_have_is_not_ignored(option):
     with pytest.raises(ValueError, match=f"{option} applies only when writing compressed-tensors"):
         jaxq.save("out", TENSORS, **{option: "int8"})
@@ -166,9 +171,31 @@ def test_a_bit_budget_gives_joined_layers_one_format():
     assert q == k == v != down
 
 
-def test_joined_layers_with_their_own_tensor_scales_get_a_caution():
-    with pytest.warns(UserWarning, match="vLLM keeps one tensor scale"):
-        save(jaxq.quantize_tree(TENSORS, "nvfp4"))
+def test_joined_layers_need_one_tensor_scale():
+    tree = jaxq.quantize_tree(TENSORS, "nvfp4")
+    with pytest.raises(ValueError, match=r"one tensor scale.*share_scales=True.*'transformers'"):
+        save(tree)
+    save(tree, engine="transformers")
+    save(jaxq.quantize_tree(TENSORS, "nvfp4", share_scales=True))
+    q, k, v, down = (jaxq.load("out")[name].tensor_scale for name in (Q, K, V, DOWN))
+    assert q == k == v == pytest.approx(max(np.abs(TENSORS[n]).max() for n in (Q, K, V)) / 2688)
+    assert down == pytest.approx(np.abs(TENSORS[DOWN]).max() / 2688)
+
+
+def test_a_transposed_square_matrix_is_refused():
+    save_model("square", {Q: (w := normal(64, 64))})
+    with pytest.raises(ValueError, match="not transposed"):
+        save({Q: jaxq.quantize(w.T, "int8")}, "square")
+
+
+def test_a_damaged_base_is_refused_and_one_with_no_weights_is_announced(base):
+    tree, weights = jaxq.quantize_tree(TENSORS, "int8"), base / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(ValueError, match="cut short"):
+        save(tree)
+    weights.rename(base / "pytorch_model.bin")
+    with pytest.warns(UserWarning, match="names, shapes and values cannot be checked"):
+        save(tree)
 
 
 def test_stacked_experts_are_written_one_by_one():
@@ -187,27 +214,42 @@ def test_experts_that_no_engine_splits_stay_in_floats_and_are_ignored():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "warning"),
+    ("arguments", "cause", "engine"),
     [
-        ("moe out --format fp8", "asks for dynamic fp8"),
-        ("base out --format fp8-g32x32", "asks for dynamic fp8-g32"),
-        ("moe out --format nvfp4", "transformers misreads"),
-        ("moe out --format int4-g32-asym", "transformers misreads"),
-        ("moe out --format mxfp8", "transformers cannot load experts"),
-        ("base out --format mxfp4 --activations mxfp4", "dtype='bfloat16'"),
+        ("moe --format nvfp4", "transformers misreads", "vllm"),
+        ("moe --format int4-g32-asym", "transformers misreads", "vllm"),
+        ("moe --format mxfp8 --activations mxfp8", "transformers cannot load experts", "vllm"),
+        ("moe --format int8 --activations int8", "transformers cannot load int8 experts", "vllm"),
+        ("two --format int8 --rule 0.*=none", "quantize all the experts alike", "vllm"),
+        ("vit --format int8 --rule *down*=int4", "transformers renames", "vllm"),
+        ("t5 --format int4 --activations int8", "transformers cannot load t5", "vllm"),
+        ("base --format mxfp4", "vLLM rounds the activations", "transformers"),
+        ("base --format mxfp8", "vLLM rounds the activations", "transformers"),
+        ("base --format int4-g32 --activations int8-asym", "vLLM has no scheme", "transformers"),
+        ("base --format int8 --rule *k_proj*=int4", "the same rule", "transformers"),
+        ("moe --format int4-g32 --activations int8", "vLLM has no kernel", "transformers"),
+        ("moe --format fp8-tensor --activations fp8", "vLLM has no kernel", "transformers"),
+        ("biased --format int8-h32", "transformers ignores rotations", None),
     ],
 )
-def test_what_an_engine_needs_or_misreads_is_said(arguments, warning):
-    result = run(f"convert {arguments} {EXPORT}")
-    assert result.exit_code == 0
-    assert any(x.startswith("warning: ") and warning in x for x in result.stderr.splitlines())
-
-
-def test_experts_that_differ_between_layers_get_a_caution():
+def test_what_one_engine_would_misread_needs_the_other_to_be_named(arguments, cause, engine):
     layers = {f"{i}.{name}": x for i in range(2) for name, x in EXPERTS.items()}
     save_model("two", layers, model_type="qwen3_moe")
-    result = run(f"convert two out --format int8 --rule 0.*=none {EXPORT}")
-    assert "quantize all the experts" in result.stderr
+    save_model("biased", TENSORS | {DOWN.replace("weight", "bias"): normal(32)})
+    for kind in ("vit", "t5"):
+        save_model(kind, TENSORS, model_type=kind)
+    command = f"convert {arguments} out {EXPORT} --dry-run"
+    assert_refused(command, cause)
+    assert re.findall(r"--engine (\w+)", run(command).stderr) == [engine] * bool(engine)
+    for each in ("transformers", "vllm"):
+        assert run(f"{command} --engine {each}").exit_code == (each != engine)
+
+
+def test_fp8_experts_get_the_activations_that_vllm_needs():
+    assert "asks for dynamic fp8" in run(f"convert moe out --format fp8 {EXPORT}").stderr
+    assert scheme("model.mlp.experts.0.up_proj")["input_activations"]["dynamic"]
+    convert(f"moe out --format fp8 --engine transformers --force {EXPORT}")
+    assert scheme("model.mlp.experts.0.up_proj")["input_activations"] is None
 
 
 @pytest.mark.parametrize(
@@ -219,19 +261,15 @@ def test_transformers_is_told_to_decode_on_loading_only_where_that_is_right(opti
     assert settings().get("dequantize") is expected
 
 
-def test_a_model_that_transformers_renames_is_best_in_one_format():
-    save_model("vit", TENSORS, model_type="vit")
-    result = run(f"convert vit out --format int8 --rule *down*=int4 {EXPORT}")
-    assert "transformers renames" in result.stderr and "one format" in result.stderr
-    result = run(f"convert vit other --format int8 --activations int8 {EXPORT}")
-    assert result.exit_code == 0 and "transformers" not in result.stderr
-
-
-def test_scales_that_the_config_leaves_out_are_dropped():
+def test_a_caches_scales_are_kept_or_refused():
     convert(f"base first --format int8 {EXPORT}")
-    save(jaxq.load("first") | {"model.layers.0.a.k_scale": np.float32([2])}, "first")
-    assert jaxq.load("out").keys() == TENSORS.keys()
-    assert settings()["kv_cache_scheme"] is None
+    tree = jaxq.load("first") | {(name := "model.layers.0.a.k_scale"): np.float32([2])}
+    with pytest.raises(ValueError, match=f"cannot keep '{name}'"):
+        save(tree, "first")
+    kind = {"kv_cache_scheme": {"num_bits": 8, "type": "float", "strategy": "tensor"}}
+    edit_json(pathlib.Path("first/config.json"), lambda x: x["quantization_config"].update(kind))
+    save(tree, "first")
+    assert jaxq.load("out")[name] == 2 and kind.items() <= settings().items()
 
 
 def test_companion_files_are_copied(base):

@@ -127,6 +127,12 @@ def test_inspecting_downloads_weights_only_to_learn_their_format(hub, folder, ne
     assert ("model.safetensors" in downloaded()) == needs_tensors
 
 
+def test_a_name_may_say_that_it_is_a_model(hub):
+    save_tensors(hub / "model.safetensors", TENSORS)
+    assert_same_bits(jaxq.load("hf://models/owner/model@v1"), TENSORS)
+    assert_refused("inspect hf://datasets/owner/model", "names no model")
+
+
 def test_pickles_are_not_downloaded(hub):
     (hub / "pytorch_model.bin").write_bytes(b"PK")
     assert_refused("inspect hf://owner/model", "a pickle")

@@ -478,16 +478,22 @@ def random_blocks(kind, *shape):
     return np.where(data & 0x7C == 0x7C, data ^ 0x40, data).astype(np.uint8)
 
 
+IN_FLOATS = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
+
+
 def test_stacks_of_every_gguf_type_in_a_split_file(monkeypatch):
     monkeypatch.setattr(gguf_blocks, "_BLOCKS_AT_ONCE", 5)
-    tensors = {kind: (random_blocks(kind, 2, 3, 2), kind) for kind in gguf_blocks.TYPES}
+    tensors = {
+        kind: (random_blocks(kind, 2, 3, 2), kind) for kind in [*gguf_blocks.TYPES, *IN_FLOATS]
+    }
     pathlib.Path("model").mkdir()
-    write_gguf(pathlib.Path("model/m.gguf"), tensors, split_max_tensors=7)
+    write_gguf(pathlib.Path("model/m.gguf"), tensors, split_max_tensors=12)
     tree = jaxq.load("model")
     for kind, (rows, _) in tensors.items():
         np.testing.assert_array_equal(
             tree[kind], gguf.dequantize(rows, gguf.GGMLQuantizationType[kind]), kind
         )
+    assert [kind for kind in tensors if not is_qarray(tree[kind])] == IN_FLOATS
     convert("model out")
     tokens = safetensors.safe_open("out", "numpy").metadata()["tokenizer.ggml.tokens"]
     assert json.loads(tokens) == ["größe", "<s>"]
@@ -496,7 +502,43 @@ def test_stacks_of_every_gguf_type_in_a_split_file(monkeypatch):
 
 
 def test_other_gguf_variants_are_refused_by_name():
-    write_gguf("m", {"w": (random_blocks("IQ2_XXS", 1, 1), "IQ2_XXS")})
-    assert_refused("inspect m", "'w' has the unsupported GGUF type IQ2_XXS")
+    write_gguf("m", {"w": (random_blocks("Q8_K", 1, 1), "Q8_K")})
+    assert_refused("inspect m", "'w' has the GGUF type Q8_K, which the gguf package cannot")
     write_gguf("m", {"w": (normal(2), "F32")}, endianess=gguf.GGUFEndian.BIG)
     assert_refused("inspect m", "is big-endian")
+
+
+@pytest.mark.parametrize("scales", [[0.5], [0.5, 3]])
+def test_nvfp4_in_gguf_has_its_scale_beside_it(scales):
+    rows, scales = random_blocks("NVFP4", 2, 3, 2), np.float32(scales)
+    write_gguf("m", {"w.weight": (rows, "NVFP4"), "w.scale": (scales, "F32")})
+    ((name, q),) = jaxq.load("m").items()
+    assert (name, str(q.format)) == ("w.weight", "nvfp4")
+    expected = gguf.dequantize(rows, gguf.GGMLQuantizationType.NVFP4) * scales[:, None, None]
+    np.testing.assert_array_equal(q, expected)
+
+
+def mlx_layer(module, inputs, bits, group):
+    codes = np.random.default_rng(0).integers(1 << 32, size=(8, inputs * bits // 32), dtype="u4")
+    parts = {
+        "weight": codes,
+        "scales": normal(8, inputs // group),
+        "biases": normal(8, inputs // group),
+    }
+    return {f"{module}.{part}": x for part, x in parts.items()}
+
+
+@pytest.mark.parametrize(("bits", "group"), [(8, 32), (8, 64), (2, 128), (4, 64)])
+def test_an_mlx_layer_with_no_entry_has_the_models_width(bits, group):
+    config = {"hidden_size": 128, "intermediate_size": 256}
+    tensors, usual = mlx_layer("mlp.gate", 128, bits, group), {"bits": 4, "group_size": 64}
+    save_model("bare", tensors, quantization=usual, **config)
+    save_model("told", tensors, quantization={"bits": bits, "group_size": group}, **config)
+    assert jaxq.load("bare")["mlp.gate.weight"].shape == (8, 128)
+    assert_same_bits(jaxq.load("bare"), jaxq.load("told"))
+
+
+def test_an_mlx_layer_of_doubtful_width_is_refused():
+    usual = {"bits": 4, "group_size": 64}
+    save_model("m", mlx_layer("fc", 128, 8, 32), quantization=usual, hidden_size=128)
+    assert_refused("inspect m", "'fc' has no entry, and could have 256 inputs")

@@ -4,13 +4,12 @@ import pickle
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
+from checkpoint_support import DATA
 from flax import serialization
+from support import assert_close, assert_same_bits
 
 import jaxq
-from checkpoint_support import DATA
-from support import assert_close, assert_same_bits
 
 STORED = DATA / "version4"
 WEIGHTS = dict(np.load(STORED / "expected.npz"))
@@ -36,12 +35,6 @@ def test_flaxs_bytes(tree):
 
 def test_a_users_own_orbax_checkpoint(tree):
     assert_same_bits(jaxq.load(STORED / "own.orbax", like=tree), tree)
-
-
-def test_plain_integers_open_in_the_users_own_checkpointer(tree):
-    integers = {name: tree[name] for name in ("int8", "int4-g16")}
-    args = ocp.args.PyTreeRestore(jax.tree.map(np.zeros_like, integers), partial_restore=True)
-    assert_same_bits(ocp.PyTreeCheckpointer().restore(STORED / "own.orbax", args), integers)
 
 
 def test_an_exported_function(tree):

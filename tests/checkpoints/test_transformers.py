@@ -8,7 +8,7 @@ import warnings
 
 import numpy as np
 import pytest
-from checkpoint_support import run, save_tensors
+from checkpoint_support import assert_refused, convert, save_tensors
 from support import normal
 
 import jaxq
@@ -42,6 +42,7 @@ MODELS = {
     "roberta": ("RobertaForSequenceClassification", ENCODER),
     "modernbert": ("ModernBertForMaskedLM", ENCODER),
     "vit": ("ViTForImageClassification", VISION),
+    "dinov2": ("Dinov2ForImageClassification", VISION),
     "t5": (
         "T5ForConditionalGeneration",
         {"d_model": 64, "d_ff": 128, "d_kv": 32, "num_heads": 2, "num_layers": 2, "vocab_size": 96},
@@ -56,6 +57,8 @@ MODELS = {
         {"text_config": DECODER, "vision_config": VISION, "image_token_index": 95},
     ),
     "mixtral": ("MixtralForCausalLM", MIXTURE | {"num_local_experts": 4}),
+    "phimoe": ("PhimoeForCausalLM", MIXTURE | {"num_local_experts": 4}),
+    "falcon": ("FalconForCausalLM", ENCODER),
     "qwen2_moe": (
         "Qwen2MoeForCausalLM",
         MIXTURE | {"num_experts": 4, "shared_expert_intermediate_size": 64},
@@ -94,7 +97,7 @@ def build(name):
     model.save_pretrained("base", save_original_format=name != "qwen3_5_moe")
     tokens = torch.randint(3, 95, (2, 12))
     inputs = {"input_ids": tokens}
-    if name in ("vit", "llava"):
+    if name in ("vit", "dinov2", "llava"):
         tokens[:, :4] = 95
         inputs = {"pixel_values": torch.randn(2, 3, 16, 16)} | (inputs if name == "llava" else {})
     if name == "whisper":
@@ -151,11 +154,14 @@ def exported_values():
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, "--format int4-g32") for name in MODELS),
+        *((name, "--format int4-g32") for name in MODELS if name != "dinov2"),
         *((name, "--format fp8") for name in ("llama", "t5", "llava", "mixtral", "qwen3_5_moe")),
+        ("phimoe", "--format fp8 --engine transformers"),
         *(("llama", f"--format {f}") for f in ("int8", "int3-g32-asym", "mxfp4", "mxfp8", "nvfp4")),
         *((name, "--format int8") for name in ("bert", "whisper", "mixtral")),
         *((name, "--bits 6") for name in ("qwen3", "bert", "whisper", "llava", "qwen2_moe")),
+        ("llama", "--format fp8-g32x32"),
+        ("llama", "--format int8 --rule *k_proj*=int4 --engine transformers"),
         ("llama", "--format int4-g32 --rule lm_head.*=int8"),
         ("llama", "--format int4-g32 --rule *layers.0.*=none"),
         ("llava", "--format int8 --rule *vision_tower*=none"),
@@ -171,9 +177,7 @@ def exported_values():
 )
 def test_a_converted_model_gives_the_same_logits(name, options):
     logits = build(name)
-    result = run(f"convert base out {options} {EXPORT}")
-    assert result.exit_code == 0
-    assert "warning: transformers" not in result.stderr
+    convert(f"base out {options} {EXPORT}" + " --engine transformers" * ("mx" in options))
     # With these, transformers decodes in bfloat16.
     assert_loads_as(logits, exported_values(), 0.1 if re.search("mx|nv|bits", options) else 0.01)
 
@@ -182,32 +186,69 @@ def test_a_converted_model_gives_the_same_logits(name, options):
     ("name", "options"),
     [
         ("mixtral", "--format int8 --rule *layers.0.*=none"),
-        ("mixtral", "--format mxfp8"),
+        ("mixtral", "--format mxfp8 --activations mxfp8"),
         ("mixtral", "--format nvfp4"),
         ("mixtral", "--format fp8-g32x32"),
         ("mixtral", "--format int4-g32-asym"),
-        ("llama", "--format mxfp4 --rule *mlp*=int8"),
+        ("mixtral", "--format int8 --activations int8"),
         ("modernbert", "--format int8 --rule *mlp*=int4-g32"),
+        ("falcon", "--format int8 --rule *mlp*=int4-g32"),
+        ("dinov2", "--format int8"),
         ("vit", "--format int8 --rule *intermediate*=int4-g32"),
     ],
 )
-def test_a_caution_is_deserved(name, options):
+def test_a_refusal_is_deserved(name, options):
     logits = build(name)
-    assert "warning: transformers" in run(f"convert base out {options} {EXPORT}").stderr
+    assert_refused(f"convert base out {options} {EXPORT}", "error: transformers")
+    convert(f"base out {options} {EXPORT} --engine vllm")
     tree = exported_values()
     with pytest.raises((AssertionError, AttributeError, RuntimeError, ValueError)):
         assert_loads_as(logits, tree, 0.1)
 
 
-@pytest.mark.parametrize("name", ["llama", "bert", "llava"])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("llama", "--format mxfp4 --activations mxfp4"),
+        ("llama", "--format nvfp4 --rule *mlp*=int8"),
+        ("llama", "--format int4-g32 --activations int8-asym --engine transformers"),
+        ("mixtral", "--format int4-g32 --activations int8 --engine transformers"),
+        ("mixtral", "--format mxfp4 --activations mxfp4"),
+        ("phimoe", "--format fp8"),
+        ("mixtral", "--format fp8-tensor --activations fp8-tensor"),
+    ],
+)
+def test_layers_that_stay_packed_load_with_no_options(name, options):
+    logits = build(name)
+    convert(f"base out {options} {EXPORT}")
+    rounds_activations = "activations" in options or name == "phimoe"
+    assert_loads_as(logits, exported_values(), 1.3 if rounds_activations else 0.3)
+
+
+def test_a_repack_of_static_scales_gives_the_same_logits():
+    logits, name = build("llama"), "model.layers.0.mlp.down_proj.weight"
+    tree = jaxq.quantize_tree(jaxq.load("base"), [jaxq.Rule(name, "fp8-tensor")])
+    seen = jaxq.calibrate(lambda p, x: x @ p[name].T, tree, [normal(4, 128) / 9], progress=False)
+    jaxq.save(
+        "out", tree, to="compressed-tensors", base="base", activations="fp8", calibration=seen
+    )
+    convert(f"out again {EXPORT}")
+    convert(f"out plain --activations none {EXPORT}")
+    assert distance(logits("again"), logits("out")) == 0 < distance(logits("plain"), logits("out"))
+
+
+@pytest.mark.parametrize("name", ["llama", "llava"])
 def test_the_library_applies_the_rotations_that_transformers_ignores(name):
     import transformers
     from compressed_tensors.transform import TransformConfig, apply_transform_config
 
     logits = build(name)
-    rule = "--rule *layers.0.*=int4-g32-h16" * (name == "llama")
-    result = run(f"convert base out --format int4-g32-h32 {rule} {EXPORT}")
-    assert "warning: transformers ignores rotations" in result.stderr
+    rules = (
+        "--rule *layers.0.*=int4-g32-h16"
+        if name == "llama"
+        else "--rule *vision_tower*=int8 --rule *projector*=int8"
+    )
+    convert(f"base out --format int4-g32-h32 {rules} --engine vllm {EXPORT}")
     config = json.loads(pathlib.Path("out/config.json").read_bytes())["quantization_config"]
     for group in config["transform_config"]["config_groups"].values():
         group["apply"] = [use for use in group["apply"] if use["location"] == "input"]

@@ -238,6 +238,7 @@ def test_a_bit_budget_and_its_rules(monkeypatch):
         "--bits 1": "too few",
         "--bits 4 --format int8": "drop --format",
         "--bits 5 --save-rules in": "in exists",
+        "--bits 5 --save-rules out": "is the destination",
         "--rules missing.json": "missing.json",
     }.items():
         assert_refused(f"convert in out {options}", message)

@@ -88,6 +88,12 @@ def _twice(f, x, w):
     return lax.fori_loop(0, 2, lambda i, y: y + f(x * (i + 1), w), jnp.zeros_like(x))
 
 
+def _routed(f, x, w):
+    order = lax.top_k(x[..., 0], ROWS)[1][..., None]
+    y = f(jnp.take_along_axis(x, order, -2), w)
+    return jnp.take_along_axis(y, jnp.argsort(order, -2), -2)
+
+
 # Each is wrapper(f, x, w), with the multiples of x that it gives to f and adds up.
 WRAPPERS = {
     "none": (lambda f, x, w: f(x, w), [1]),
@@ -95,6 +101,7 @@ WRAPPERS = {
     "remat": (lambda f, x, w: jax.checkpoint(f)(x, w), [1]),
     "cond": (lambda f, x, w: lax.cond(jnp.ones(2).sum() > 0, f, lambda x, w: x, x, w), [1]),
     "loop": (_twice, [1, 2]),
+    "routed": (_routed, [1]),
     "custom_vjp": (_custom_vjp, [1]),
     "shard rows": (_sharded(-2, None), [1]),
     "shard inputs": (_sharded(-1, -2), [1]),

@@ -1,10 +1,14 @@
 """Random programs against dequantizing, and against an account of them in NumPy."""
 
+import itertools
+from functools import partial
+
 import jax
 import numpy as np
 import pytest
+from networks import Network
 from programs import SHAPES, Program
-from support import assert_close, sampled
+from support import assert_close, floats, sampled
 
 import jaxq
 from jaxq import Rule, with_qarrays
@@ -90,3 +94,83 @@ def test_static_activations_round_as_numpy_does(seed):
     assert_each_matrix_close(outside[0][0], expected)
     inside = jax.jit(with_qarrays(pulled_back(model), **options))(q, program.inputs)
     assert_each_matrix_close((inside[0][0], inside[1]), (outside[0][0], outside[1]))
+
+
+def transformed(w, kinds, dtype):
+    """The weight, with two of a rotation, smoothing, act-order and a learned table."""
+    rng, format = np.random.default_rng(0), "lut4-g16" if "table" in kinds else "int4-g16"
+    q = jaxq.quantize(w, format, axis=-2)
+    return jaxq.QArray.from_parts(
+        q.values,
+        q.scale,
+        format + "-h16" * ("rotation" in kinds),
+        axis=-2,
+        table=q.table,
+        group_index=rng.permutation(32) // 16 if "act-order" in kinds else None,
+        input_scale=2.0 ** rng.integers(-2, 1, (*w.shape[:-1], 1))
+        if "smoothing" in kinds
+        else None,
+        dtype=dtype,
+    )
+
+
+PAIRS = list(itertools.combinations(["rotation", "smoothing", "act-order", "table"], 2))
+
+
+@pytest.mark.parametrize("seed", sampled(range(18), 5))
+def test_each_pair_of_transforms_in_each_dtype(seed):
+    program, dtype = Program(400 + seed, 3), ["float32", "bfloat16", "float16"][seed // 6]
+    q = {name: transformed(w, PAIRS[seed % 6], dtype) for name, w in program.params.items()}
+    inputs = [x.astype(dtype) for x in program.inputs[0]], program.inputs[1]
+
+    def both(run):  # one pass is in the range of float16, but its square is not
+        def fn(params):
+            y, pull_back = jax.vjp(lambda xs: run(params, (xs, inputs[1])), inputs[0])
+            return y, pull_back(inputs[0])
+
+        return jax.jit(fn)
+
+    frozen = jaxq.with_recipe(program, jaxq.Recipe())
+    expected = both(program)(jaxq.dequantize(q))
+    for run in (with_qarrays(program), frozen):
+        assert_each_matrix_close(both(run)(q), expected, 2e-5 if dtype == "float32" else 3e-2)
+
+
+SETTINGS = [
+    ("int3-g16", None),
+    ("int4-g32-h8", "int4"),
+    ("nvfp4", "mxfp4"),
+    ("int3-g32-asym", "int8"),
+]
+
+
+@pytest.mark.parametrize("seed", sampled(range(12), 4))
+def test_a_recipe_trains_what_is_served(seed):
+    network, (weights, inputs) = Network(seed), SETTINGS[seed // 3]
+    (x,), recipe = network.batches(1, 16), jaxq.Recipe(forward_weight=weights, forward_input=inputs)
+    q = jaxq.quantize_tree(network.params, weights, trace=lambda p: network(p, x))
+    served = jax.jit(with_qarrays(network, activations=inputs))(q, x)
+    trained = jax.jit(jaxq.with_recipe(network, recipe))(network.params, x)
+    # A last bit can turn a rounding or a router the other way, in a few rows.
+    errors = np.abs(floats(trained) - floats(served)).max(1) / np.abs(floats(served)).max()
+    assert np.median(errors) < (1e-5 if network.dtype == "float32" else 1e-2)
+
+
+@pytest.mark.parametrize("seed", sampled(range(12), 12))
+def test_fit_is_no_worse_than_gptq_or_rounding(seed):
+    network, (weights, inputs) = Network(100 + seed), SETTINGS[seed // 3]
+    params, batches = network.params, network.batches(*[(8, 64), (1, 48)][seed % 2])
+    test = network.batches(32, len(batches[0]))
+    seen = jaxq.calibrate(network, params, batches, progress=False)
+    options = {"trace": lambda p: network(p, batches[0])}
+    results = [
+        jaxq.fit(network, params, weights, batches, activations=inputs, progress=False),
+        jaxq.quantize_tree(params, weights, **options),
+        jaxq.quantize_tree(params, weights, method="gptq", calibration=seen, **options),
+    ]
+    run = jax.jit(
+        lambda q: jax.lax.map(partial(with_qarrays(network, activations=inputs), q), test)
+    )
+    exact = floats(jax.lax.map(partial(network, params), test))
+    ours, *theirs = (np.linalg.norm(floats(run(q)) - exact) for q in results)
+    assert ours < 1.03 * min(theirs)

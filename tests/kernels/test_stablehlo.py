@@ -329,3 +329,10 @@ def test_a_sharded_weight_stays_sharded(kind):
     assert COMPOSITE.findall(exported.mlir_module()) == ["i4"]
     assert "all-gather" not in jax.jit(exported.call).lower(q).compile().as_text()
     assert_same_bits(exported.call(q), jaxq.dequantize(q))
+
+
+def test_naming_xla_changes_nothing_in_an_export():
+    q, x = jaxq.quantize(normal(128, 256), "int4-g32", axis=0), normal(1, 128)
+    product = jax.jit(lambda x: jaxq.matmul(x, q, implementation="xla"))
+    text = jax.export.export(product)(x).mlir_module()
+    assert "128x256xi4" in text and "stablehlo.while" not in text

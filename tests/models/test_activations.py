@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, floats, normal, sampled
+from support import assert_close, floats, normal, sampled, sqnr_db
 
 import jaxq
 from jaxq import Rule, with_qarrays
@@ -46,7 +46,8 @@ def test_dynamic_activations(activations, weights, types):
         jaxq.quantize_tree({"kernel": W}, weights),
         with_qarrays(dense, activations=activations),
     )
-    assert_close(jax.jit(run)(q, X), floats(jaxq.quantize(X, activations)) @ floats(q["kernel"]))
+    rounded = jaxq.quantize(X, activations, scaling="rceil" if activations == "mxfp8" else None)
+    assert_close(jax.jit(run)(q, X), floats(rounded) @ floats(q["kernel"]))
     assert operand_types(run, q, X) == {types}
 
 
@@ -126,3 +127,29 @@ def test_errors_name_the_cause():
     ]:
         with pytest.raises(ValueError, match=message):
             with_qarrays(dense, **options)(params, X)
+
+
+@pytest.mark.parametrize("format", ["mxfp8", "mxfp6", "mxfp4", "mxint8"])
+def test_the_default_scale_rule_does_not_clip_saturated_activations(format):
+    x, q = np.tanh(3 * normal(64, 64)), {"kernel": jaxq.quantize(np.eye(64), "int8", axis=0)}
+    rules = (jaxq.fake_quantize(x, format, scaling=rule) for rule in ("floor", "even", "rceil"))
+    best = max(sqnr_db(x, y) for y in rules)
+    assert sqnr_db(x, with_qarrays(dense, activations=format)(q, x)) > best - 0.1
+    assert sqnr_db(x, jaxq.quantize_cache(x, format)) > best - 0.1
+
+
+def test_ranges_from_a_tree_that_is_smoothed_otherwise():
+    def smoothed(x):
+        seen = jaxq.calibrate(dense, {"kernel": W}, [x], progress=False)
+        return jaxq.quantize_tree({"kernel": W}, "int8", smooth=True, calibration=seen)
+
+    x, other = (normal(64, 80) * np.where(np.arange(80) == i, 100, 1).astype("f4") for i in (3, 5))
+    ours, theirs = smoothed(x), smoothed(other)
+    ranges = jaxq.calibrate(dense, ours, [x], hessians=False, progress=False)
+    run = with_qarrays(dense, activations="int8", calibration=ranges)
+    with pytest.raises(ValueError, match="smoothed otherwise"):
+        run(theirs, x)
+    own = jaxq.calibrate(dense, theirs, [x], hessians=False, progress=False)
+    right = with_qarrays(dense, activations=Rule("*", "int8", scaling="range"), calibration=own)
+    assert_close(jax.jit(run)(theirs, x), right(theirs, x))
+    assert_close(jax.jit(run)(ours, x), run(ours, x))

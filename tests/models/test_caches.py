@@ -122,8 +122,32 @@ def test_whatever_else_would_round_old_entries_says_so():
     with pytest.warns(match="cond turns all of"):
         either = jaxq.with_qarrays(lambda c, i: lax.cond(i, lambda: c, lambda: OLD))
         assert_same_bits(jax.jit(either)(cache, True), floats(cache))
+    write = jaxq.with_qarrays(lambda x, c: c.at[:, :1].set(x))
     with pytest.raises(TypeError, match="no derivative"):
-        jax.grad(jaxq.with_qarrays(lambda x, c: c.at[:, :1].set(x)[0, 0].sum()))(NEW, cache)
+        jax.grad(lambda x: jaxq.dequantize(write(x, cache)).sum())(NEW)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+def test_what_is_only_read_is_not_rounded(wrap):
+    cache = jaxq.quantize_cache(OLD, "int4")
+    valid = (np.arange(OLD.shape[1]) < 3).reshape(-1, *[1] * (OLD.ndim - 2))
+
+    def step(cache):
+        joined = wrap(lambda c: jnp.concatenate([100 * OLD, c], 1))(cache)
+        layers = lax.map(lambda c: jnp.concatenate([OLD[0], c]), cache)
+        largest = wrap(lambda c: jnp.where(valid, c, -jnp.inf))(cache).max()
+        return (joined @ OLD[0, 0].T, layers.sum(), largest), jnp.concatenate([cache, OLD], 1)
+
+    results, longer = jaxq.with_qarrays(step)(cache)
+    assert_close(results, step(jaxq.dequantize(cache))[0])
+    assert_same_bits(floats(longer), np.tile(floats(cache), (1, 2, *[1] * (OLD.ndim - 2))))
+
+
+def test_a_write_that_is_not_returned_is_announced():
+    cache = jaxq.quantize_cache(OLD, "int4")
+    with pytest.warns(match="written to and not returned"):
+        y = jaxq.with_qarrays(lambda c: c.at[:, 0].set(-jnp.inf).max())(cache)
+    assert y == floats(cache)[:, 1:].max()
 
 
 def test_other_qarrays_give_floats():
@@ -203,7 +227,7 @@ def test_linen_attention(format, dtype, most):
 def test_activations_and_calibration_leave_a_cache_alone():
     def attend(tree, x):
         cache = tree["cache"].at[:, :1].set(x @ tree["kernel"])
-        return jnp.einsum("bqhd,bkhd->bhqk", x, cache)
+        return jnp.einsum("bqhd,bkhd->bhqk", x, cache), cache
 
     tree = {"kernel": jaxq.quantize(np.eye(32), "int8"), "cache": jaxq.quantize_cache(OLD, "int8")}
     calibration = jaxq.calibrate(attend, tree, [NEW], progress=False)
@@ -211,8 +235,8 @@ def test_activations_and_calibration_leave_a_cache_alone():
     with pytest.raises(ValueError, match="name a cache in a Rule"):
         jaxq.with_qarrays(attend, activations="int4")(tree | {"kernel": np.eye(32)}, NEW)
     for options in ({}, {"calibration": calibration}):
-        y = jaxq.with_qarrays(attend, activations="int4", **options)(tree, NEW)
-        assert_close(y[..., 1:], attend(jaxq.dequantize(tree), NEW)[..., 1:])
+        y = jaxq.with_qarrays(attend, activations="int4", **options)(tree, NEW)[0]
+        assert_close(y[..., 1:], attend(jaxq.dequantize(tree), NEW)[0][..., 1:])
 
 
 def test_a_scanned_stack_is_written_and_read_without_a_copy():

@@ -121,7 +121,11 @@ def test_activations(activations, format):
         jaxq.with_qarrays(experts, activations=activations),
     )
     assert_close(
-        jax.jit(run)(q, X), experts(jaxq.dequantize(q), jaxq.fake_quantize(X, activations))
+        jax.jit(run)(q, X),
+        experts(
+            jaxq.dequantize(q),
+            jaxq.fake_quantize(X, activations, scaling="rceil" if "mx" in activations else None),
+        ),
     )
     narrow = jaxq.with_qarrays(experts, activations=activations, implementation="xla")
     assert kernels_of(narrow, q, X) < {"narrow_dot", "scaled_dot"}

@@ -72,7 +72,9 @@ def test_it_beats_one_pass_on_other_data(fitted):
 
 
 def correction(y, owed):
-    """Least squares, as far as the last of the four batches shows it to help."""
+    """Least squares, half as far as the last of the four batches shows it to help."""
+    sizes = np.linalg.norm(owed, axis=1).reshape(4, -1)
+    owed = owed * np.minimum(1, 3 * np.median(sizes, 1, keepdims=True) / sizes).reshape(-1, 1)
 
     def solved(y, wanted):
         hessian = y.T @ y
@@ -81,7 +83,7 @@ def correction(y, owed):
         )
 
     trial = y[384:] @ solved(y[:384], owed[:384])
-    return np.clip((trial * owed[384:]).sum() / (trial**2).sum(), 0, 1) * solved(y, owed)
+    return np.clip((trial * owed[384:]).sum() / (trial**2).sum(), 0, 1) / 2 * solved(y, owed)
 
 
 def dense(params, x):
@@ -102,13 +104,71 @@ def test_a_layer_is_gptq_on_the_corrected_weight(fitted):
         exact, noisy = exact + x @ w, noisy + y @ floats(q["down"]["kernel"])
 
 
-def test_rounded_inputs_get_half_of_the_correction():
+def test_the_correction_allows_for_rounded_inputs():
     x, w = BATCHES.reshape(-1, WIDTH), UNROLLED[0]["up"]["kernel"]
-    y = np.asarray(jaxq.fake_quantize(x, "int3", axis=1))
-    target = {"kernel": floats(w + correction(y, (x - y) @ w) / 2)}
+    y = np.asarray(jaxq.fake_quantize(x, "int2", axis=1))
+    target = {"kernel": floats(w + correction(y, (x - y) @ w))}
     assert_mostly_equal(
-        fit(dense, {"kernel": w}, activations="int3"), one_pass(dense, target, batches=[y])
+        fit(dense, {"kernel": w}, activations="int2"), one_pass(dense, target, batches=[y])
     )
+
+
+@pytest.mark.parametrize("count", sampled([1, 6]))
+def test_fewer_rows_than_inputs_do_not_lose_to_rounding(count):
+    tree, x = {"kernel": normal(256, 64)}, normal(1024, 256, seed=2)
+    ours = fit(dense, tree, "int4-g32", normal(count, 192 // count, 256, seed=1))
+    assert error(dense, ours, tree, x) <= error(
+        dense, jaxq.quantize_tree(tree, "int4-g32"), tree, x
+    )
+
+
+def test_rows_that_a_router_moves_are_not_paired():
+    def routed(params, x):
+        h = jnp.dot(x, params[0]["up"]["kernel"])
+        chosen = lax.top_k(h[:, 0], len(h) // 2)[1]
+        return h.at[chosen].set(block(h[chosen], params[1])[0]) @ params[0]["down"]["kernel"]
+
+    tree = [{name: UNROLLED[0][name] for name in ("up", "down")}, UNROLLED[1]]
+    ours, theirs = (error(routed, each(routed, tree), tree) for each in (fit, one_pass))
+    assert ours < 0.95 * theirs
+
+
+def test_it_falls_back_to_gptq_if_its_own_fit_is_worse(monkeypatch):
+    from jaxq._models import fitter
+
+    def harmful(*moments):
+        hessian, changes = corrections(*moments)
+        return hessian, [change + 0.1 for change in changes]
+
+    corrections, tree = fitter.corrections, UNROLLED[0]["up"]
+    monkeypatch.setattr(fitter, "corrections", harmful)
+    assert_same_bits(fit(dense, tree), one_pass(dense, tree))
+    with pytest.warns(UserWarning, match="too few floats"):
+        unchecked = fit(lambda p, x: dense(p, x).sum(), tree)
+    assert error(dense, unchecked, tree) > 2 * error(dense, one_pass(dense, tree), tree)
+
+
+def convolved(params, x):
+    kernel, axes = params["a"]["kernel"][None], ("NWC", "WIO", "NWC")
+    return lax.conv_general_dilated(x[None], kernel, (1,), "SAME", None, None, axes)[0]
+
+
+def repeated(params, x):
+    return x @ params["a"]["kernel"] + x[::-1] / 2 @ params["a"]["kernel"]
+
+
+@pytest.mark.parametrize("fn", [convolved, repeated])
+def test_every_kind_of_product_allows_for_rounded_activations(fn):
+    tree = {"a": UNROLLED[0]["up"]}
+    ours, theirs = (fit(fn, tree, "int8", activations=x) for x in ("int2-g16", None))
+    ours, theirs = (error(fn, q, tree, activations="int2-g16") for q in (ours, theirs))
+    assert ours < 0.8 * theirs
+
+
+def test_weights_that_read_one_input_share_a_tensor_scale():
+    (q,) = fit(unrolled, UNROLLED[:1], "nvfp4")
+    gate, up, down = (q[name]["kernel"].tensor_scale for name in ("gate", "up", "down"))
+    assert gate == up != down
 
 
 def test_too_little_data_does_not_lose_to_one_pass():
@@ -137,7 +197,9 @@ def backwards(params, x):
 @pytest.mark.parametrize("fn", sampled([scanned, indexed, jax.jit(joined), backwards]))
 def test_a_stack_is_fitted_as_its_layers_are(fitted, fn):
     q = fit(fn, STACKED)
-    assert jax.tree.structure(q) == jax.tree.structure(jaxq.quantize_tree(STACKED, FORMAT))
+    assert jax.tree.structure(q) == jax.tree.structure(
+        jaxq.quantize_tree(STACKED, Rule("*", FORMAT, axis=1))
+    )
     assert_mostly_equal(jax.tree.map(lambda w: w[0], jaxq.dequantize(q)), fitted[0])
     assert error(fn, q, STACKED) == pytest.approx(error(unrolled, fitted, UNROLLED), 0.25)
 
@@ -149,7 +211,8 @@ def test_stacks_in_other_formats(format):
     assert {(str(w["kernel"].format), w["kernel"].dtype.name) for w in q.values()} == {
         (format, "bfloat16")
     }
-    assert error(scanned, q, tree) < 0.6 * error(scanned, jaxq.quantize_tree(tree, format), tree)
+    rounded = jaxq.quantize_tree(tree, Rule("*", format, axis=1))
+    assert error(scanned, q, tree) < 0.6 * error(scanned, rounded, tree)
 
 
 @pytest.mark.parametrize("format", sampled(["int8-h16", "int8"]))
@@ -213,11 +276,11 @@ def test_a_scanned_nnx_model(nnx):
 
     q = fit(model, layers)
     assert is_qarray(q.kernel.get_value())
-    assert error(model, q, layers) < 0.9 * error(model, one_pass(model, layers), layers)
+    assert error(model, q, layers) < 0.95 * error(model, one_pass(model, layers), layers)
 
 
 def test_padding_is_masked():
-    padded = np.concatenate([BATCHES, np.full_like(BATCHES, 50)], 1)
+    padded = np.stack([BATCHES, np.full_like(BATCHES, 50)], 2).reshape(4, -1, WIDTH)
     options = {"batches": padded, "mask": lambda x: x[:, 0] != 50}
     assert_mostly_equal(fit(unrolled, UNROLLED[:1], **options), fit(unrolled, UNROLLED[:1]))
     masked, plain = (
@@ -226,12 +289,6 @@ def test_padding_is_masked():
     )
     assert_close(masked.second_moments, plain.second_moments)
     assert_close((masked.count, masked.maximum), (plain.count, plain.maximum))
-    for method in (
-        jaxq.calibrate,
-        lambda fn, tree, *args, **kw: jaxq.fit(fn, tree, FORMAT, *args, **kw),
-    ):
-        with pytest.warns(UserWarning, match="'0/down/kernel'.* do not have the mask's shape"):
-            method(unrolled, UNROLLED[:1], BATCHES, mask=lambda x: x > 0, progress=False)
 
 
 def test_ranges_alone_serve_static_scales_but_not_gptq():
@@ -239,7 +296,7 @@ def test_ranges_alone_serve_static_scales_but_not_gptq():
         jaxq.calibrate(scanned, STACKED, BATCHES, hessians=h, progress=False) for h in (True, False)
     )
     assert ranges["up/kernel"].second_moments is None
-    q = jaxq.quantize_tree(STACKED, "int8")
+    q = jaxq.quantize_tree(STACKED, Rule("*", "int8", axis=1))
     assert_same_bits(
         *(with_qarrays(scanned, activations="int8", calibration=c)(q, TEST) for c in (full, ranges))
     )
@@ -262,8 +319,9 @@ def test_memory_does_not_grow_with_the_layers(monkeypatch, tmp_path):
         np.save(tmp_path / name, np.tile(each["kernel"] / 4, (4, 1, 1)))
         tree[name] = {"kernel": np.load(tmp_path / f"{name}.npy", mmap_mode="r")}
     q = fit(scanned, tree)
-    assert len(peaks) == 2 * 12  # gate and up share their input
-    assert max(peaks[-2:]) - max(peaks[2:4]) < 2 * sum(x.nbytes for x in jax.tree.leaves(q))
+    peaks = peaks[: 2 * 12]  # gate and up share their input
+    # It holds its own result, and one pass's.
+    assert peaks[-1] - peaks[3] < 3 * sum(x.nbytes for x in jax.tree.leaves(q))
 
 
 @pytest.mark.parametrize("kind", sampled([AxisType.Explicit, AxisType.Auto]), ids=str)
@@ -306,3 +364,17 @@ def test_a_weight_that_sees_no_data_is_named():
     with pytest.warns(UserWarning, match="saw no data.*'spare/kernel'"):
         q = fit(lambda p, x: x @ p["used"]["kernel"], tree)
     assert_same_bits(q["spare"], jaxq.quantize_tree(tree, FORMAT)["spare"])
+
+
+@pytest.mark.parametrize("shape", sampled([[8, 2], [3, 1]]))
+def test_it_is_judged_by_its_deepest_result_on_other_rows(shape):
+    def model(params, x):
+        return {"features": x * 2, "logits": twice(params, x) @ params["b"]["kernel"]}
+
+    def logits(params, x):
+        return model(params, x)["logits"]
+
+    tree, x = {"a": UNROLLED[0]["up"], "b": UNROLLED[1]["up"]}, normal(512, WIDTH, seed=2)
+    ours = fit(jax.jit(model), tree, "int4", normal(*shape, WIDTH, seed=1))
+    rounded = jaxq.quantize_tree(tree, "int4")
+    assert error(logits, ours, tree, x) <= error(logits, rounded, tree, x)

@@ -166,10 +166,35 @@ def test_an_option_that_cannot_apply_names_the_weight(cause, option):
     assert_close(y, UNFOLLOWED[cause](jaxq.dequantize(q["kernel"])))
 
 
-def test_forward_mode_inside_is_named():
+def test_forward_mode_inside_is_refused():
     run = with_qarrays(lambda p: jax.jvp(lambda x: x @ p["w"], (X,), (X,)), activations="int8")
-    with pytest.warns(UserWarning, match=r"'w' has tangents.*jax\.jvp outside"):
+    with pytest.raises(ValueError, match=r"tangents that meet 'w'.*jax\.jvp.* outside"):
         run({"w": Q})
+
+
+@pytest.mark.parametrize("name", ["transpose(k)", "jvp(k)", "rematted_computation", "transpose"])
+def test_a_scopes_name_changes_nothing(name):
+    def scoped(p, x):
+        with jax.named_scope(name), jax.named_scope("jvp"):
+            return jax.checkpoint(jax.named_scope(name)(jnp.matmul))(x, p["w"])
+
+    assert_is_a_forward_product(scoped)
+
+
+def test_a_forward_pass_by_linear_transpose():
+    def decoder(p, x):
+        like = jax.ShapeDtypeStruct((len(x), W.shape[1]), "float32")
+        return jax.linear_transpose(lambda y: y @ p["w"].T, like)(x)[0]
+
+    assert_is_a_forward_product(decoder)
+    run = with_qarrays(jax.grad(lambda p, x: decoder(p, x).sum(), 1), activations="int3")
+    assert_close(run({"w": Q}, X), np.broadcast_to(floats(Q).sum(1), X.shape))
+
+
+def assert_is_a_forward_product(fn):
+    expected = jaxq.fake_quantize(X, "int3") @ floats(Q)
+    assert_close(with_qarrays(fn, activations="int3")({"w": Q}, X), expected)
+    assert jaxq.calibrate(fn, {"w": W}, [X], progress=False)["w"].count == len(X)
 
 
 def test_a_refusing_kernel_names_the_weight():

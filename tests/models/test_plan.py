@@ -129,3 +129,8 @@ def test_it_chooses_among_tables_and_rotations():
     tree = {"a": {"kernel": clustered.reshape(32, 64).T}, "b": {"kernel": spiky}}
     rules = jaxq.plan(tree, 3.5, ["int4-bf16", "lut2-tensor", "int4-bf16-h64"], scaling=None)
     assert [str(rule.format) for rule in rules] == ["lut2-tensor", "int4-bf16-h64"]
+
+
+def test_one_format_needs_no_list():
+    (rule,) = jaxq.plan({"kernel": normal(64, 8)}, 9, jaxq.Format.parse("int8"))
+    assert str(rule.format) == "int8"

@@ -3,8 +3,20 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from support import FLOATS, PRESETS, VARIED, assert_same_bits, floats, normal, sampled, sqnr_db
+from support import (
+    FLOATS,
+    PRESETS,
+    VARIED,
+    assert_close,
+    assert_same_bits,
+    floats,
+    is_qarray,
+    normal,
+    sampled,
+    sqnr_db,
+)
 
 import jaxq
 from jaxq import QArray
@@ -144,3 +156,96 @@ def test_exponent_offset_and_zero_points_survive_a_file(tmp_path):
     assert_same_bits(mx.scale, e8m0(127))
     np.testing.assert_array_equal(mx, 6)
     np.testing.assert_array_equal(asymmetric, [-1, 0, 14])
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_a_rotation_keeps_the_range_of_float16(axis, activations):
+    w = np.eye(64, dtype="f2") if axis else normal(64, 64).astype("f2") / 100
+    x, q = np.full((2, 64), 9000, "f2"), jaxq.quantize(w, "int8-h64", axis=axis)
+    y = jaxq.with_qarrays(jnp.matmul, activations=activations)(x, q)
+    assert_close(y, (floats(x) @ floats(q)).astype("f2"), 1e-2)
+
+
+def test_smoothing_keeps_the_range_of_float16():
+    q = jaxq.QArray.from_parts(
+        np.full((4, 2), 100),
+        np.full((1, 2), 1e3),
+        "int8",
+        axis=0,
+        input_scale=np.full((4, 1), 2.0**-10),
+        dtype="float16",
+    )
+    x = np.full((1, 4), 1e-4, "f2")
+    assert_close(x @ q, (floats(x) @ floats(q)).astype("f2"), 1e-3)
+
+
+def test_complex_inputs():
+    q, z = jaxq.quantize(normal(8, 8), "int4", axis=0), normal(8, 8) + 1j * normal(8, 8, seed=1)
+    np.testing.assert_allclose(z @ q, z @ floats(q), atol=1e-5)
+    np.testing.assert_allclose(q @ z, floats(q) @ z, atol=1e-5)
+    np.testing.assert_allclose(jaxq.with_qarrays(jnp.matmul)(z, q), z @ floats(q), atol=1e-5)
+
+
+@pytest.mark.parametrize("format", ["int8-g32-e4m3", "fp4-g16-e4m3", "uint4-g32-asym-e4m3-h16"])
+def test_scales_that_cannot_reach_the_weights_are_refused(format):
+    w = normal(8, 64)
+    with pytest.raises(ValueError, match=r"too small.*-2level"):
+        jaxq.quantize(w / 1000, format)
+    with pytest.raises(ValueError, match=r"'kernel'.*too large.*-2level"):
+        jaxq.quantize_tree({"kernel": w * 1e6}, format.removesuffix("-h16"))
+    assert sqnr_db(w, jaxq.quantize(w, format)) > 18
+    assert not floats(jaxq.quantize(0 * w, format)).any()
+
+
+@pytest.mark.parametrize("format", ["lut4-g32", "nvfp4", "int4-g32-f16"])
+def test_a_tree_whose_float_leaves_were_cast(format, tmp_path):
+    def cast(x):
+        return x.astype("bfloat16") if jnp.issubdtype(x.dtype, jnp.floating) else x
+
+    q, x = jax.tree.map(cast, jaxq.quantize(normal(64, 8), format, axis=0)), normal(2, 64)
+    assert_close(x @ q, x @ floats(q))
+    jaxq.save(tmp_path / "q", q)
+    assert_same_bits(floats(jaxq.load(tmp_path / "q", like=q)), floats(q))
+
+
+def test_a_byte_that_spans_two_devices():
+    w, mesh = normal(2, 64), jax.sharding.Mesh(jax.devices("cpu")[:2], "m")
+    sharded = jax.device_put(w, jax.NamedSharding(mesh, jax.P("m")))
+    assert_same_bits(*(jaxq.quantize(x, "int4", axis=0) for x in (sharded, w)))
+
+
+def test_an_optimizer_cannot_rewrite_codes():
+    tree = {"q": jaxq.quantize(normal(4, 32), "int4"), "bias": normal(4)}
+    zeros, adamw = jax.tree.map(jnp.zeros_like, tree), optax.adamw(1e-3)
+    for step in (adamw.update, jax.jit(optax.sgd(1e-3).update)):
+        with pytest.raises(TypeError, match="Mask QArrays out"):
+            step(zeros, (adamw if step == adamw.update else optax.sgd(1e-3)).init(tree), tree)
+    masked = optax.partition({1: adamw, 0: optax.set_to_zero()}, {"q": 0, "bias": 1})
+    updates, _ = masked.update(zeros, masked.init(tree), tree)
+    assert_same_bits(optax.apply_updates(tree, updates)["q"], tree["q"])
+
+
+@pytest.mark.parametrize(
+    ("shape", "format"), [((4, 4, 4), "int4-g2"), ((4, 8, 4), "int4-g2"), ((2, 16, 3), "int1-g8")]
+)
+def test_only_leading_axes_are_mapped_where_a_block_is_a_byte(shape, format):
+    q = jaxq.quantize(normal(*shape), format, axis=1)
+    assert_same_bits(jax.vmap(jaxq.dequantize)(q), jaxq.dequantize(q))
+    for axis in (1, 2):
+        with pytest.raises(ValueError, match="leading axes that no block spans"):
+            jax.vmap(jaxq.dequantize, axis, axis)(q)
+
+
+def test_equinox_does_not_train_the_scales_unasked():
+    import equinox as eqx
+
+    layer = jaxq.quantize_tree(eqx.nn.Linear(8, 4, key=jax.random.key(0)), "int8")
+    loss = jaxq.with_qarrays(lambda layer: layer(jnp.ones(8)).sum())
+    with pytest.raises(TypeError, match="Mask QArrays out"):
+        eqx.filter_jit(eqx.filter_grad(loss))(layer)
+    parts = eqx.partition(layer, eqx.is_inexact_array)
+    assert jax.jit(lambda *parts: loss(eqx.combine(*parts)))(*parts) == jax.jit(loss)(layer)
+    floats, rest = eqx.partition(layer, eqx.is_inexact_array, is_leaf=is_qarray)
+    gradient = jax.grad(lambda floats: loss(eqx.combine(floats, rest, is_leaf=is_qarray)))(floats)
+    assert gradient.weight is None and gradient.bias.tolist() == [1] * 4

@@ -170,7 +170,10 @@ def linear(params, x):
 @pytest.mark.parametrize("format", ["int8", "mxfp4"])
 def test_activations_are_rounded_after_their_rotation(format):
     x, q = with_outliers(8, 64), {"kernel": quantize(normal(64, 8), f"{format}-h16", axis=0)}
-    expected = floats(quantize(turned(x, 16), format)) @ floats(stored(q["kernel"], 0))
+    scaling = "even" if format == "mxfp4" else None
+    expected = floats(quantize(turned(x, 16), format, scaling=scaling)) @ floats(
+        stored(q["kernel"], 0)
+    )
     model = with_qarrays(linear, activations=format)
     assert_close(model(q, x), expected, 1e-4)
     assert_close(
@@ -289,12 +292,12 @@ def base(tmp_path, monkeypatch):
 
 
 def test_compressed_tensors_holds_them_as_transforms(base):
-    rules = [Rule(DOWN, "int4-g32-h16"), "mxfp4-h32"]
-    tree = jaxq.quantize_tree(jaxq.load("base"), rules)
-    with pytest.warns(UserWarning, match="transformers (ignores rotations|decodes)"):
+    tree = jaxq.quantize_tree(jaxq.load("base"), [Rule(DOWN, "int4-g32-h16"), "int8-h32"])
+    with pytest.raises(ValueError, match=r"transformers ignores rotations.*engine='vllm'"):
         jaxq.save("out", tree, to="compressed-tensors", base="base")
+    jaxq.save("out", tree, to="compressed-tensors", base="base", engine="vllm")
     assert_same_bits(jaxq.load("out"), tree)
-    export = "base other --to compressed-tensors --format int8"
+    export = "base other --to compressed-tensors --engine vllm --format int8"
     assert_refused(f"convert {export} --rule *q_proj*=int8-h32", "give them the same rule")
     assert run(f"convert {export.replace('int8', 'nvfp4-h16')}").exit_code == 0
     assert (shared := jaxq.load("other"))[Q].tensor_scale == shared[K].tensor_scale

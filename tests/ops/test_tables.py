@@ -245,3 +245,16 @@ def test_older_readers_are_told_of_a_new_version(name, tmp_path):
     assert b'"jaxq.version":"4"' in path.read_bytes()
     assert '"version": "4"' in serialization.to_state_dict(q)["jaxq.qarray"]
     assert_same_bits(serialization.from_bytes(q, serialization.to_bytes(q)), q)
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_a_table_holds_fewer_values_than_it_has_entries(bits):
+    x = np.float32([[-1, 0, 1, 0, 1, -1]])
+    assert_same_bits(floats(jaxq.quantize(x, f"lut{bits}")), x)
+
+
+def test_more_entries_are_never_worse():
+    rng = np.random.default_rng(0)
+    for x in (rng.choice(normal(40), (4, 64)), normal(4, 64) ** 5, normal(4, 64).round(1).clip(0)):
+        errors = [np.square(floats(jaxq.quantize(x, f"lut{n}")) - x).sum() for n in range(1, 9)]
+        assert (np.diff(errors) <= 1e-8 * errors[0]).all()

@@ -138,6 +138,7 @@ def test_using_it_as_an_array_names_with_qarrays(use):
 
 def test_an_older_pickle_opens():
     q = jaxq.quantize(normal(4, 40), "nvfp4")
-    (leaves, layout), old = q.tree_flatten_with_keys(), object.__new__(QArray)
-    old.__setstate__({"_layout": layout} | {f"_{key.name}": leaf for key, leaf in leaves})
+    (leaves, layout), old = q.tree_flatten(), object.__new__(QArray)
+    names = "_data", "_scale", "_zero_point", "_offset", "_tensor_scale", "_order"
+    old.__setstate__({"_layout": layout} | dict(zip(names, leaves, strict=True)))
     assert_same_bits(old, q)

@@ -9,7 +9,7 @@ import optax
 import pytest
 import scipy.linalg
 from jax.sharding import AxisType, NamedSharding
-from support import assert_close, kernels_of, normal, sqnr_db
+from support import assert_close, floats, kernels_of, normal, sampled, sqnr_db
 
 import jaxq
 
@@ -230,9 +230,81 @@ def test_an_nnx_module(nnx):
     assert_close(grads.bias[...], G.sum(0))
 
 
+class Layer(nn.Module):
+    width: int
+    dtype: str
+
+    @nn.compact
+    def __call__(self, x, _):
+        x = nn.Conv(self.width, 2, dtype=self.dtype, use_bias=False)(x)
+        x += nn.MultiHeadDotProductAttention(2, dtype=self.dtype)(x)
+        fused = self.param("embedding", nn.initializers.normal(0.1), (self.width, 2 * self.width))
+        return sum(x @ w.astype(x.dtype) for w in jnp.split(fused, 2, 1)), None
+
+
+@pytest.mark.parametrize(
+    ("weights", "inputs", "width", "dtype"),
+    sampled(
+        [
+            ("int4-g32", None, 96, "bfloat16"),
+            ("nvfp4", "nvfp4", 48, "float32"),
+            ("int4-g32-h8", "mxfp8", 48, "float32"),
+            ("fp8-tensor", "fp8-tensor", 32, "float32"),
+            ("int3-g16x16-asym", "int4-g32", 96, "float32"),
+            ("mxfp4", None, 48, "float16"),
+        ]
+    ),
+)
+def test_what_is_trained_is_what_is_served(weights, inputs, width, dtype):
+    stack = nn.scan(Layer, {"params": 0}, split_rngs={"params": True}, length=2)
+    model, x = stack(width, dtype), normal(2, 4, width).astype(dtype)
+
+    def apply(params, x):
+        return model.apply(params, x, None)[0]
+
+    params = jax.jit(model.init)(KEY, x, None)
+    q = jaxq.quantize_tree(params, weights, trace=lambda p: apply(p, x))
+    trained = jaxq.with_recipe(apply, jaxq.Recipe(forward_weight=weights, forward_input=inputs))
+    y, back = jax.jit(lambda p: jax.vjp(lambda p: trained(p, x), p))(params)
+    served = jax.jit(jaxq.with_qarrays(apply, activations=inputs))(q, x)
+    assert_close(y, served, 1e-4 if dtype == "float32" else 1e-2)
+    (ours,), (exact,) = (
+        jax.jit(back)(y),
+        jax.jit(lambda p: jax.vjp(lambda p: apply(p, x), p)[1](y))(params),
+    )
+    assert sqnr_db(*(g["params"]["embedding"] for g in (exact, ours))) > 3
+
+
+@pytest.mark.parametrize("format", ["int4-g32-h16", "fp8-tensor"])
+def test_experts_are_trained_as_they_are_served(format):
+    def experts(params, x):
+        return jax.lax.ragged_dot(x, params["kernel"], np.int32([50, 0, 100]))
+
+    params = {"kernel": np.stack([W, 3 * W, W[::-1] / 5])}
+    recipe = jaxq.Recipe(forward_weight=format, forward_input="fp8-tensor")
+    q = jaxq.quantize_tree(params, jaxq.Rule("*", format, axis=1))
+    served = jaxq.with_qarrays(experts, activations="fp8-tensor")(q, X[:150])
+    assert_close(jaxq.with_recipe(experts, recipe)(params, X[:150]), served)
+
+
+def test_a_frozen_weights_activations_and_gradients_are_rounded():
+    q, recipe = (
+        jaxq.quantize(W, "int4", axis=0),
+        jaxq.Recipe(forward_input="int8", dgrad_gradient="int8"),
+    )
+    y, back = jax.vjp(lambda x: jaxq.with_recipe(linear, recipe)({"kernel": q}, x), X)
+    assert_close((y, *back(G)), (int8(X, 1, ALL) @ floats(q), int8(G, 1, ALL) @ floats(q).T), 1e-4)
+
+
+def test_one_array_at_two_leaves_is_two_weights():
+    w, recipe = jnp.asarray(W), jaxq.Recipe(forward_weight="int8")
+    both = jaxq.with_recipe(lambda p, w: (X @ p["a"], X @ p["b"], X @ w), recipe, exclude="b")
+    assert_close(both({"a": w, "b": w}, w), (X @ int8(W, ALL, 1), X @ W, X @ W))
+
+
 def test_what_cannot_be_narrow_is_named():
     conv, x = nn.Conv(4, (3,)), normal(2, 8, 4)
-    with pytest.warns(UserWarning, match="keeps floats where 'params/kernel' is in a conv"):
+    with pytest.warns(UserWarning, match="multiplies in floats where 'params/kernel' is in a conv"):
         jaxq.with_recipe(conv.apply, "fp8")(conv.init(KEY, x), x)
     with (
         pytest.warns(UserWarning, match="'kernel' is changed by mul"),

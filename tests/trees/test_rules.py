@@ -1,3 +1,4 @@
+import warnings
 from fnmatch import fnmatchcase
 
 import flax.linen as nn
@@ -6,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checkpoint_support import DATA
-from support import assert_same_bits, is_qarray, normal
+from support import assert_close, assert_same_bits, floats, is_qarray, normal, sqnr_db
 
 import jaxq
 from jaxq import Rule
@@ -210,7 +211,7 @@ def kinds(shapes):
         ("NORM", "layer_norm/offset layer_norm/scale LayerNorm.weight input_layernorm.weight"),
         ("NORM", "ln_1.weight x/layer_scale1 x/gamma_1 q_norm.weight bn2.weight"),
         ("STATE", "x/causal_mask x/freqs_cis x/running_mean x/cos_cached x/A_log"),
-        ("ADAPTER", "x/lora_a x.lora_A.weight x.lora_B.default.weight x/loraA"),
+        ("ADAPTER", "x/lora_a x.lora_A.weight x.lora_B.default.weight x/loraA x/kernel_lora_a"),
     ],
 )
 def test_names_are_matched_as_words(role, paths):
@@ -225,7 +226,27 @@ def test_names_are_matched_as_words(role, paths):
         ({"key/kernel": (2, 128, 32), "key/bias": (2, 32)}, [((1,), False)]),
         ({"key/kernel": (2, 128, 32), "out/kernel": (4, 32, 128)}, [((1,), False), ((0, 1), True)]),
         ({"query/kernel": (256, 8, 4, 64)}, [((0,), False)]),
-        ({"query/kernel": (4, 8, 16), "out/kernel": (8, 16, 4)}, [((0, 1), True), ((0,), False)]),
+        ({"query/kernel": (4, 8, 16), "out/kernel": (8, 16, 4)}, [((0, 1), False), ((0,), False)]),
+        ({"q_proj/w": (64, 4, 8), "o_proj/w": (4, 8, 64)}, [((0, 1), False), ((0,), False)]),
+        ({"q_proj/kernel": (64, 4, 8)}, [((1,), True)]),
+        (
+            {"q_einsum/w": (4, 64, 8), "attn_vec_einsum/w": (4, 8, 64)},
+            [((0, 1), False), ((1,), False)],
+        ),
+        ({"q_proj/w": (3, 64, 32), "o_proj/w": (3, 32, 64)}, [((1,), True), ((1,), False)]),
+        ({"gating_einsum": (2, 96, 64), "linear": (96, 64)}, [((2,), False), ((0,), False)]),
+        ({"gating_einsum": (2, 64, 96), "linear": (96, 64)}, [((1,), False), ((0,), False)]),
+        ({"up.weight": (32, 16, 2, 2), "up.bias": (16,)}, [((0, 2, 3), False)]),
+        ({"deconv.weight": (16, 16, 2, 2), "deconv.bias": (16,)}, [((0, 2, 3), True)]),
+        (
+            {"ConvTranspose_0/kernel": (2, 2, 16, 32), "ConvTranspose_0/bias": (16,)},
+            [((0, 1, 3), False)],
+        ),
+        (
+            {"ConvTranspose_0/kernel": (2, 2, 16, 32), "ConvTranspose_0/bias": (32,)},
+            [((0, 1, 2), False)],
+        ),
+        ({"ConvTranspose_0/kernel": (2, 2, 16, 32)}, [((0, 1, 2), True)]),
         (
             {
                 "layers/attention/key/kernel": (256, 8, 2, 64),
@@ -242,11 +263,118 @@ def test_shapes_biases_and_siblings_tell_the_axis(shapes, expected):
     assert [(kind.axes, kind.guessed) for kind in weights] == expected
 
 
-def test_a_costly_guess_is_named():
-    tree = {"wi": {"kernel": normal(256, 2, 8)}}
-    with pytest.warns(UserWarning, match=r"'wi/kernel' \(20\.0 bits a weight in int4-g32\)"):
+def test_every_guess_is_named():
+    tree = {"wi": {"kernel": normal(256, 2, 8)}, "w": normal(4, 4)}
+    with pytest.warns(UserWarning, match=r"'w' .*'wi/kernel' \(axes \[1\] of \[256, 2, 8\]\)"):
         jaxq.quantize_tree(tree, "int4-g32")
-    assert jaxq.report(jaxq.quantize_tree(tree, Rule("*", "int4-g32", axis=0))).bits_per_weight == 5
+    with warnings.catch_warnings(action="error"):
+        assert jaxq.quantize_tree(tree, Rule("*", "int4-g32", axis=0))["w"].block_shape == (32, 1)
+
+
+def quantized_names(tree, fn=None, rules="int8"):
+    q = jaxq.quantize_tree(tree, rules, trace=fn)
+    return {leaf.path for leaf in flatten(q)[0] if is_qarray(leaf.value)}
+
+
+def test_a_trace_outranks_a_name():
+    names = ["embedding", "scale", "bias", "mask", "mean", "router"]
+    tree = {name: normal(16, 8) for name in [*names, "lora_a", "kernel", "one_hot"]}
+
+    def model(p):
+        y = sum(np.ones(16, "f4") @ p[name] for name in [*names, "lora_a"])
+        return y + p["kernel"][jnp.arange(2)] + jax.nn.one_hot(jnp.arange(2), 16) @ p["one_hot"]
+
+    assert quantized_names(tree, model) == {*names}
+
+
+@pytest.mark.parametrize("gathers", [True, False])
+def test_a_router_stays_in_floats(gathers):
+    tree = {"a": normal(16, 16), "b": normal(16, 4), "c": normal(4, 16, 16), "d": normal(16, 4)}
+
+    def model(p):
+        x = np.ones((2, 16), "f4") @ p["a"]
+        scores, chosen = jax.lax.top_k(jax.jit(lambda w: jax.nn.softmax(x @ w))(p["b"]), 2)
+        if gathers:
+            y = jnp.einsum("tk,tekn->ten", x, p["c"][chosen]).sum(1)
+        else:
+            gates = (jax.nn.one_hot(chosen, 4) * scores[..., None]).sum(1)
+            y = (jnp.einsum("tk,ekn->ten", x, p["c"]) * gates[..., None]).sum(1)
+        return (y @ p["d"]).argmax(-1)
+
+    assert quantized_names(tree, model) == {"a", "c", "d"}
+    assert quantized_names(tree, model, Rule("*", "int8")) == {*tree}
+
+
+@pytest.mark.parametrize("how", ["maximum", "switch", "mapped switch"])
+def test_other_ways_to_route(how):
+    tree = {"a": normal(16, 2), "b": normal(16, 16), "c": normal(16, 16)}
+
+    def model(p, x=jnp.ones((3, 16))):  # noqa: B008
+        def one(x):
+            experts = [lambda name=name: x @ p[name] for name in "bc"]
+            if how != "maximum":
+                return jax.lax.switch((x @ p["a"]).argmax(), experts)
+            gates = (scores := x @ p["a"]) == scores.max(keepdims=True)
+            return gates[0] * experts[0]() + gates[1] * experts[1]()
+
+        return one(x[0]) if how == "switch" else jax.vmap(one)(x)
+
+    assert "a" not in quantized_names(tree, model, [Rule("[bc]", "int8", axis=0), "int8"])
+
+
+def test_adapters_are_known_by_their_words():
+    adapters = ["lora_down", "loraA", "w_lora_a", "lora/b", "LoRA_A", "q.lora_B.default"]
+    tree = {f"{name}/kernel": normal(8, 8) for name in [*adapters, "lora_dense", "flora_a"]}
+    assert quantized_names(tree) == {"lora_dense/kernel", "flora_a/kernel"}
+
+
+def test_a_router_is_known_by_its_name_without_a_trace():
+    shapes = {"mlp.gate.weight": (4, 16), "router/kernel": (16, 4), "gate/kernel": (16, 32)}
+    shapes |= {"Router_0/Dense_0/kernel": (16, 4), "moe_gate/kernel": (16, 4)}
+    assert quantized_names({k: normal(*s) for k, s in shapes.items()}) == {"gate/kernel"}
+
+
+def test_an_nnx_lora_param_stays_in_floats(nnx):
+    assert quantized_names({"kernel": nnx.LoRAParam(normal(8, 8))}) == set()
+
+
+def test_a_weight_that_reaches_only_a_pallas_call():
+    from jax.experimental import pallas
+
+    def kernel(w, y):
+        y[...] = w[...].sum(0)
+
+    def model(p):
+        return pallas.pallas_call(kernel, jnp.zeros((8, 8)), interpret=True)(p["wi_0"])
+
+    with pytest.warns(UserWarning, match="was a guess"):
+        q = jaxq.quantize_tree({"wi_0": normal(2, 8, 8)}, "int8", trace=model)
+    assert jaxq.report(q, trace=model).rows[0].fallbacks == ("pallas_call",)
+    assert_close(jaxq.with_qarrays(model)(q), floats(q["wi_0"]).sum(0))
+
+
+def test_another_librarys_model_or_variables_are_refused():
+    class Variable:
+        shape, dtype = (8, 8), "float32"
+
+    for tree in (object(), [Variable()], {"a": normal(2, 2), "b": Variable()}):
+        with pytest.raises(TypeError, match="pass the parameters"):
+            jaxq.quantize_tree(tree, "int8")
+
+
+def test_weights_that_read_one_input_can_share_a_tensor_scale():
+    tree = {name: normal(32, 8) * size for name, size in zip("abcd", (1, 2, 4, 1e-4), strict=True)}
+
+    def model(p, x=normal(2, 32)):  # noqa: B008
+        x = jnp.tanh(x)
+        return [x.astype("bfloat16") @ p[name] for name in "abd"], (2 * x) @ p["c"]
+
+    q, alone = (
+        jaxq.quantize_tree(tree, "nvfp4", trace=model, share_scales=x) for x in (True, False)
+    )
+    assert_same_bits([q[name] for name in "bcd"], [alone[name] for name in "bcd"])
+    assert q["a"].tensor_scale == q["b"].tensor_scale
+    assert sqnr_db(tree["a"], q["a"]) == pytest.approx(sqnr_db(tree["a"], alone["a"]))
 
 
 @pytest.mark.parametrize("pattern", ["h/{}/kernel", "*/{}/*", "h/{}/kerne[l]"])

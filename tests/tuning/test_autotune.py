@@ -198,3 +198,13 @@ def test_samples_are_finite_and_varied(format):
     q = sample(like, np.random.default_rng(0))
     assert jax.tree.flatten(shape_of(q)) == jax.tree.flatten(shape_of(like))
     assert 0.01 < floats(q).std() < 100
+
+
+def test_text_from_a_file_stays_text():
+    names = dict.fromkeys(["product", "kernel", "tiling"], "\x1b[2J")
+    product = names | {"ms": 1, "default_ms": 1, "dense_ms": 1, "discarded": ["\x1b"]}
+    stored = {"version": 1, "device": "\x1b[31m", "products": [product]}
+    tuning = jaxq.Tuning.from_json(json.dumps(stored))
+    with pytest.warns(UserWarning, match="was measured on") as caught:
+        jaxq.matmul(normal(8), jaxq.quantize(normal(8, 2), "int8", axis=0), implementation=tuning)
+    assert "\x1b" not in f"{tuning}{tuning._repr_html_()}{caught[0].message}"

@@ -4,6 +4,8 @@ Its reader makes NumPy views for every token of a vocabulary, which takes many s
 every count in a header. So headers are parsed here.
 """
 
+import contextlib
+import functools
 import math
 import mmap
 import pathlib
@@ -40,11 +42,15 @@ class Field(typing.NamedTuple):
 
 
 class Entry(typing.NamedTuple):
-    """A tensor as it is stored. For a block type, the last axis of `data` is a row's bytes."""
+    """A tensor as it is stored. For a block type, the last axis of `data` is a row's bytes.
+
+    NVFP4 may have a `scale` for each matrix, which the file holds as another tensor.
+    """
 
     kind: str
     shape: Shape
     data: Tensor
+    scale: Tensor | None = None
 
 
 class Model(typing.NamedTuple):
@@ -54,7 +60,7 @@ class Model(typing.NamedTuple):
 
 
 class UnsupportedTypeError(ValueError):
-    """The file is sound, and `read_model` opens it, but no QArray holds one of its types."""
+    """The file is sound, and `read_model` opens it, but nothing decodes one of its types."""
 
     def __init__(self, message: str, path: pathlib.Path) -> None:
         super().__init__(message)
@@ -72,10 +78,10 @@ def part_names(name: str) -> list[str]:
 def read(path: pathlib.Path) -> Checkpoint:
     fields, entries, files = read_model(path)
     for name, entry in entries.items():
-        if entry.kind not in DTYPES and entry.kind not in gguf_blocks.TYPES:
+        if not can_decode(entry.kind):
             raise UnsupportedTypeError(
-                f"{path}: tensor {name!r} has the unsupported GGUF type {entry.kind}; jaxq reads "
-                f"{', '.join(gguf_blocks.TYPES)} and plain types",
+                f"{path}: tensor {name!r} has the GGUF type {entry.kind}, which the gguf package "
+                "cannot decode; upgrade that, or use a file in another type",
                 path,
             )
     tree = {name: decoded(entry) for name, entry in entries.items()}
@@ -85,7 +91,29 @@ def read(path: pathlib.Path) -> Checkpoint:
 def decoded(entry: Entry) -> Tensor | QArray:
     if entry.kind in DTYPES:
         return entry.data
-    return gguf_blocks.weight(*entry, _block_size(entry.kind)[1])
+    kind, shape, data, scale = entry
+    if kind not in gguf_blocks.TYPES:
+        return data.map(functools.partial(floats, kind), shape, np.float32)
+    return gguf_blocks.weight(kind, shape, data, _block_size(kind)[1], scale)
+
+
+def floats(kind: str, rows: np.ndarray) -> np.ndarray:
+    """As the gguf package decodes them, without any `scale`."""
+    return (
+        rows if kind in DTYPES else package().dequantize(rows, package().GGMLQuantizationType[kind])
+    )
+
+
+@functools.cache
+def can_decode(kind: str) -> bool:
+    with contextlib.suppress(NotImplementedError):
+        floats(kind, np.zeros(*stored_as(kind, (1, _block_size(kind)[0]))))
+        return True
+    return False
+
+
+def scale_name(name: str) -> str:
+    return f"{name.removesuffix('.weight')}.scale"
 
 
 def read_model(path: pathlib.Path) -> Model:
@@ -112,6 +140,12 @@ def read_model(path: pathlib.Path) -> Model:
             raise ValueError(f"{file} repeats the tensor {min(twice)!r}")
         fields |= {key: field for key, field in part.fields.items() if key not in fields}
         entries |= part.entries
+    for name, entry in list(entries.items()):
+        scale, matrices = entries.get(scale_name(name)), math.prod(entry.shape[:-2])
+        if entry.kind == "NVFP4" and scale and scale.kind == "F32":
+            if scale.data.size not in (1, matrices):
+                raise ValueError(f"{path}: {scale_name(name)!r} is not one for each matrix")
+            entries[name] = entry._replace(scale=entries.pop(scale_name(name)).data)
     return Model(fields, entries, files)
 
 
@@ -232,6 +266,7 @@ def uint32(value: int) -> Field:
 
 def write(path: pathlib.Path, fields: Mapping[str, Field], entries: Mapping[str, Entry]) -> None:
     """A tensor at a time, at the default alignment."""
+    entries = _with_scales(entries)
     with path.open("xb") as file:
         file.write(_header(fields, entries))
         for entry in entries.values():
@@ -240,7 +275,17 @@ def write(path: pathlib.Path, fields: Mapping[str, Field], entries: Mapping[str,
 
 
 def file_size(fields: Mapping[str, Field], entries: Mapping[str, Entry]) -> int:
+    entries = _with_scales(entries)
     return len(_header(fields, entries)) + sum(_padded(x.data.nbytes) for x in entries.values())
+
+
+def _with_scales(entries: Mapping[str, Entry]) -> dict[str, Entry]:
+    result = {}
+    for name, entry in entries.items():
+        result[name] = entry
+        if entry.scale:
+            result[scale_name(name)] = Entry("F32", entry.scale.shape, entry.scale)
+    return result
 
 
 def _header(fields: Mapping[str, Field], entries: Mapping[str, Entry]) -> bytes:
@@ -250,7 +295,7 @@ def _header(fields: Mapping[str, Field], entries: Mapping[str, Entry]) -> bytes:
     parts = [MAGIC, struct.pack("<IQQ", 3, len(entries), len(fields))]
     parts += [string(key) + field.encoded for key, field in fields.items()]
     offset = 0
-    for name, (kind, shape, data) in entries.items():
+    for name, (kind, shape, data, _) in entries.items():
         numbers = len(shape), *reversed(shape), package().GGMLQuantizationType[kind], offset
         parts += [string(name), struct.pack(f"<I{len(shape)}QIQ", *numbers)]
         offset += _padded(data.nbytes)

@@ -12,6 +12,8 @@ from jaxq._checkpoints.schemes.select import CONFIG_FILES, join_weights, might_b
 from jaxq._checkpoints.tensor import Checkpoint, Tensors
 
 INDEX_SUFFIX = ".safetensors.index.json"
+# In an export's metadata, the digest of each other file that jaxq wrote in the folder.
+FILES_KEY = "jaxq.files"
 
 
 Reader = Callable[[pathlib.Path], tuple[Tensors, dict[str, str]]]
@@ -26,6 +28,7 @@ def read_file(
 ) -> Checkpoint:
     """A file that is named `alone` may have nothing to do with the config beside it."""
     tensors, metadata = read(path)
+    metadata.pop(FILES_KEY, None)
     if not manifest.is_described(metadata):
         if alone and not might_be_quantized(tensors):
             return Checkpoint(tensors, metadata, (path,), path.parent)
@@ -45,6 +48,7 @@ def read_index(index: pathlib.Path, read: Reader = read_tensors) -> Checkpoint:
     found: dict[str, str] = {}
     for name, shard in shards.items():
         held, notes = read(shard)
+        notes.pop(FILES_KEY, None)
         if manifest.is_described(notes):
             raise ValueError(f"{shard} is a whole jaxq file, not a shard; name it directly")
         if twice := held.keys() & tensors.keys():
@@ -73,6 +77,8 @@ def shards_by_tensor(index: pathlib.Path) -> dict[str, str]:
 def _published(
     tensors: Tensors, metadata: dict[str, Any], path: pathlib.Path, files: Sequence[pathlib.Path]
 ) -> Checkpoint:
-    tree = join_weights(tensors, path)
+    tree, settings = join_weights(tensors, path)
     configs = (path.with_name(name) for name in CONFIG_FILES)
-    return Checkpoint(tree, metadata, (*files, *configs), path.parent, published=True)
+    return Checkpoint(
+        tree, metadata, (*files, *configs), path.parent, published=True, quantization=settings
+    )

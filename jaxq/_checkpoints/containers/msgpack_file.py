@@ -44,6 +44,8 @@ _FRAMES = {
     **{0xDC + n: ("list", 2 << n, 0) for n in range(2)},
     **{0xDE + n: ("map", 2 << n, 0) for n in range(2)},
 }
+# jaxq's root has the longest kind of map header, which other writers keep for 65,536 keys or more.
+_OWN_START = b"\xdf\0\0"
 _NUMBER_BYTES = {0xCA: 4, 0xCB: 8, **{0xCC + n: 1 << n % 4 for n in range(8)}}
 
 
@@ -53,6 +55,11 @@ def is_msgpack(start: bytes) -> bool:
         return len(start) > 1 and _FRAMES.get(start[0], ("",))[0] == "map"
     is_length = int.from_bytes(start[:8], "little") <= MAX_HEADER_BYTES
     return not is_length and _FRAMES.get(start[0], ("",))[0] in ("map", "list", "ext")
+
+
+def is_own(path: pathlib.Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_OWN_START)) == _OWN_START
 
 
 def read(path: pathlib.Path) -> Checkpoint:
@@ -196,7 +203,12 @@ def _pieces(contents: manifest.Contents) -> Iterator[bytes | Tensor]:
         if isinstance(node, Tensor) and node.nbytes > _CHUNK_BYTES:
             node = _chunked(node)
         if isinstance(node, dict):
-            yield packer.pack_map_header(len(node))
+            is_root = node is state
+            yield (
+                struct.pack(">BI", 0xDF, len(node))
+                if is_root
+                else packer.pack_map_header(len(node))
+            )
             for key, child in node.items():
                 yield packer.pack(key)
                 yield from pieces(child)
@@ -216,7 +228,7 @@ def _pieces(contents: manifest.Contents) -> Iterator[bytes | Tensor]:
 
 
 def _loses(description: Any, state: Any) -> bool:
-    """Whether a reader needs the description. If not, the file is left as Flax would write it."""
+    """Whether a reader needs the description. If not, the file is a plain state dict."""
     match description:
         case {"dict": items}:
             keys = [key for key, _ in items]

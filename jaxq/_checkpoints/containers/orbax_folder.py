@@ -7,6 +7,7 @@ a call of `restore` for each would take time quadratic in their number.
 import contextlib
 import dataclasses
 import math
+import os
 import pathlib
 import re
 import warnings
@@ -27,21 +28,26 @@ from jaxq._checkpoints.tensor import (
     check_shape,
     in_memory,
 )
-from jaxq._qarray.leaves import Leaves
+from jaxq._qarray.leaves import Leaves, unlabelled
 
 TREE_FILE, STEP_FILE = "_METADATA", "_CHECKPOINT_METADATA"
 EMPTY_KEY = "jaxq.empty"
 
 _UNFINISHED = re.compile(r"\.orbax-checkpoint-tmp|\.partial_save$")
+_ENTRY = re.compile(
+    r"_(CHECKPOINT_)?METADATA|_sharding|_strings\.json|array_metadatas|commit_success\.txt"
+    r"|d|manifest\.ocdbt|ocdbt\.process_\d+"
+)
 _OCDBT_CACHE = "cache_pool#ocdbt"
 _MAX_KEY_WORDS = 1 << 24
 
 
 @dataclasses.dataclass(frozen=True)
 class BareLeaves:
-    """The leaves of a QArray that someone's own checkpointer saved, without its format."""
+    """The leaves of a QArray that a user's own checkpointer saved, and its children's names."""
 
     leaves: dict[str, Any]
+    names: frozenset[str]
 
 
 def is_orbax(folder: pathlib.Path) -> bool:
@@ -67,6 +73,24 @@ def check_destination(folder: pathlib.Path) -> None:
     check_location(folder)
     if _UNFINISHED.search(folder.name):
         raise ValueError(f"{folder} is how Orbax names an unfinished save; choose another name")
+
+
+def entries(folder: pathlib.Path) -> list[str]:
+    """What Orbax wrote there. A new checkpoint would hide other things, such as steps."""
+    names = [name for name in os.listdir(folder) if not name.startswith(".")]
+    if names and TREE_FILE not in names:
+        raise FileExistsError(
+            f"{folder} has no {TREE_FILE}, so it is not a checkpoint that this one could replace; "
+            "name a new folder, or remove it yourself"
+        )
+    return list(filter(_ENTRY.fullmatch, names))
+
+
+def own_entries(folder: pathlib.Path) -> list[str]:
+    with contextlib.suppress(OSError, ValueError):
+        if manifest.is_described(_as_dict(read_json(folder / TREE_FILE).get("custom_metadata"))):
+            return entries(folder)
+    return []
 
 
 def read(folder: pathlib.Path) -> Checkpoint:
@@ -296,8 +320,9 @@ def brief(error: Exception) -> str:
 
 
 def _bare_leaves(node: dict[str, Any]) -> BareLeaves | None:
-    if {*Leaves._fields[:5]} <= node.keys() <= {*Leaves._fields} and isinstance(
+    named = {unlabelled(str(key)): x for key, x in node.items()}
+    if {*Leaves._fields[:5]} <= named.keys() <= {*Leaves._fields} and isinstance(
         node["data"], Tensor
     ):
-        return BareLeaves({name: x for name, x in node.items() if x is not None})
+        return BareLeaves({name: x for name, x in named.items() if x is not None}, frozenset(node))
     return None

@@ -1,14 +1,11 @@
 """Writing an Orbax checkpoint. This module imports Orbax, so it is itself imported on first use."""
 
-import contextlib
 import inspect
 import os
 import pathlib
-import signal
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,6 +13,7 @@ import orbax.checkpoint as ocp  # type: ignore[import-untyped]
 
 from jaxq._checkpoints import manifest, nesting
 from jaxq._checkpoints.containers.orbax_folder import EMPTY_KEY, brief, check_location
+from jaxq._checkpoints.destination import deferring_interrupts
 from jaxq._checkpoints.processes import host_tensor, is_spread
 from jaxq._checkpoints.tensor import TAGS, Tensor
 
@@ -56,7 +54,7 @@ def write(path: pathlib.Path, contents: manifest.Contents) -> None:
     chunked = ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)
     save_args = jax.tree.map(lambda x: chunked if np.ndim(x) else ocp.SaveArgs(), tree)
     handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
-    with _deferring_interrupts(streamer.stop):
+    with deferring_interrupts(streamer.stop):  # inside Orbax, one would leave threads writing
         try:
             with ocp.Checkpointer(handler) as saver:
                 saver.save(
@@ -121,26 +119,6 @@ class _Streamer(ocp.type_handlers.NumpyHandler):
                 commit.result()
             except Exception as error:
                 self.fail(error)
-
-
-@contextlib.contextmanager
-def _deferring_interrupts(stop: Callable[[BaseException], None]) -> Iterator[None]:
-    """Hands `stop` what a signal's handler raises. Inside Orbax, it would leave threads writing."""
-    is_main = threading.current_thread() is threading.main_thread()
-    usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if is_main}
-
-    def handle(number: Any, frame: Any) -> None:
-        try:
-            cast(Any, usual[number])(number, frame)
-        except BaseException as error:
-            signal.signal(number, usual[number])  # a second Ctrl-C does not wait
-            stop(error)
-
-    with contextlib.ExitStack() as stack:
-        for number, handler in usual.items():
-            if callable(handler):
-                stack.callback(signal.signal, number, signal.signal(number, handle))
-        yield
 
 
 def _wait_until_quiet(folder: pathlib.Path) -> None:

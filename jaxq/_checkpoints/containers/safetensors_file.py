@@ -4,6 +4,7 @@ The library parses and checks every header. It cannot give FP8 tensors to NumPy,
 tensors that are all in memory at once, so the bytes are read and written here.
 """
 
+import contextlib
 import json
 import pathlib
 from collections.abc import Mapping
@@ -43,12 +44,24 @@ def read_tensors(path: pathlib.Path) -> tuple[Tensors, dict[str, str]]:
             f"{path} is not a valid safetensors file: it may be cut short or in another format "
             f"({error!s:.300})"
         ) from None
+    except (MemoryError, OSError) as error:
+        raise OSError(
+            f"cannot open {path}: reading its header maps all {path.stat().st_size:,} bytes, and "
+            f"the system refused ({error}); check that it is the right file, or raise `ulimit -v`"
+        ) from None
 
     offset, tensors = 8 + length, {}
     for name, (tag, shape) in headers.items():
         tensors[name] = in_file(path, offset, tuple(shape), dtype_of(tag, name, path))
         offset += tensors[name].nbytes
     return tensors, dict(sorted(metadata.items()))
+
+
+def metadata_of(path: pathlib.Path) -> dict[str, str]:
+    """Empty unless it is a sound safetensors file."""
+    with contextlib.suppress(OSError, ValueError):
+        return read_tensors(path)[1]
+    return {}
 
 
 def dtype_of(tag: str, name: str, path: pathlib.Path) -> np.dtype:

@@ -23,7 +23,7 @@ def config_of(schemes: Schemes, floats: Collection[str]) -> dict[str, Any]:
     ]
     heads = [
         head
-        for head in (*hf_modules.OUTPUT_HEADS, *hf_modules.TASK_HEADS)
+        for head in (*hf_modules.OUTPUT_HEADS, *hf_modules.TASK_HEADS, *hf_modules.ROUTERS)
         if not any(f".{module}".endswith(f".{head}") for module in modules)
     ]
     # vLLM asks about single experts, even where the checkpoint has them in a stack.

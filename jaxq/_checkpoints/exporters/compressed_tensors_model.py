@@ -1,44 +1,50 @@
 """A model for transformers and vLLM: which layers are quantized, and what is written."""
 
 import dataclasses
+import functools
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxq._checkpoints.conversion import Conversion
 from jaxq._checkpoints.exporters import hf_base, hf_experts, hf_modules, in_transformers, in_vllm
-from jaxq._checkpoints.exporters.activations import Inputs
+from jaxq._checkpoints.exporters.activations import (
+    SOURCE_SCALES,
+    Inputs,
+    dynamic_inputs,
+    static_inputs,
+)
+from jaxq._checkpoints.exporters.checks import (
+    BUFFERS,
+    check_names,
+    check_related,
+    checked,
+    rows_of,
+    sampled_rows,
+)
 from jaxq._checkpoints.exporters.compressed_tensors_config import config_of
-from jaxq._checkpoints.exporters.exporter import Export
+from jaxq._checkpoints.exporters.exporter import Export, Options
 from jaxq._checkpoints.exporters.hf_base import Base
-from jaxq._checkpoints.exporters.shared_scales import with_shared_scales
+from jaxq._checkpoints.exporters.layers import Layers, Objection
 from jaxq._checkpoints.schemes import compressed_tensors_transforms as transforms
 from jaxq._checkpoints.schemes import compressed_tensors_writer as writer
-from jaxq._checkpoints.tensor import Tensor, Tensors, read_all
+from jaxq._checkpoints.tensor import Checkpoint, Tensor, Tensors, read_all
+from jaxq._models.shared_scales import with_shared_scales
 from jaxq._models.steps import Step
 from jaxq._ops.quantize import dequantize
-from jaxq._qarray.qarray import QArray, unrotated
+from jaxq._qarray.qarray import QArray, rotated_axis_of, unrotated
 from jaxq._trees.conventions import Role, classify
 from jaxq._trees.paths import Leaf, listed
 
-# What a quantized source has for activations and the KV cache, which the new config leaves out.
-_OLD_SCALES = re.compile(
-    r"[._](input|output|activation)_(global_)?(scale|zero_point)$"
-    r"|\.((q|k|v|kv|prob)_(scale|zero_point)|qscale_act)$"
-)
-_BUFFERS = re.compile(r"(position_ids|inv_freq|masked_bias|attn\.bias|attention\.bias)$")
+_ENGINES = {"transformers": in_transformers.objections, "vllm": in_vllm.objections}
+_CACHE_SCALES = re.compile(r"(?<!_proj)\.[qkv]_(scale|zero_point)$")
 
 
 def prepared(tree: Mapping[str, Any], base: Base) -> dict[str, Any]:
-    """Without a source's stale scales, and with single experts."""
-    if any(isinstance(x, QArray) for x in (base.tensors or tree).values()):
-        stale = {name for name in tree if _OLD_SCALES.search(name)}
-    else:
-        stale = {name for name in tree.keys() - (base.tensors or {}) if _OLD_SCALES.search(name)}
-    return hf_experts.unstacked({name: x for name, x in tree.items() if name not in stale}, base)
+    return hf_experts.unstacked(tree, base)
 
 
 def adapted(plan: Conversion, base: Base) -> Conversion:
@@ -59,8 +65,8 @@ def adapted(plan: Conversion, base: Base) -> Conversion:
             return step
         if rule not in useful and rule.pattern != "*":
             raise ValueError(
-                f"engines quantize only Linear layers, without routers and tied heads, and "
-                f"{name!r} is not the weight of one; drop the rule {rule.pattern!r}"
+                f"engines quantize only Linear layers, and no router, nor any head but an untied "
+                f"lm_head, and {name!r} is not one of those; drop the rule {rule.pattern!r}"
             )
         return dataclasses.replace(step, rule=None)
 
@@ -76,47 +82,119 @@ def adapted(plan: Conversion, base: Base) -> Conversion:
         warnings.warn(
             f"engines load these only as floats, so they stay so: {listed(left)}", stacklevel=2
         )
-    return dataclasses.replace(plan, steps=with_shared_scales(steps))
+    return dataclasses.replace(plan, steps=with_shared_scales(steps, None, read_all))
 
 
-def exported(tree: Mapping[str, Any], base: Base, activations: Mapping[str, Inputs]) -> Export:
-    inputs = dict(activations)
-    for name, wanted in activations.items():
+def exported(tree: Mapping[str, Any], base: Base, options: Options) -> Export:
+    if options.engine not in (None, *_ENGINES):
+        raise ValueError(f"unknown engine {options.engine!r}; choose from {', '.join(_ENGINES)}")
+    inputs = dict(options.activations or {})
+    for name, wanted in list(inputs.items()):
         pieces = hf_experts.expert_names(name, tree[name], base)
         inputs |= {piece: wanted for expert in pieces for piece in expert}
-    tree = prepared(tree, base)
-    _check_fits(tree, base)
+    tree, scales = _without_scales(prepared(tree, base), base)
+    tree = _compared(tree, base, options.source)
     linear = _linear_layers(tree, base)
     weights = {name: x for name, x in tree.items() if isinstance(x, QArray) and name in linear}
-    others = {name: x for name, x in tree.items() if name not in weights}
-    floats = _as_floats(others)
+    floats = _as_floats({name: x for name, x in tree.items() if name not in weights})
     if not linear:
         raise _no_linear_layers()
     if not weights:
         raise ValueError(f"compressed-tensors needs a --format, or QArrays: {writer.CHOICES}")
-    rotations = in_vllm.rotations(weights)
+    rotations = _rotations(weights)
     weights = {name: unrotated(q) for name, q in weights.items()}
-    inputs |= in_vllm.needed_inputs(weights, inputs)
+    source = options.source or base.model
+    cache_scheme, tensors = _cache_of(source, scales)
+    if options.activations is None:
+        inputs = _inputs_of(source, weights, scales, base)
+    if options.engine != "transformers":
+        inputs |= in_vllm.needed_inputs(weights, inputs)
     schemes = {name: writer.scheme_of(name, q, inputs.get(name)) for name, q in weights.items()}
-    in_vllm.check_families(tree, linear, schemes, inputs)
-    matrices = [name for name, x in floats.items() if _is_matrix(name, x)]
-    config = in_transformers.loadable(config_of(schemes, matrices), linear, schemes, base)
-    weights = in_vllm.watching_tensor_scales(weights)
+    layers = Layers(tree, linear, schemes, inputs, rotations, base)
+    for engine, objections in _ENGINES.items():
+        if options.engine in (None, engine) and (objection := next(objections(layers), None)):
+            raise _refusal(layers, engine, objection)
+    if options.engine != "transformers":
+        weights = in_vllm.watching_tensor_scales(
+            weights, functools.partial(_refusal, layers, "vllm")
+        )
 
-    tensors: Tensors = {}
+    matrices = [name for name, x in floats.items() if _is_matrix(name, x)]
+    config = config_of(schemes, matrices) | {"kv_cache_scheme": cache_scheme}
     if rotations:
-        in_transformers.warn_of_rotations()
-        modules = [*map(hf_modules.module_of, [*weights, *matrices])]
-        config["transform_config"], tensors = transforms.written(rotations, modules)
+        modules = {*map(hf_modules.module_of, [*weights, *matrices])}
+        sizes = {hf_modules.module_of(name): size for name, size in rotations.items()}
+        config["transform_config"], matrices_of_rotations = transforms.written(
+            sizes, lambda own: hf_modules.patterns(own, modules - {*own}, exact=True)
+        )
+        tensors |= matrices_of_rotations
     for name in tree:
         if name in floats:
             tensors[name] = floats[name]
             continue
         parts = writer.parts_of(weights[name], schemes[name]["format"])
         tensors |= {name + suffix: part for suffix, part in parts.items()}
-        scales = writer.input_parts(inputs[name]) if name in inputs else {}
-        tensors |= {hf_modules.module_of(name) + suffix: x for suffix, x in scales.items()}
-    return hf_base.model_folder(base, tensors, config)
+        static = (inputs[name].scales if name in inputs else None) or {}
+        tensors |= {hf_modules.module_of(name) + suffix: x for suffix, x in static.items()}
+    settings = in_transformers.loadable(config, layers)
+    return hf_base.model_folder(base, tensors, settings, options.destination)
+
+
+def _refusal(layers: Layers, engine: str, objection: Objection) -> Exception:
+    (other,) = _ENGINES.keys() - {engine}
+    is_right_there = next(_ENGINES[other](layers), None) is None
+    return ValueError(
+        f"{'vLLM' if engine == 'vllm' else engine} {objection.problem}; {objection.fix}"
+        + f". For {other} alone, pass engine={other!r} or --engine {other}" * is_right_there
+    )
+
+
+def _rotations(weights: Mapping[str, QArray]) -> dict[str, int]:
+    rotated = {name: q for name, q in weights.items() if q.format.rotation}
+    for name, q in rotated.items():
+        if hf_modules.is_expert(name) or rotated_axis_of(q) != 1:
+            raise ValueError(
+                f"engines rotate only the inputs of Linear layers, without experts, and {name!r} "
+                f"is {q.format} along axis {rotated_axis_of(q)}; give it a format with no -hN"
+            )
+    return {name: q.format.rotation for name, q in rotated.items()}
+
+
+def _without_scales(tree: Mapping[str, Any], base: Base) -> tuple[dict[str, Any], Tensors]:
+    """The model's tensors, and the scales that a quantized source has for its activations."""
+    theirs = base.model.tree if base.model else {}
+    own = {} if any(isinstance(x, QArray) for x in theirs.values()) else theirs
+    scales = {name: x for name, x in tree.items() if SOURCE_SCALES.search(name) and name not in own}
+    return {name: x for name, x in tree.items() if name not in scales}, scales
+
+
+def _cache_of(source: Checkpoint | None, scales: Tensors) -> tuple[Any, Tensors]:
+    """The source's scheme for the KV cache, and its scales, which are taken from `scales`."""
+    settings = source.quantization if source else {}
+    names = list(filter(_CACHE_SCALES.search, scales))
+    if settings.get("quant_method") != "compressed-tensors" or not names:
+        return None, {}
+    scheme = settings.get("kv_cache_scheme")
+    return scheme, {name: scales.pop(name) for name in names if scheme}
+
+
+def _inputs_of(
+    source: Checkpoint | None, weights: Mapping[str, QArray], scales: Tensors, base: Base
+) -> dict[str, Inputs]:
+    """What a quantized source does with its activations, which a repack must not change."""
+    theirs, inputs = prepared(source.tree, base) if source else {}, dict[str, Inputs]()
+    for name, q in weights.items():
+        found, namesake = static_inputs(name, q, scales), theirs.get(name)
+        if source and isinstance(namesake, QArray) and unrotated(namesake).format == q.format:
+            found = found or dynamic_inputs(name, q, source.quantization)
+        inputs |= {name: found} if found else {}
+    if scales:
+        raise ValueError(
+            f"compressed-tensors cannot keep {listed(list(map(repr, scales)))}, which the model "
+            "rounds its activations or its cache with; to leave such scales out, pass "
+            "--activations a format or none, or take them out of the tree"
+        )
+    return inputs
 
 
 def _is_matrix(name: str, x: Any) -> bool:
@@ -131,7 +209,8 @@ def _linear_layers(tree: Mapping[str, Any], base: Base) -> set[str]:
     return {
         leaf.path
         for leaf, kind in zip(leaves, classify(leaves), strict=True)
-        if (kind.role, kind.axes) == (Role.WEIGHT, (1,))
+        if kind.role is Role.WEIGHT
+        and kind.axes == (1,)
         and _is_matrix(leaf.path, leaf.value)
         and not hf_modules.is_plain(leaf.path)
         and hf_modules.head_of(leaf.path) in heads
@@ -145,21 +224,43 @@ def _no_linear_layers() -> Exception:
     )
 
 
-def _check_fits(tree: Mapping[str, Any], base: Base) -> None:
-    """transformers would load a misnamed tensor's module with random weights."""
-    if base.tensors is None:
-        return
-    own = prepared(base.tensors, base)
-    for name in sorted(tree.keys() | own.keys()):
-        ours, theirs = (list(x[name].shape) if name in x else "absent" for x in (tree, own))
-        is_optional = name.endswith("lm_head.weight") and any(base.settings("tie_word_embeddings"))
-        if ours != theirs and not (
-            "absent" in (ours, theirs) and (is_optional or _BUFFERS.search(name))
-        ):
+def _compared(tree: Mapping[str, Any], base: Base, source: Checkpoint | None) -> dict[str, Any]:
+    """Names and shapes are checked now, and values as each tensor is read."""
+    if (model := base.model) is None:
+        warnings.warn(
+            f"{base.name} has no safetensors weights, so the tree's names, shapes and values "
+            "cannot be checked against it; engines fill a misnamed tensor with random numbers",
+            stacklevel=2,
+        )
+        return dict(tree)
+    theirs = _without_scales(prepared(model.tree, base), base)[0]
+    is_tied = any(base.settings("tie_word_embeddings"))
+
+    def needed(names: Iterable[str]) -> list[str]:
+        kept = (name for name in names if not BUFFERS.search(name))
+        return sorted(name for name in kept if not (is_tied and name.endswith("lm_head.weight")))
+
+    fix = "Give it the base's names and shapes, as with jaxq.rearrange"
+    check_names(needed(tree.keys() - theirs), needed(theirs.keys() - tree), base.name, fix)
+
+    def compared(name: str, x: Any) -> Any:
+        if x.shape != (namesake := theirs[name]).shape:
             raise ValueError(
-                f"the tree does not fit its base: {name!r} is {ours} in the tree and {theirs} in "
-                "the base; give it the base's names and shapes, as with jaxq.rearrange"
+                f"the tree does not fit its base, {base.name}: {name!r} is {list(x.shape)} in the "
+                f"tree and {list(namesake.shape)} in the base. {fix}"
             )
+        is_new = hf_modules.module_of(name).endswith(hf_modules.TASK_HEADS)
+        if not _is_matrix(name, x) or is_new or (source and source.name == model.name):
+            return x
+
+        def check(value: Any) -> None:
+            ours, base_rows = (rows_of(each, sampled_rows(x.shape)) for each in (value, namesake))
+            other = "name a base with those weights, or with only the config and the tokenizer"
+            check_related(name, ours, base_rows, f"its namesake in {base.name}", other)
+
+        return checked(x, check)
+
+    return {name: compared(name, x) if name in theirs else x for name, x in tree.items()}
 
 
 def _as_floats(tree: Mapping[str, Any]) -> Tensors:

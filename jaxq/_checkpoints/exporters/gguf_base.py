@@ -1,25 +1,20 @@
 """The GGUF that an export takes its metadata from, and is compared with."""
 
-import contextlib
 import dataclasses
+import math
 import pathlib
 import re
-import warnings
 from typing import Any
 
 import numpy as np
 
 from jaxq._checkpoints.containers import gguf_file
 from jaxq._checkpoints.containers.gguf_file import Entry, Field
+from jaxq._checkpoints.exporters.checks import check_related, correlation, sampled_rows
 from jaxq._checkpoints.hub import open_named
-from jaxq._checkpoints.tensor import DTYPES
 
 EMBEDDING, HEAD = "token_embd.weight", "output.weight"
 
-_SAMPLED_ROWS = 64
-# Unrelated weights correlate by about 0, and a fine-tune falls to this only if its changes are five
-# times the size of the weights.
-_LEAST_CORRELATION = 0.2
 _ROTARY = re.compile(r"blk\.\d+\.attn_([qk])\.(weight|bias)")
 
 
@@ -34,6 +29,8 @@ class Architecture:
     # Whether llama.cpp loads the model with an output head of its own, and without.
     may_have_head: bool = True
     may_lack_head: bool = True
+    # Whether its layers apply NVFP4's tensor scales. Others, such as qwen2, load and ignore some.
+    scales_tensors: bool = False
 
 
 ARCHITECTURES = {
@@ -41,10 +38,10 @@ ARCHITECTURES = {
     "gemma2": Architecture(shifts_norms=True, may_have_head=False),
     "gemma3": Architecture(shifts_norms=True, cuts_vocabulary=True),
     "gpt2": Architecture(transposes=True),
-    "llama": Architecture(interleaves_rotary=True),
+    "llama": Architecture(interleaves_rotary=True, scales_tensors=True),
     "qwen2": Architecture(),
     "qwen2moe": Architecture(may_lack_head=False),
-    "qwen3": Architecture(),
+    "qwen3": Architecture(scales_tensors=True),
     "qwen3moe": Architecture(),
 }
 _UNKNOWN = Architecture(may_have_head=False, may_lack_head=False)
@@ -83,52 +80,34 @@ class Base:
         head, embedding = self.entries.get(HEAD), self.entries.get(EMBEDDING)
         if head is None or embedding is None or head.shape != embedding.shape:
             return head is None
-        rows = _sampled_rows(head)
-        with contextlib.suppress(NotImplementedError):
-            return _correlation(_stored_rows(head, rows), _stored_rows(embedding, rows)) > 0.8
-        return False
+        if not (gguf_file.can_decode(head.kind) and gguf_file.can_decode(embedding.kind)):
+            return False
+        rows = sampled_rows(head.shape)
+        return correlation(_rows(head, rows), _rows(embedding, rows)) > 0.8
 
-    def compare(self, name: str, source: str, kind: str, data: np.ndarray) -> None:
+    def compare(self, name: str, source: str, ours: Entry) -> None:
         """Refuses a tensor, as it is about to be written, that is not a version of the base's."""
-        if (entry := self.entries.get(name)) is None or not data.size:
+        entry = self.entries.get(name)
+        if entry is None or not entry.data.size or not gguf_file.can_decode(entry.kind):
             return
-        about, is_vector = repr(source), data.size == data.shape[-1]
-        rows = _sampled_rows(entry)
-        try:
-            theirs = _stored_rows(entry, rows)
-        except NotImplementedError:  # a type that the package cannot decode
-            return
-        ours = _floats(kind, data, rows)
+        rows, is_vector = sampled_rows(entry.shape), math.prod(entry.shape[:-1]) == 1
+        mine, theirs = _rows(ours, rows), _rows(entry, rows)
         if self.architecture.shifts_norms and name.endswith("norm.weight"):
-            _check_shift(about, ours - theirs)
+            _check_shift(repr(source), mine - theirs)
         if is_vector:
-            ours, theirs = ours.T, theirs.T
-        if not np.ptp(theirs, axis=0).any():
-            return
-        correlation = _correlation(ours, theirs)
+            mine, theirs = mine.T, theirs.T
         if (order := self.rotary_order(name)) is not None:
             for other in (order, np.argsort(order)):
-                moved = ours[other] if is_vector else _floats(kind, data, other[rows])
-                if _correlation(moved, theirs) > max(correlation, 0.4) + 0.1:
+                moved = mine[other] if is_vector else _rows(ours, other[rows])
+                if correlation(moved, theirs) > max(correlation(mine, theirs), 0.4) + 0.1:
                     raise ValueError(
-                        f"{about} has the rows of each head in the wrong rotary order for "
+                        f"{source!r} has the rows of each head in the wrong rotary order for "
                         f"{self.name}; Hugging Face names go with Hugging Face's order, and GGUF "
                         "names with llama.cpp's"
                     )
-        if is_vector:  # training may change one that is nearly constant beyond recognition
-            return
-        if correlation < _LEAST_CORRELATION:
-            raise ValueError(
-                f"{about} is unrelated to {name!r} in {self.name} (correlation {correlation:.2f}); "
-                "check that it is not transposed or misnamed. If it was trained anew, make a base "
-                "from your float model with llama.cpp's convert_hf_to_gguf.py"
-            )
-        if not 1 / 4 < (ratio := ours.std() / theirs.std()) < 4:
-            warnings.warn(
-                f"{about} is {ratio:.3g} times {name!r} in {self.name}; check that no factor that "
-                "the model applies was folded into it",
-                stacklevel=2,
-            )
+        if not is_vector:  # training may change one that is nearly constant beyond recognition
+            other_base = "make a base from your float model with llama.cpp's convert_hf_to_gguf.py"
+            check_related(source, mine, theirs, f"{name!r} in {self.name}", other_base)
 
 
 def open_base(name: str) -> Base:
@@ -158,27 +137,13 @@ def _is_gguf(path: pathlib.Path) -> bool:
         return file.read(len(gguf_file.MAGIC)) == gguf_file.MAGIC
 
 
-def _sampled_rows(entry: Entry) -> np.ndarray:
-    count = entry.data.size // entry.data.shape[-1]
-    # At random, since evenly spaced rows could all be the first of a head, which never moves.
-    return np.sort(np.random.default_rng(0).choice(count, min(count, _SAMPLED_ROWS), replace=False))
-
-
-def _stored_rows(entry: Entry, rows: np.ndarray) -> np.ndarray:
-    return _floats(entry.kind, (entry.data.open_slices or entry.data.read)(), rows)
-
-
-def _floats(kind: str, data: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    sample, gguf = np.asarray(data.reshape(-1, data.shape[-1])[rows]), gguf_file.package()
-    if kind not in DTYPES:
-        sample = gguf.dequantize(sample, gguf.GGMLQuantizationType[kind])
-    return sample.astype(np.float64)
-
-
-def _correlation(a: np.ndarray, b: np.ndarray) -> float:
-    """Without the mean row, which any two rows of an embedding have much of in common."""
-    a, b = a - a.mean(0), b - b.mean(0)
-    return float((a * b).sum() / (np.linalg.norm(a) * np.linalg.norm(b) or 1))
+def _rows(entry: Entry, rows: np.ndarray) -> np.ndarray:
+    data = (entry.data.open_slices or entry.data.read)()
+    sample = gguf_file.floats(entry.kind, np.asarray(data.reshape(-1, data.shape[-1])[rows]))
+    if entry.scale is None:
+        return sample.astype(np.float64)
+    scales = entry.scale.read().astype(np.float64).ravel()
+    return sample * scales[rows * len(scales) // math.prod(entry.shape[:-1]), None]
 
 
 def _check_shift(about: str, difference: np.ndarray) -> None:

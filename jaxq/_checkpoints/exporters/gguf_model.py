@@ -3,6 +3,8 @@
 import collections
 import dataclasses
 import functools
+import math
+import pathlib
 import re
 import warnings
 from typing import Any
@@ -15,14 +17,14 @@ from jaxq._checkpoints.containers import gguf_file
 from jaxq._checkpoints.containers.gguf_file import Entry, Field
 from jaxq._checkpoints.conversion import Conversion
 from jaxq._checkpoints.exporters import gguf_names
-from jaxq._checkpoints.exporters.exporter import Export
+from jaxq._checkpoints.exporters.exporter import Export, Options
 from jaxq._checkpoints.exporters.gguf_base import ARCHITECTURES, EMBEDDING, HEAD, Base, open_base
 from jaxq._checkpoints.exporters.gguf_names import Source, Tree
 from jaxq._checkpoints.schemes import gguf_blocks
 from jaxq._checkpoints.schemes.common import FLOATS
 from jaxq._checkpoints.schemes.gguf_blocks import BLOCK, FORMAT_CHOICES
-from jaxq._checkpoints.tensor import DTYPES, TAGS, Tensor, read_all
-from jaxq._formats.format import element_of
+from jaxq._checkpoints.tensor import DTYPES, TAGS, Tensor, abstract, deferred, in_memory, read_all
+from jaxq._formats.format import Format, element_of
 from jaxq._models.steps import Step
 from jaxq._ops.quantize import dequantize
 from jaxq._qarray.qarray import QArray, leaves_of, with_leaves
@@ -30,18 +32,26 @@ from jaxq._trees.conventions import LeafKind
 from jaxq._trees.paths import flatten, listed
 from jaxq._trees.rules import Rule
 
-__all__ = ["Base", "adapted", "exported", "open_base"]
+__all__ = ["Base", "adapted", "exported", "is_own", "open_base"]
 
 # llama.cpp keeps these matrices in float32, as it does all vectors.
 _KEPT_IN_FLOAT = re.compile(r"ffn_gate_inp|position_embd|token_types|_norm\.")
 # These describe the base's file, not the model.
 _STALE = re.compile(r"(split|quantize)\..*|general\.(alignment|quantized_by|uuid|url|repo_url)")
-_FILE_TYPE = "general.file_type"
+_FILE_TYPE, _VERSION = "general.file_type", "general.quantization_version"
 
 
-def exported(tree: dict[str, Tensor | QArray], base: Base) -> Export:
+def is_own(path: pathlib.Path) -> bool:
+    """jaxq's files start with this key, and those of llama.cpp's tools with the architecture."""
+    with path.open("rb") as file:
+        start = file.read(32 + len(_VERSION))
+    return start.startswith(gguf_file.MAGIC) and start.endswith(_VERSION.encode())
+
+
+def exported(tree: dict[str, Tensor | QArray], base: Base, options: Options) -> Export:
     """Names, shapes and formats are checked now, and values as each tensor is written."""
     places = gguf_names.sources_of(tree, base)
+    _warn_of_towers(tree)
     entries = {name: x for name, x in base.entries.items() if gguf_names.COMPUTED.fullmatch(name)}
     entries |= {name: _entry(name, sources, tree, base) for name, sources in places.items()}
     widened = [
@@ -56,12 +66,22 @@ def exported(tree: dict[str, Tensor | QArray], base: Base) -> Export:
             "give unsigned codes a float16 offset= in QArray.from_parts",
             stacklevel=3,
         )
-    fields = {key: field for key, field in base.fields.items() if not _STALE.fullmatch(key)}
-    fields |= _type_fields(entries)
+    fields = _type_fields(entries)
+    kept = (key for key in base.fields if key not in fields and not _STALE.fullmatch(key))
+    fields |= {key: base.fields[key] for key in kept}
     return Export(
         functools.partial(gguf_file.file_size, fields, entries),
         functools.partial(gguf_file.write, fields=fields, entries=entries),
     )
+
+
+def _warn_of_towers(tree: Tree) -> None:
+    if towers := gguf_names.towers_of(tree):
+        warnings.warn(
+            "a GGUF holds only the language model, and llama.cpp takes the rest from an mmproj "
+            f"file; leaving out {listed(list(map(repr, sorted(towers))))}",
+            stacklevel=3,
+        )
 
 
 def _has_zero_points(x: Tensor | QArray) -> bool:
@@ -75,7 +95,7 @@ def _type_fields(entries: dict[str, Entry]) -> dict[str, Field]:
         weights[entry.kind] += 0 if name in (EMBEDDING, HEAD) else int(np.prod(entry.shape))
     kind = max(weights, key=weights.__getitem__)
     name = {"F32": "ALL_F32", "MXFP4": "MOSTLY_MXFP4_MOE"}.get(kind, f"MOSTLY_{kind}")
-    fields = {"general.quantization_version": gguf_file.uint32(gguf.GGML_QUANT_VERSION)}
+    fields = {_VERSION: gguf_file.uint32(gguf.GGML_QUANT_VERSION)}
     if name in gguf.LlamaFileType.__members__:  # else they are the base's own K-quants
         fields[_FILE_TYPE] = gguf_file.uint32(gguf.LlamaFileType[name])
     return fields
@@ -92,39 +112,45 @@ def _needs_float32(name: str, base: Base) -> bool:
 
 def _entry(name: str, sources: list[Source], tree: Tree, base: Base) -> Entry:
     pieces = [_piece(name, source, tree[source.name], base) for source in sources]
-    kind, shape = pieces[0][0], gguf_names.shape_of(name, base)
-    for source, (other, _) in zip(sources, pieces, strict=True):
-        if other != kind:
+    kind, shape = pieces[0].kind, gguf_names.shape_of(name, base)
+    for source, other in zip(sources, pieces, strict=True):
+        if other.kind != kind or bool(other.scale) != bool(pieces[0].scale):
             raise ValueError(
                 f"GGUF stacks a layer's experts in one type, but {sources[0].name!r} is {kind} and "
-                f"{source.name!r} is {other}; give them one format"
+                f"{source.name!r} is {other.kind}; give them one format"
             )
     stored, dtype = gguf_file.stored_as(kind, shape)
+    like = [jax.ShapeDtypeStruct(stored, dtype)]
+    if pieces[0].scale:
+        like.append(jax.ShapeDtypeStruct((math.prod(shape[:-2]),), np.float32))
 
-    def read() -> np.ndarray:
-        parts = []
-        for source, (_, piece) in zip(sources, pieces, strict=True):
-            part = piece.read()
+    def read() -> list[np.ndarray]:
+        parts, scales = [], []
+        for source, piece in zip(sources, pieces, strict=True):
+            part = piece.data.read()
             if source.rows is not None:  # blocks lie within rows, so they move whole
                 part = part.take(source.rows, gguf_names.row_axis(part.shape))
             parts.append(part)
-        data = (np.stack(parts) if len(parts) > 1 else parts[0]).reshape(stored)
-        base.compare(name, sources[0].name, kind, data)
-        return data
+            scales += [piece.scale.read().ravel()] if piece.scale else []
+        arrays = [(np.stack(parts) if len(parts) > 1 else parts[0]).reshape(stored)]
+        arrays += [np.resize(np.concatenate(scales), like[1].shape)] if scales else []
+        base.compare(name, sources[0].name, Entry(kind, shape, *map(in_memory, arrays)))
+        return arrays
 
-    return Entry(kind, shape, Tensor(stored, dtype, read))
+    return Entry(kind, shape, *deferred(like, read))
 
 
-def _piece(name: str, source: Source, x: Tensor | QArray, base: Base) -> tuple[str, Tensor]:
-    """The type that a tensor of the tree is stored in, and its rows in that type."""
+def _piece(name: str, source: Source, x: Tensor | QArray, base: Base) -> Entry:
+    """A tensor of the tree, in the type that it is stored in."""
     x, in_float32 = x.transpose((1, 0)) if source.transposed else x, _needs_float32(name, base)
     if isinstance(x, QArray):
         if not in_float32:
+            _check_tensor_scale(name, source.name, x.format, base)
             return _blocks(source.name, x, base.entries.get(source.name))
         q = x
         x = Tensor(q.shape, DTYPES["F32"], lambda: np.asarray(dequantize(read_all(q), dtype="f4")))
     if name in base.entries and x.dtype.kind == "i" and x.dtype == base.entries[name].data.dtype:
-        return TAGS[x.dtype], x
+        return Entry(TAGS[x.dtype], x.shape, x)
     if x.dtype.name not in FLOATS:
         raise ValueError(
             f"GGUF has no type for {source.name!r}, which is {x.dtype}; use {', '.join(FLOATS)} "
@@ -133,24 +159,39 @@ def _piece(name: str, source: Source, x: Tensor | QArray, base: Base) -> tuple[s
     dtype = DTYPES["F32"] if in_float32 else x.dtype
 
     def floats(values: np.ndarray) -> np.ndarray:
-        if not np.isfinite(values).all():
-            raise ValueError(f"tensor {source.name!r} holds NaN or Inf; repair it")
         values = values.astype(dtype, copy=False)
         return values + 1 if source.shifted else values
 
-    return TAGS[dtype], x.map(floats, x.shape, dtype)
+    return Entry(TAGS[dtype], x.shape, x.map(floats, x.shape, dtype))
 
 
-def _blocks(name: str, q: QArray, namesake: Entry | None) -> tuple[str, Tensor]:
+def _takes_tensor_scale(name: str, base: Base) -> bool:
+    has_one = name in base.entries and base.entries[name].scale is not None
+    return has_one or (base.architecture.scales_tensors and name not in (EMBEDDING, HEAD))
+
+
+def _check_tensor_scale(name: str, source: str, format: Format, base: Base) -> None:
+    if (
+        gguf_blocks.block_length(format) > BLOCK
+        and format.two_level
+        and not _takes_tensor_scale(name, base)
+    ):
+        raise ValueError(
+            f"llama.cpp is not known to apply a tensor scale to {name!r} in {base.family}, and "
+            f"{source!r} is {format}; give it mxfp4, int4-g32-f16 or int8-g32-f16"
+        )
+
+
+def _blocks(name: str, q: QArray, namesake: Entry | None) -> Entry:
     def refusal(why: object) -> ValueError:
         return ValueError(
             f"GGUF cannot hold {name!r} in {q.format} exactly: {why}; quantize the floats to "
             f"{FORMAT_CHOICES}"
         )
 
-    if q.shape[-1] % BLOCK:
+    if q.shape[-1] % (length := gguf_blocks.block_length(q.format)):
         raise ValueError(
-            f"GGUF needs whole blocks of {BLOCK}, and {name!r} has {q.shape[-1]} inputs; leave it "
+            f"GGUF needs whole blocks of {length}, and {name!r} has {q.shape[-1]} inputs; leave it "
             f"in floats, with --rule '{name}=none' or Rule({name!r}, None)"
         )
     if namesake and gguf_blocks.is_k_quant(namesake.kind, q.format):
@@ -160,24 +201,31 @@ def _blocks(name: str, q: QArray, namesake: Entry | None) -> tuple[str, Tensor]:
                 raise refusal(f"jaxq writes {namesake.kind} only as the base has it")
             return namesake.data.read()
 
-        return namesake.kind, dataclasses.replace(namesake.data, read=copy, open_slices=None)
+        return namesake._replace(
+            data=dataclasses.replace(namesake.data, read=copy, open_slices=None)
+        )
     if why := gguf_blocks.why_unpackable(q):
         raise refusal(why)
     kind = gguf_blocks.type_for(q) or ""
 
-    def pack() -> np.ndarray:
+    like = [jax.ShapeDtypeStruct(*gguf_file.stored_as(kind, q.shape))]
+    like += [abstract(leaves_of(q).tensor_scale)] if kind == "NVFP4" and q.format.two_level else []
+
+    def pack() -> list[np.ndarray]:
         weight = read_all(q)
         try:
-            return gguf_blocks.pack(weight, kind)
+            return [gguf_blocks.pack(weight, kind), leaves_of(weight).tensor_scale][: len(like)]
         except ValueError as error:
             raise refusal(error) from None
 
-    return kind, Tensor(*gguf_file.stored_as(kind, q.shape), pack)
+    return Entry(kind, q.shape, *deferred(like, pack))
 
 
 def adapted(plan: Conversion, base: Base) -> Conversion:
     """Only what is written, with blocks along the inputs of what llama.cpp loads quantized."""
-    places = gguf_names.sources_of({step.leaf.path: step.leaf.value for step in plan.steps}, base)
+    tree = {step.leaf.path: step.leaf.value for step in plan.steps}
+    places = gguf_names.sources_of(tree, base)
+    _warn_of_towers(tree)
     uses = {source.name: (name, source) for name, sources in places.items() for source in sources}
     steps = [
         _adapted(step, *uses[step.leaf.path], base) for step in plan.steps if step.leaf.path in uses
@@ -206,13 +254,18 @@ def _adapted(step: Step, name: str, source: Source, base: Base) -> Step:
     if rule is None or format is None or not step.quantizes:
         return step
     axis, in_float32 = 0 if source.transposed else len(shape) - 1, _needs_float32(name, base)
-    if rule.pattern == "*" and (in_float32 or shape[axis] % BLOCK):
+    is_head = format.two_level and name == HEAD and not _takes_tensor_scale(name, base)
+    if rule.pattern == "*" and (
+        in_float32 or is_head or shape[axis] % gguf_blocks.block_length(format)
+    ):
         return dataclasses.replace(step, rule=None)
     if in_float32:
         raise ValueError(
             f"llama.cpp needs {source.name!r} in floats; put --rule '{source.name}=none' first"
         )
-    if format.scale_dtype in ("float32", "bfloat16") or format.two_level:
+    if format.scale_dtype in ("float32", "bfloat16") or (
+        format.two_level and str(format) != "nvfp4"
+    ):
         raise ValueError(
             f"GGUF cannot hold the scales of {format} exactly; use {FORMAT_CHOICES}, or "
             "uint4-g32-asym-f16 (Q4_1) or uint5-g32-asym-f16 (Q5_1)"
@@ -236,4 +289,9 @@ class _MinimumStep(Step):
     def apply(self, key: jax.Array | None = None) -> Any:
         q = super().apply(key)
         minimum = -q.scale.astype(jnp.float32) * q.zero_point
+        if not isinstance(minimum, jax.core.Tracer) and (least := minimum.min(initial=0)) <= -65520:
+            raise ValueError(
+                f"{self.leaf.path!r} reaches {least:g}, past the float16 minimum of Q4_1 and Q5_1; "
+                "give it int8-g32-f16 or mxfp4, or leave it in floats"
+            )
         return with_leaves(q, zero_point=None, offset=minimum.astype(jnp.float16))

@@ -9,6 +9,8 @@ import jax
 import numpy as np
 
 from jaxq._checkpoints.containers import gguf_file
+from jaxq._checkpoints.exporters.activations import SOURCE_SCALES
+from jaxq._checkpoints.exporters.checks import BUFFERS, check_names
 from jaxq._checkpoints.exporters.gguf_base import ARCHITECTURES, EMBEDDING, HEAD, Base
 from jaxq._checkpoints.tensor import Tensor, abstract, read_all
 from jaxq._numerics.blocks import Shape
@@ -19,12 +21,9 @@ Tree = Mapping[str, Tensor | QArray]
 
 # The converter computes these from the config, so a Hugging Face model does not have them.
 COMPUTED = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight")
-# Buffers, activation scales, and the vision tower, which llama.cpp keeps in a file of its own.
-_DROPPED = re.compile(
-    r"\.attn\.(masked_)?bias$|rotary_emb\w*\.\w*inv_freq$"
-    r"|\.(input(_global)?_scale|input_zero_point|[kv]_scale)$"
-    r"|^(model\.)?(vision_tower|multi_modal_projector)\."
-)
+# llama.cpp rounds activations and caches in its own way.
+_DROPPED = re.compile(f"{BUFFERS.pattern}|{SOURCE_SCALES.pattern}")
+_TOWERS = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.")
 _EXPERT = re.compile(r"layers\.(\d+)\.\w+\.experts\.(?:(\d+)\.)?(\w+)(?:\.weight)?$")
 _EXPERT_PARTS = {
     **dict.fromkeys(["gate_proj", "w1"], ("gate",)),
@@ -54,27 +53,25 @@ class Source(typing.NamedTuple):
 def sources_of(tree: Tree, base: Base) -> dict[str, list[Source]]:
     """By GGUF name, in the tree's order. It raises unless names and shapes are the base's."""
     found, extra, rename = collections.defaultdict(list), [], _renamer(base)
+    towers = towers_of(tree)
     for name, x in tree.items():
-        if name in base.entries or not _DROPPED.search(name):
+        if name in base.entries or not (_DROPPED.search(name) or name in towers):
             places = _places(name, x.shape, base, rename)
-            extra += [] if places else [repr(name)]
+            extra += [] if places else [name]
             for target, source in places.items():
                 found[target].append(source)
     if extra and base.family not in ARCHITECTURES:
         raise ValueError(
-            f"{base.name} has no tensor {listed(extra)}, and jaxq knows the Hugging Face names of "
-            f"{', '.join(ARCHITECTURES)}, but not of {base.family}; give the tree the base's names"
+            f"{base.name} has no tensor {listed(list(map(repr, extra)))}, and jaxq knows the "
+            f"Hugging Face names of {', '.join(ARCHITECTURES)}, but not of {base.family}; give the "
+            "tree the base's names"
         )
-    missing = [repr(n) for n in base.entries if n not in found and not COMPUTED.fullmatch(n)]
-    if repr(HEAD) in missing and base.architecture.may_lack_head and base.is_tied():
-        missing.remove(repr(HEAD))
-    if extra or missing:
-        problems = [f"the base has no place for {listed(extra)}"] if extra else []
-        problems += [f"the tree has nothing for {listed(missing)}"] if missing else []
-        raise ValueError(
-            f"the tree does not fit {base.name}: {'; '.join(problems)}. It needs the Hugging Face "
-            "or GGUF names of the same model"
-        )
+    needed = (n for n in base.entries if not COMPUTED.fullmatch(n) and not _DROPPED.search(n))
+    missing = [name for name in needed if name not in found]
+    if HEAD in missing and base.architecture.may_lack_head and base.is_tied():
+        missing.remove(HEAD)
+    fix = "It needs the Hugging Face or GGUF names of the same model"
+    check_names(extra, missing, base.name, fix)
     for target, sources in found.items():
         sources.sort(key=lambda source: source.expert or 0)
         _check_shapes(target, sources, tree, base)
@@ -88,6 +85,12 @@ def sources_of(tree: Tree, base: Base) -> dict[str, list[Source]]:
                 f"from {embedding!r}; leave the head out"
             )
     return dict(found)
+
+
+def towers_of(tree: Tree) -> set[str]:
+    """What a multimodal model has beside its language model, which is all that a GGUF holds."""
+    is_multimodal = any("language_model." in name for name in tree)
+    return {name for name in tree if is_multimodal and _TOWERS.match(name)}
 
 
 def shape_of(target: str, base: Base) -> Shape:

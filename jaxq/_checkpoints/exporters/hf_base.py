@@ -2,22 +2,26 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import json
 import pathlib
 import re
-import shutil
 from collections.abc import Mapping
 from typing import Any
 
 from jaxq._checkpoints import hub
 from jaxq._checkpoints.containers import safetensors_file
+from jaxq._checkpoints.containers.model_folder import FILES_KEY, INDEX_SUFFIX
 from jaxq._checkpoints.exporters.exporter import Export
 from jaxq._checkpoints.limits import read_json
 from jaxq._checkpoints.schemes.select import CONFIG_FILES, config_places
-from jaxq._checkpoints.tensor import Tensors
+from jaxq._checkpoints.source import NoWeightsError
+from jaxq._checkpoints.tensor import Checkpoint, Tensors
 
 CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
+_INDEX_FILE = f"model{INDEX_SUFFIX}"
 
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _CARRIED = re.compile(
     r"[^/]*\.(json|txt|model(\.v\d+)?|tiktoken|jinja|py|md|spm|vocab|codes|ya?ml)|licen[cs]e|notice"
     # The modules of sentence-transformers, with their weights, and further tokenizers.
@@ -33,15 +37,14 @@ class Base:
     Attributes:
         config: Without any quantization settings.
         carried: The files to copy as they are.
-        tensors: The model's own, unread, if it has any that jaxq opens.
-        metadata: Of its safetensors files.
+        model: Its own weights, unread, if it has any that jaxq opens.
     """
 
+    name: str
     folder: pathlib.Path
     config: dict[str, Any]
     carried: tuple[pathlib.Path, ...]
-    tensors: dict[str, Any] | None
-    metadata: dict[str, Any]
+    model: Checkpoint | None
 
     @property
     def files(self) -> tuple[pathlib.Path, ...]:
@@ -54,12 +57,11 @@ class Base:
 
 
 def open_base(name: str) -> Base:
-    tensors, metadata = None, {}
-    with contextlib.suppress(FileNotFoundError, ValueError):  # a config and a tokenizer suffice
-        model = hub.open_named(name, headers_only=True)
-        name = model.name
-        if model.folder and isinstance(model.tree, dict):
-            tensors, metadata = model.tree, model.metadata
+    given, model = name, None
+    with contextlib.suppress(NoWeightsError):  # a config and a tokenizer suffice
+        opened = hub.open_named(name, headers_only=True)
+        name = opened.name
+        model = opened if opened.folder and isinstance(opened.tree, dict) else None
     folder = hub.model_files(name, lambda file: file == CONFIG_FILE or _is_carried(file))
     if not (folder / CONFIG_FILE).is_file():
         raise ValueError(
@@ -72,7 +74,7 @@ def open_base(name: str) -> Base:
     entries = [*folder.iterdir()]
     entries += [f for e in entries if _is_carried(f"{e.name}/file") for f in e.rglob("*")]
     carried = (f for f in entries if _is_carried(f.relative_to(folder).as_posix()) and f.is_file())
-    return Base(folder, config, tuple(sorted(carried)), tensors, metadata)
+    return Base(given, folder, config, tuple(sorted(carried)), model)
 
 
 def _is_carried(name: str) -> bool:
@@ -80,21 +82,50 @@ def _is_carried(name: str) -> bool:
     return bool(_CARRIED.fullmatch(name)) and not replaced and "/." not in f"/{name}"
 
 
-def model_folder(base: Base, tensors: Tensors, settings: Mapping[str, Any]) -> Export:
-    config = json.dumps(base.config | {"quantization_config": settings}, indent=2).encode() + b"\n"
-    metadata = {"format": "pt"} | base.metadata
+def model_folder(
+    base: Base, tensors: Tensors, settings: Mapping[str, Any], destination: pathlib.Path
+) -> Export:
+    """`settings` go over those of the base's config."""
+    files = {file.relative_to(base.folder).as_posix(): file.read_bytes() for file in base.carried}
+    files[CONFIG_FILE] = _as_json(base.config | dict(settings))
+    # With no index, vLLM would load every safetensors file that is there.
+    if {file.name for file in destination.glob("*.safetensors")} - {*weight_files(destination)}:
+        places = dict.fromkeys(tensors, WEIGHTS_FILE)
+        files[_INDEX_FILE] = _as_json({"metadata": {}, "weight_map": places})
+    metadata = {"format": "pt"} | (base.model.metadata if base.model else {})
+    metadata[FILES_KEY] = json.dumps({name: _digest(data) for name, data in files.items()})
 
     def nbytes() -> int:
-        others = len(config) + sum(file.stat().st_size for file in base.carried)
-        return safetensors_file.file_size(tensors, metadata) + others
+        return safetensors_file.file_size(tensors, metadata) + sum(map(len, files.values()))
 
     def write(folder: pathlib.Path) -> None:
-        folder.mkdir()
-        for file in base.carried:
-            copy = folder / file.relative_to(base.folder)
-            copy.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, copy)
-        (folder / CONFIG_FILE).write_bytes(config)
+        for name, data in files.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).write_bytes(data)
         safetensors_file.write_tensors(folder / WEIGHTS_FILE, tensors, metadata)
 
     return Export(nbytes, write)
+
+
+def weight_files(folder: pathlib.Path) -> list[str]:
+    """Those that an engine would load."""
+    return [file.name for file in folder.glob("*") if _WEIGHTS.fullmatch(file.name)]
+
+
+def own_files(folder: pathlib.Path) -> list[str]:
+    """Those of an earlier export that are still as it wrote them."""
+    try:
+        digests = dict(json.loads(safetensors_file.metadata_of(folder / WEIGHTS_FILE)[FILES_KEY]))
+    except (KeyError, TypeError, ValueError):
+        return []
+    names = (name for name in digests if name in (CONFIG_FILE, _INDEX_FILE) or _is_carried(name))
+    present = (name for name in names if (folder / name).is_file())
+    return [WEIGHTS_FILE, *(n for n in present if _digest((folder / n).read_bytes()) == digests[n])]
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _as_json(value: Any) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"

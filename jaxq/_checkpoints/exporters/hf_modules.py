@@ -3,6 +3,8 @@
 import re
 from collections.abc import Collection, Hashable, Iterable, Iterator
 
+from jaxq._trees.conventions import joined_family
+
 # A tied head has no tensor of its own.
 OUTPUT_HEADS = (
     *("lm_head", "proj_out", "decoder", "embed_out", "output_projection", "lm_head.out_proj"),
@@ -10,6 +12,8 @@ OUTPUT_HEADS = (
 )
 # A task's head may be added when the model is loaded.
 TASK_HEADS = ("classifier", "pre_classifier", "score", "qa_outputs", "pooler.dense")
+# An engine may give a router the other of these names.
+ROUTERS = ("gate", "router")
 # Routers, tables and other modules that have a matrix, but are not built as a quantized Linear.
 _PLAIN = re.compile(
     r"(^|\.)((gate|router|router_mlp|shared_expert_gate|embed_tokens|embed_positions"
@@ -18,23 +22,6 @@ _PLAIN = re.compile(
 _EXPERT = re.compile(r"(^|\.)experts\.\d+\.")
 # Levels that transformers adds to a name, or drops from it.
 _WRAPPERS = ("model", "text_model", "vision_model")
-# vLLM joins the weights of each kind in a module, and keeps one scheme and tensor scale for them.
-_JOINED = {
-    name: names
-    for names in (
-        "q_proj k_proj v_proj",
-        "wq wk wv",
-        "query key value",
-        "q k v",
-        "q_a_proj kv_a_proj_with_mqa",
-        "wq_a wkv_a_with_mqa",
-        "gate_proj up_proj",
-        "w1 w3",
-        "in_proj_qkv in_proj_z",
-        "in_proj_b in_proj_a",
-    )
-    for name in names.split()
-}
 
 
 def module_of(name: str) -> str:
@@ -53,12 +40,6 @@ def is_expert(name: str) -> bool:
     return bool(_EXPERT.search(name))
 
 
-def joined_family(name: str) -> Hashable:
-    """Equal for the weights that vLLM joins into one matrix."""
-    parent, _, module = module_of(name).rpartition(".")
-    return (parent, _JOINED[module]) if module in _JOINED else name
-
-
 def layer_family(name: str) -> Hashable:
     """Equal for the weights that vLLM runs as one layer."""
     expert = _EXPERT.search(name)
@@ -70,14 +51,14 @@ def format_family(name: str) -> Hashable:
     return "experts" if is_expert(name) else joined_family(name)
 
 
-def patterns(modules: Iterable[str], others: Collection[str]) -> list[str]:
-    """Patterns that match each of `modules`, and none of `others`.
+def patterns(modules: Iterable[str], others: Collection[str], exact: bool = False) -> list[str]:
+    """Patterns that match each of `modules`, none of `others`, and if `exact` no container.
 
     Engines put modules under other parents than the checkpoint has, so a pattern leaves out as much
     of a name as it can, and relies on a wrapper only if nothing else tells two modules apart.
     """
     loose, strict = _Ends(others, _WRAPPERS), _Ends(others, ())
-    return sorted({loose.pattern(name) or strict.pattern(name) or name for name in modules})
+    return sorted({loose.pattern(x, exact) or strict.pattern(x, exact) or x for x in modules})
 
 
 class _Ends:
@@ -89,18 +70,19 @@ class _Ends:
         self.taken = {parts[i:j] for parts in names for i, j in _spans(len(parts))}
         self.subtrees = {parts[:n] for parts in names for n in range(len(parts) + 1)}
 
-    def pattern(self, module: str) -> str | None:
+    def pattern(self, module: str, exact: bool) -> str | None:
         whole = module.split(".")
         places = [i for i, part in enumerate(whole) if part not in self.optional]
         parts = tuple(whole[i] for i in places)
-        for n in range(1, len(parts) + 1):
-            for i in () if parts[:n] in self.subtrees else reversed(range(n)):
+        for n in [len(parts)] if exact else range(1, len(parts) + 1):
+            # An exact one names a parent, since a container may be named as a layer is elsewhere.
+            for i in () if parts[:n] in self.subtrees else reversed(range(n - exact)):
                 if parts[i:n] not in self.taken and (not parts[i].isdigit() or i == 0):
                     *parents, last = map(re.escape, whole[places[i] : places[n - 1] + 1])
                     path = "".join(
                         rf"({p}\.)?" if p in self.optional else rf"{p}\." for p in parents
                     )
-                    return rf"re:(.*\.)?{path}{last}(\..*)?$"
+                    return rf"re:(.*\.)?{path}{last}" + ("$" if exact else r"(\..*)?$")
         return None
 
 

@@ -1,14 +1,13 @@
 """How transformers 5.27 loads compressed-tensors: what it needs, and what it gets wrong."""
 
 import json
-import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from jaxq._checkpoints.exporters import hf_experts, hf_modules
 from jaxq._checkpoints.exporters.compressed_tensors_config import Schemes
-from jaxq._checkpoints.exporters.hf_base import Base
-from jaxq._checkpoints.exporters.hf_model_types import NEED_FLOAT_WEIGHTS, RENAMED
+from jaxq._checkpoints.exporters.hf_model_types import NEED_FLOAT_WEIGHTS, RENAMED, SPLIT
+from jaxq._checkpoints.exporters.layers import Layers, Objection
 
 # transformers decodes a model's stacked experts by the first group that mentions experts, and only
 # its FP8 decoder lets floats through. This group selects that decoder, and matches no module.
@@ -18,76 +17,85 @@ _FOR_FLOAT_EXPERTS = {
     "input_activations": None,
     "targets": ["re:experts_stay_in_floats$"],
 }
+_FOR_EXPERTS = "give the experts int4-g32 or int8 with float activations, or fp8"
 
 
-def loadable(
-    config: dict[str, Any], linear: Collection[str], schemes: Schemes, base: Base
-) -> dict[str, Any]:
-    """`config`, with what transformers needs to load it. Other engines pass over the additions."""
-    experts = {n for n in linear if hf_modules.is_expert(n) and hf_experts.are_restacked(base)}
-    dense = {name: scheme for name, scheme in schemes.items() if name not in experts}
-    if experts and experts.isdisjoint(schemes):
+def loadable(config: dict[str, Any], layers: Layers) -> dict[str, Any]:
+    """The settings of config.json with which it loads. Other engines pass over the additions."""
+    experts, dense = _experts(layers), _dense(layers)
+    if experts and experts.isdisjoint(layers.schemes):
         groups = {"experts_in_floats": _FOR_FLOAT_EXPERTS} | config["config_groups"]
         config = config | {"config_groups": groups}
-    cautions = [*_about_experts(experts, schemes)]
-    # Decoding as it loads, rather than at the first call, works for every model. But it knows only
-    # one format besides the experts', and leaves activations alone.
-    is_mixed = len({*map(json.dumps, dense.values())}) > 1
-    if not is_mixed and not any(scheme["input_activations"] for scheme in schemes.values()):
-        config = config | {"dequantize": True}
-    else:
-        left = [name for name in linear if name not in schemes and not hf_modules.head_of(name)]
-        cautions += _about_packed_modules(dense, base, by_name=is_mixed or bool(left))
-    for text in cautions:
-        warnings.warn(text, stacklevel=2)
-    return config
+    if _decodes_on_loading(layers):
+        return {"quantization_config": config | {"dequantize": True}}
+    settings: dict[str, Any] = {"quantization_config": config}
+    # Packed MX and NVFP4 layers decode to bfloat16, whatever the rest of the model is.
+    if any(scheme["format"][:2] in ("mx", "nv") for scheme in dense.values()):
+        keys = {"dtype"} | ({"torch_dtype"} & layers.base.config.keys())
+        settings |= dict.fromkeys(sorted(keys), "bfloat16")
+    return settings
 
 
-def warn_of_rotations() -> None:
-    warnings.warn(
-        "transformers ignores rotations, and gives wrong results with no error; run this model in "
-        "vLLM, or use a format with no -hN",
-        stacklevel=2,
-    )
+def objections(layers: Layers) -> Iterator[Objection]:
+    if split := SPLIT.intersection(layers.base.settings("model_type")):
+        problem = f"splits a weight of {min(split)} as it loads, which fails in a quantized model"
+        yield Objection(problem, "keep this model in floats there")
+    for name in layers.rotations:
+        yield Objection(f"ignores rotations, such as that of {name!r}", "use a format with no -hN")
+    yield from _about_experts(_experts(layers), layers.schemes)
+    if not _decodes_on_loading(layers):
+        yield from _about_packed_modules(layers)
 
 
-def _about_experts(experts: Collection[str], schemes: Schemes) -> Iterator[str]:
-    used = {json.dumps(schemes[name]): schemes[name] for name in experts if name in schemes}
+def _experts(layers: Layers) -> set[str]:
+    """Those that it joins into stacks."""
+    joins = hf_experts.are_restacked(layers.base)
+    return {name for name in layers.linear if joins and hf_modules.is_expert(name)}
+
+
+def _dense(layers: Layers) -> Schemes:
+    experts = _experts(layers)
+    return {name: scheme for name, scheme in layers.schemes.items() if name not in experts}
+
+
+def _is_mixed(schemes: Schemes) -> bool:
+    return len({*map(json.dumps, schemes.values())}) > 1
+
+
+def _decodes_on_loading(layers: Layers) -> bool:
+    """That works for every model, but knows one format besides the experts', and no activations."""
+    has_inputs = any(scheme["input_activations"] for scheme in layers.schemes.values())
+    return not has_inputs and not _is_mixed(_dense(layers))
+
+
+def _about_experts(experts: Collection[str], schemes: Schemes) -> Iterator[Objection]:
+    used = {name: schemes[name] for name in experts if name in schemes}
     for scheme in used.values():
         weights = scheme["weights"]
         if weights["strategy"] == "tensor_group" or not weights["symmetric"]:
-            yield (
-                "transformers misreads NVFP4 and asymmetric experts, with no error; run this model "
-                "in vLLM, or give the experts int4-g32, mxfp4 or fp8"
-            )
+            yield Objection("misreads NVFP4 and asymmetric experts", _FOR_EXPERTS)
         elif scheme["format"] == "mxfp8-quantized" or weights["strategy"] == "block":
-            yield (
-                "transformers cannot load experts in FP8 with groups or blocks; run this model in "
-                "vLLM, or give the experts fp8"
-            )
+            yield Objection("cannot load experts in FP8 with groups or blocks", _FOR_EXPERTS)
+        elif scheme["format"] == "int-quantized":
+            yield Objection("cannot load int8 experts with int8 activations", _FOR_EXPERTS)
     is_packed = any(scheme["format"] != "float-quantized" for scheme in used.values())
-    if len(used) > 1 or (is_packed and not all(name in schemes for name in experts)):
-        yield (
-            "transformers has one format for a model's experts; run this model in vLLM, or "
-            "quantize all the experts alike"
-        )
+    if _is_mixed(used) or (is_packed and len(used) < len(experts)):
+        yield Objection("has one format for a model's experts", "quantize all the experts alike")
 
 
-def _about_packed_modules(dense: Schemes, base: Base, by_name: bool) -> Iterator[str]:
-    kinds = set(base.settings("model_type"))
-    formats = {scheme["format"] for scheme in dense.values()}
-    needs_floats = any("pack" in format for format in formats) and kinds & NEED_FLOAT_WEIGHTS
-    if needs_floats:
-        yield (
-            f"transformers loads {min(needs_floats)} with several formats or with quantized "
-            "activations only in fp8, or in int8 on both sides; use those, or one format alone"
+def _about_packed_modules(layers: Layers) -> Iterator[Objection]:
+    kinds, dense = set(layers.base.settings("model_type")), _dense(layers)
+    is_packed = any("pack" in scheme["format"] for scheme in dense.values())
+    if is_packed and (needs_floats := kinds & NEED_FLOAT_WEIGHTS):
+        yield Objection(
+            f"cannot load {min(needs_floats)} with packed weights in several formats or beside "
+            "quantized activations",
+            "use fp8, int8 on both sides, or one format alone",
         )
-    if by_name and (renamed := kinds & RENAMED):
-        yield (
-            f"transformers renames the layers of {min(renamed)} as it loads, and then misses the "
-            "config's names for them; give all the Linear layers one format, or leave activations "
-            "in floats and use one format for some"
+    left = [n for n in layers.linear if n not in layers.schemes and not hf_modules.head_of(n)]
+    if (left or _is_mixed(dense)) and (renamed := kinds & RENAMED):
+        yield Objection(
+            f"renames the layers of {min(renamed)}, and then misses the config's names for them",
+            "give all the Linear layers one format, or leave activations in floats and use one "
+            "format for some",
         )
-    dtypes = base.settings("dtype") + base.settings("torch_dtype")
-    if any(format[:2] in ("mx", "nv") for format in formats) and {*dtypes} != {"bfloat16"}:
-        yield "transformers decodes MX and NVFP4 to bfloat16, so load this with dtype='bfloat16'"

@@ -1,91 +1,118 @@
-"""What vLLM 0.35 needs of a model's schemes, and what it misreads."""
+"""What vLLM 0.36 needs of a model's schemes, and what it misreads, going by its source."""
 
 import collections
-import functools
 import warnings
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from jaxq._checkpoints.exporters import hf_modules
 from jaxq._checkpoints.exporters.activations import Inputs
-from jaxq._checkpoints.exporters.compressed_tensors_config import Schemes
+from jaxq._checkpoints.exporters.checks import checked
+from jaxq._checkpoints.exporters.layers import Layers, Objection
 from jaxq._checkpoints.schemes.common import E4M3
 from jaxq._checkpoints.schemes.compressed_tensors_writer import activation_formats
-from jaxq._formats.format import Format, is_mx
-from jaxq._qarray.qarray import QArray, leaves_of, rotated_axis_of, with_leaves
+from jaxq._formats.format import Format, is_mx, without_rotation
+from jaxq._qarray.qarray import QArray, leaves_of, with_leaves
+from jaxq._trees.conventions import joined_family
 
 
 def needed_inputs(weights: Mapping[str, QArray], given: Collection[str]) -> dict[str, Inputs]:
-    """vLLM runs FP8 blocks and FP8 experts only on FP8 activations."""
+    """It has FP8 experts only with FP8 activations."""
     needed = {
-        name: Inputs(Format.parse(activation_formats(q)[0]), None)
+        name: Inputs(Format.parse(activation_formats(q)[0]))
         for name, q in weights.items()
-        if q.format.element == E4M3 and not is_mx(q.format) and name not in given
-        if q.format.block[0] or hf_modules.is_expert(name)
+        if q.format.element == E4M3 and not is_mx(q.format)
+        if hf_modules.is_expert(name) and name not in given
     }
     if needed:
         warnings.warn(
-            f"vLLM needs quantized activations for weights such as {min(needed)!r}, so the config "
-            f"asks for dynamic {needed[min(needed)].format} there",
+            f"vLLM needs quantized activations for experts such as {min(needed)!r}, so the config "
+            f"asks for dynamic {needed[min(needed)].format} there; engine='transformers' does not",
             stacklevel=2,
         )
     return needed
 
 
-def rotations(weights: Mapping[str, QArray]) -> dict[str, int]:
-    """By module. vLLM rotates the inputs of Linear layers, and has no such step for experts."""
-    rotated = {name: q for name, q in weights.items() if q.format.rotation}
-    for name, q in rotated.items():
-        if hf_modules.is_expert(name) or rotated_axis_of(q) != 1:
-            raise ValueError(
-                f"engines rotate only the inputs of Linear layers, without experts, and {name!r} "
-                f"is {q.format} along axis {rotated_axis_of(q)}; give it a format with no -hN"
+def objections(layers: Layers) -> Iterator[Objection]:
+    yield from _about_families(layers)
+    for name, scheme in layers.schemes.items():
+        yield from _about_scheme(name, layers.tree[name].format, scheme)
+    for name in layers.rotations:
+        if f"{hf_modules.module_of(name)}.bias" in layers.tree:
+            problem = f"rotates only layers with no bias, and {name!r} has one"
+            yield Objection(problem, "give it a format with no -hN")
+
+
+def _about_scheme(name: str, format: Format, scheme: dict[str, Any]) -> Iterator[Objection]:
+    layout, weights, inputs = scheme["format"], scheme["weights"], scheme["input_activations"]
+    is_expert = hf_modules.is_expert(name)
+    if inputs is None:
+        if layout == "mxfp8-quantized" or (layout.startswith("mxfp4") and not is_expert):
+            yield Objection(
+                f"rounds the activations of {name!r} to {format} too, on a Blackwell GPU",
+                f"ask for that with --activations {without_rotation(format)}, or use "
+                + ("fp8" if layout == "mxfp8-quantized" else "nvfp4 or int4-g32"),
             )
-    return {hf_modules.module_of(name): q.format.rotation for name, q in rotated.items()}
+    elif is_expert and weights["type"] == "int":
+        kind = layout, weights["strategy"], inputs["strategy"], inputs["symmetric"]
+        if kind != ("int-quantized", "channel", "token", True):
+            yield Objection(
+                f"has no kernel for the expert {name!r} in {format} with such activations",
+                "leave the activations in floats, or use fp8 on both sides",
+            )
+    elif is_expert and layout == "float-quantized":
+        if (weights["strategy"] == "tensor") != (inputs["strategy"] == "tensor"):
+            yield Objection(
+                f"has no kernel for the expert {name!r} in {format} with such activations",
+                "use fp8 with dynamic fp8 activations, or fp8-tensor on both sides",
+            )
+    elif layout == "pack-quantized" and not inputs["symmetric"]:
+        yield Objection(
+            f"has no scheme for {name!r} in {format} with asymmetric activations",
+            "use int8 activations, or int8 weights with no groups",
+        )
 
 
-def check_families(
-    tree: Mapping[str, Any], linear: Collection[str], schemes: Schemes, inputs: Mapping[str, Inputs]
-) -> None:
+def _about_families(layers: Layers) -> Iterator[Objection]:
+    tree, linear, schemes, inputs, rotations, _ = layers
+
     def described(name: str) -> str:
         activations = f" with {inputs[name].format} activations" if name in inputs else ""
         return f"{name!r} is {tree[name].format if name in schemes else 'floats'}{activations}"
 
-    def kind(name: str) -> Any:
-        return name in schemes and (schemes[name], tree[name].format.rotation)
-
     for first, *others in _families(linear, hf_modules.layer_family):
         for name in others:
-            if kind(name) != kind(first):
-                raise ValueError(
-                    f"engines run layers that they join in one format, but {described(first)} and "
-                    f"{described(name)}; give them the same rule"
+            if any(each.get(name) != each.get(first) for each in (schemes, rotations)):
+                yield Objection(
+                    f"runs layers that it joins in one format, but {described(first)} and "
+                    f"{described(name)}",
+                    "give them the same rule",
                 )
 
 
-def watching_tensor_scales(weights: Mapping[str, QArray]) -> dict[str, QArray]:
-    """Warns as the scales are written, since reading one may mean quantizing its weight."""
+def watching_tensor_scales(
+    weights: Mapping[str, QArray], refuse: Callable[[Objection], Exception]
+) -> dict[str, QArray]:
+    """Raises as the scales are written, since reading one may mean quantizing its weight."""
     first: dict[Hashable, tuple[str, np.ndarray]] = {}
-    differing: list[str] = []
-
-    def compare(name: str, scale: np.ndarray) -> np.ndarray:
-        other, known = first.setdefault(hf_modules.joined_family(name), (name, scale))
-        if known != scale and not differing:
-            differing.append(name)
-            warnings.warn(
-                f"vLLM keeps one tensor scale for layers that it joins, but {other!r} and {name!r} "
-                "have their own; for vLLM, quantize them as one matrix, or use `jaxq convert`",
-                stacklevel=2,
-            )
-        return scale
 
     def watched(name: str, q: QArray) -> QArray:
-        if (scale := leaves_of(q).tensor_scale) is None:
-            return q
-        compared = scale.map(functools.partial(compare, name), scale.shape, scale.dtype)
-        return with_leaves(q, tensor_scale=compared)
+        def compare(scale: np.ndarray) -> None:
+            other, known = first.setdefault(joined_family(name), (name, scale))
+            if known != scale:
+                raise refuse(
+                    Objection(
+                        f"keeps one tensor scale for layers that it joins, but {other!r} and "
+                        f"{name!r} have their own",
+                        "quantize the floats with quantize_tree(..., share_scales=True), with fit "
+                        "or with `jaxq convert`",
+                    )
+                )
+
+        scale = leaves_of(q).tensor_scale
+        return q if scale is None else with_leaves(q, tensor_scale=checked(scale, compare))
 
     return {name: watched(name, q) for name, q in weights.items()}
 

@@ -28,9 +28,7 @@ def take_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
     sparsity = _object(config, "sparsity_config").get("format")
     if sparsity not in (None, "dense"):
         raise ValueError(f"the sparsity_config format {sparsity!r:.80} is not supported")
-    listed = _object(config, "config_groups")
-    groups = [group for name in listed if _object(group := _object(listed, name), "weights")]
-    for group in groups:
+    for group in (groups := _groups(config)):
         _format(group, config)
     found = {}
     for module in common.prefixes(tensors, ".weight_scale", ".weight_packed"):
@@ -39,6 +37,16 @@ def take_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
         found[name] = _take(tensors, name, _format(group, config), group["weights"], config)
     rotations = config.get("transform_config")
     return transforms.with_rotations(found, tensors, rotations) if rotations else found
+
+
+def input_scheme(module: str, config: Config) -> Config:
+    """Empty if the module's activations stay in floats."""
+    return _object(_group_of(module, _groups(config)), "input_activations")
+
+
+def _groups(config: Config) -> list[Config]:
+    listed = _object(config, "config_groups")
+    return [group for name in listed if _object(group := _object(listed, name), "weights")]
 
 
 def _object(config: Config, key: str) -> Config:

@@ -4,7 +4,7 @@ Transforms of the weights alone were folded in before saving, and leave an ordin
 """
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -81,13 +81,14 @@ def _matches(module: str, targets: Any) -> bool:
     )
 
 
-def written(sizes: Mapping[str, int], modules: Collection[str]) -> tuple[Config, Tensors]:
+def written(
+    sizes: Mapping[str, int], targets_of: Callable[[list[str]], list[str]]
+) -> tuple[Config, Tensors]:
     """The config, and the one matrix that each group shares, for these modules' rotations."""
     groups, tensors = {}, {}
     for size in sorted(set(sizes.values())):
         own = [module for module in sizes if sizes[module] == size]
-        others = {end for module in {*modules} - {*own} for end in _ends(module)}
-        targets = sorted({_target(module, others) for module in own})
+        targets = targets_of(own)
         groups[f"h{size}"] = {
             "type": "hadamard",
             "head_dim": size,
@@ -98,18 +99,3 @@ def written(sizes: Mapping[str, int], modules: Collection[str]) -> tuple[Config,
         }
         tensors[f"{own[0]}.h{size}_input.weight"] = in_memory(signs(size))
     return {"config_groups": groups}, tensors
-
-
-def _ends(module: str) -> list[str]:
-    parts = module.split(".")
-    return [".".join(parts[-n:]) for n in range(1, len(parts) + 1)]
-
-
-def _target(module: str, others: Collection[str]) -> str:
-    """Engines give modules other parents, so it has only as many as it needs.
-
-    It has one at least, since a container may be named as a Linear layer is elsewhere.
-    """
-    ends = _ends(module)
-    end = next((end for end in ends[1:] if end not in others), None)
-    return module if end is None else rf"re:(.*\.)?{re.escape(end)}$"

@@ -16,7 +16,6 @@ from jaxq._checkpoints.schemes.compressed_tensors import reciprocal
 from jaxq._checkpoints.tensor import Tensors, in_memory
 from jaxq._formats.format import Format, element_of
 from jaxq._numerics import blocks
-from jaxq._ops.quantize import quantize
 from jaxq._qarray.qarray import QArray, layout_of, leaves_of
 
 _MICROSCALED = {
@@ -108,13 +107,14 @@ def activation_formats(q: QArray) -> list[str]:
 
 
 def _activations(name: str, q: QArray, inputs: Inputs) -> dict[str, Any]:
-    format, is_static = inputs.format, inputs.bounds is not None
+    format, is_static = inputs.format, inputs.scales is not None
     if is_static and format.block == (0, 0):  # a static scale is one for the whole tensor anyway
         format = dataclasses.replace(format, block=(0, 1))
     if str(format) not in (choices := activation_formats(q)):
         raise ValueError(
             f"no engine multiplies {name!r}, which is {q.format}, by {format} activations; "
             + (f"use {' or '.join(choices)}" if choices else "use symmetric weights")
+            + ", or --activations none"
         )
     arguments = _arguments(format)
     if format.two_level:
@@ -133,18 +133,6 @@ def _activations(name: str, q: QArray, inputs: Inputs) -> dict[str, Any]:
             f"and {name!r} is {q.format}; drop the calibration for dynamic scales"
         )
     return arguments | {"strategy": "tensor"}
-
-
-def input_parts(inputs: Inputs) -> Tensors:
-    """The static scales that `with_qarrays` would use, by what follows the module's name."""
-    if inputs.bounds is None:
-        return {}
-    if inputs.format.two_level:
-        tensor_scale = np.asarray(quantize(inputs.bounds, inputs.format).tensor_scale)
-        return {".input_global_scale": in_memory(reciprocal(tensor_scale))}
-    ends = leaves_of(quantize(inputs.bounds, inputs.format, scaling="range"))
-    parts = {".input_scale": ends.scale, ".input_zero_point": ends.zero_point}
-    return {name: in_memory(np.asarray(x)) for name, x in parts.items() if x is not None}
 
 
 def parts_of(q: QArray, layout: str) -> Tensors:

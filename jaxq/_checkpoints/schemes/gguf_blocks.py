@@ -4,6 +4,7 @@ A K-quant scales each group by a float16 times a small integer. Their product is
 and that is what the QArray keeps. The types with one float16 or E8M0 scale can be written too.
 """
 
+import math
 import typing
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 from jaxq._checkpoints.schemes import bits, common
 from jaxq._checkpoints.tensor import Tensor, deferred
 from jaxq._formats.element import ELEMENTS
-from jaxq._formats.format import Format, element_of, has_e8m0_scale
+from jaxq._formats.format import Format, element_of, has_e4m3_scale, has_e8m0_scale
 from jaxq._numerics.blocks import Shape
 from jaxq._qarray.qarray import QArray, is_transformed, layout_of, leaves_of
 
@@ -22,8 +23,8 @@ Parts = tuple[np.ndarray, ...]
 
 BLOCK = 32  # values, in the types that are written
 FORMAT_CHOICES = (
-    "int4-g32-f16 (Q4_0), int5-g32-f16 (Q5_0), int8-g32-f16 (Q8_0) or mxfp4, with blocks along "
-    "the inputs"
+    "int4-g32-f16 (Q4_0), int5-g32-f16 (Q5_0), int8-g32-f16 (Q8_0), mxfp4 or nvfp4, with blocks "
+    "along the inputs"
 )
 _BLOCKS_AT_ONCE = 1 << 13  # so that the temporaries stay in cache
 # IQ4's codes index these numbers. No 4-bit element has them, so they are held as int8.
@@ -88,6 +89,20 @@ def _iq4_xs(b: np.ndarray) -> Parts:
     return _IQ4[_fields(b[:, 8:], 4, 16)], _times(b, 0, factors.view(np.int8) - 32)
 
 
+def _tq1_0(b: np.ndarray) -> Parts:
+    def digits(data: np.ndarray, count: int) -> list[np.ndarray]:
+        """Each byte is a fraction of 256, whose first digits in base 3 are the codes."""
+        return [(data * np.uint8(3**i)).astype(np.uint16) * 3 // 256 for i in range(count)]
+
+    codes = np.hstack(digits(b[:, :32], 5) + digits(b[:, 32:48], 5) + digits(b[:, 48:52], 4))
+    return codes.astype(np.int8) - 1, _half(b, 52)
+
+
+def _nvfp4(b: np.ndarray) -> Parts:
+    scales = b[:, :4]  # they have no sign, and llama.cpp reads NaN as 0
+    return _fields(b[:, 4:], 4, 8), np.where(scales == 0x7F, 0, scales & 0x7F)
+
+
 class _Type(typing.NamedTuple):
     element: str  # unsigned ones are centered, unless there is an offset
     group: int
@@ -116,10 +131,21 @@ TYPES = {
         "int8", 32, "float16", False, lambda b: (_IQ4[_fields(b[:, 2:], 4, 16)], _half(b, 0))
     ),
     "IQ4_XS": _Type("int8", 32, "float32", False, _iq4_xs),
+    "NVFP4": _Type("float4_e2m1fn", 16, "uint8", False, _nvfp4),
+    "TQ1_0": _Type("int2", 256, "float16", False, _tq1_0),
+    "TQ2_0": _Type(
+        "int3",
+        256,
+        "float16",
+        False,
+        lambda b: (_fields(b[:, :64], 2, 32).view(np.int8) - 1, _half(b, 64)),
+    ),
 }
 
 
-def weight(name: str, shape: Shape, rows: Tensor, block_bytes: int) -> QArray:
+def weight(
+    name: str, shape: Shape, rows: Tensor, block_bytes: int, tensor_scale: Tensor | None
+) -> QArray:
     kind = TYPES[name]
     width, grid = ELEMENTS[kind.element].bits, (*shape[:-1], shape[-1] // kind.group)
     leaves = [
@@ -133,18 +159,24 @@ def weight(name: str, shape: Shape, rows: Tensor, block_bytes: int) -> QArray:
         for start in range(0, len(blocks), _BLOCKS_AT_ONCE):
             some = slice(start, start + _BLOCKS_AT_ONCE)
             codes, *grids = kind.decode(blocks[some])
-            parts = bits.pack(codes.view(np.uint8), width), *grids
+            parts = bits.pack(codes.view(np.uint8) & (1 << width) - 1, width), *grids
             for result, part in zip(results, parts, strict=True):
                 result.reshape(len(blocks), -1)[some] = part
         return results
 
     data, scale, *offset = deferred(leaves, decode)
+    if scale.dtype == np.uint8:
+        scale = scale.view(common.E4M3 if name == "NVFP4" else common.E8M0)
+    if tensor_scale:
+        cells = (*shape[:-2], 1, 1)[-len(shape) :]
+        tensor_scale = tensor_scale.map(lambda x: np.resize(x, cells), cells, np.float32)
     return common.weight(
         kind.element,
         (kind.group, 1),
         shape,
         data,
-        scale.view(common.E8M0) if scale.dtype == np.uint8 else scale,
+        scale,
+        tensor_scale=tensor_scale,
         offset=offset[0] if offset else None,
         centered=kind.element.startswith("uint") and not offset,
     )
@@ -157,6 +189,11 @@ def is_k_quant(name: str, format: Format) -> bool:
     return format == Format(kind.element, block=(kind.group, 1), asymmetric=kind.has_offset)
 
 
+def block_length(format: Format) -> int:
+    """What a row's length must be a multiple of."""
+    return 64 if format.element == TYPES["NVFP4"].element and has_e4m3_scale(format) else BLOCK
+
+
 def why_unpackable(q: QArray) -> str | None:
     """From the layout alone. `pack` can still meet a scale that float16 does not hold."""
     length, along = q.shape[-1], q.block_shape[-1]
@@ -164,7 +201,11 @@ def why_unpackable(q: QArray) -> str | None:
         return "llama.cpp has no rotated or smoothed weights"
     if leaves_of(q).order is not None:
         return "its groups are scattered (act-order)"
-    if along % BLOCK and along < length:
+    if type_for(q) == "NVFP4":
+        cells = getattr(leaves_of(q).tensor_scale, "shape", ())[-2:]
+        if q.block_shape != (1,) * (q.ndim - 1) + (16,) or math.prod(cells) > 1:
+            return "NVFP4 has a scale for 16 inputs of one row, and one for the whole matrix"
+    elif along % BLOCK and along < length:
         return f"each scale covers {along} of a row's inputs, which is no multiple of {BLOCK}"
     return None if type_for(q) else "no block type has its values"
 
@@ -174,6 +215,8 @@ def type_for(q: QArray) -> str | None:
     element, stored, is_centered = element_of(q.format), leaves_of(q), layout_of(q).centered
     if element.name == TYPES["MXFP4"].element and has_e8m0_scale(q.format):
         return "MXFP4" if stored.offset is None else None
+    if element.name == TYPES["NVFP4"].element and has_e4m3_scale(q.format):
+        return "NVFP4" if stored.offset is None else None
     if element.floating or element.is_looked_up or (is_centered and element.center % 1):
         return None
     width, choices = element.bits, ["Q4_1", "Q5_1"]
@@ -188,6 +231,11 @@ def type_for(q: QArray) -> str | None:
 def pack(q: QArray, name: str) -> np.ndarray:
     """The bytes of each row, in the type that `type_for` named. The leaves are in NumPy."""
     element, stored, target = element_of(q.format), leaves_of(q), ELEMENTS[TYPES[name].element]
+    if name == "NVFP4":
+        if (stored.scale & 0x80).any():
+            raise ValueError("NVFP4's scales have no sign")
+        codes = _packed_fields(_codes(q).reshape(*q.shape[:-1], -1, 64), 4, 8)
+        return _joined(stored.scale.reshape(*codes.shape[:-1], 4), codes)
     codes = _codes(q).reshape(*q.shape[:-1], -1, BLOCK)
 
     def by_block(grid: np.ndarray) -> np.ndarray:
@@ -200,7 +248,7 @@ def pack(q: QArray, name: str) -> np.ndarray:
     scale = stored.scale.view(q.format.scale_dtype).astype(np.float32) * np.float32(element.unit)
     scale = by_block(scale if stored.tensor_scale is None else scale * stored.tensor_scale)
     if not np.isfinite(scale).all():
-        raise ValueError("it holds NaN or Inf")
+        raise ValueError("its scales overflow")
     if name == "MXFP4":
         return _joined(by_block(stored.scale), _packed_fields(codes, 4, 16))
 

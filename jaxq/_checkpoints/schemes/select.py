@@ -54,10 +54,10 @@ _SIBLING = re.compile(r"\.(scales?|biases|qscale_weight|SCB)$")
 _PLAIN = (*WIDE_FLOATS, "int64", "bool")  # no layout keeps codes in these
 
 
-def join_weights(tensors: Tensors, path: pathlib.Path) -> dict[str, Any]:
-    """The tensors of the file or index at `path`, with the parts of each weight as one QArray."""
+def join_weights(tensors: Tensors, path: pathlib.Path) -> tuple[dict[str, Any], Config]:
+    """The tensors at `path`, with the parts of each weight as one QArray, and their settings."""
     if (found := _find_config(path.parent, tensors)) is None:
-        return dict(tensors)
+        return dict(tensors), {}
     file, config = found
     # Mistral's own format has another name for the scales of any scheme.
     others = {re.sub(r"\.qscale_weight$", ".weight_scale", name): x for name, x in tensors.items()}
@@ -73,7 +73,7 @@ def join_weights(tensors: Tensors, path: pathlib.Path) -> dict[str, Any]:
                 raise ValueError(f"the tensor {name!r} lacks the other parts of its weight")
     except (TypeError, ValueError) as error:
         raise ValueError(f"cannot load {path} as {file.name} describes it: {error}") from None
-    return dict(sorted((others | joined).items()))
+    return dict(sorted((others | joined).items())), config
 
 
 def refuse_loose_parts(tree: Mapping[str, Any], path: object) -> None:
@@ -134,12 +134,13 @@ def _find_config(folder: pathlib.Path, tensors: Tensors) -> tuple[pathlib.Path, 
 def _config_in(file: pathlib.Path) -> Config | None:
     if not file.exists() and not file.is_symlink():
         return None
-    for level, key in config_places(read_json(file)):
+    for level, key in config_places(model := read_json(file)):
         if config := level[key]:
             if not isinstance(config, dict):
                 raise ValueError(f"{file}: {key} must be an object, not {config!r:.80}")
             if key == "quantization":
-                return {"quant_method": _TELLING_KEYS[str(_telling_key(config))], **config}
+                method = _TELLING_KEYS[str(_telling_key(config))]
+                return {"quant_method": method, **config, mlx.MODEL_KEY: model}
             return config
     return None
 

@@ -1,12 +1,14 @@
 """Rules as a JSON file that people can edit."""
 
 import collections
+import contextlib
 import dataclasses
 import json
 import os
 import pathlib
 from typing import Any
 
+from jaxq._checkpoints.destination import Destination
 from jaxq._formats.format import Format
 from jaxq._trees.rules import Rule, Rules, as_entries
 
@@ -15,8 +17,10 @@ _KEYS = [f.name for f in dataclasses.fields(Rule)]
 _OPTIONS = {f.name: f.default for f in dataclasses.fields(Rule) if f.kw_only}
 
 
-def save_rules(path: str | os.PathLike[str], rules: Rules) -> None:
+def save_rules(path: str | os.PathLike[str], rules: Rules, *, force: bool = False) -> None:
     """Writes rules as a JSON list, one on each line, for `load_rules` or `jaxq convert --rules`.
+
+    It replaces a file of rules in its own layout, and with `force` any other.
 
     >>> import jaxq, pathlib, tempfile
     >>> with tempfile.TemporaryDirectory() as folder:
@@ -29,9 +33,22 @@ def save_rules(path: str | os.PathLike[str], rules: Rules) -> None:
     ]
      mxfp4
     """
+    text = _text(rules)
+    file = pathlib.Path(os.path.expanduser(path))
+    with Destination(file, "anything" if force else "own", _is_own).draft() as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def _text(rules: Rules) -> str:
     lines = (json.dumps(_described(entry), default=int) for entry in as_entries(rules))
-    text = "[\n  " + ",\n  ".join(lines) + "\n]\n"
-    pathlib.Path(os.path.expanduser(path)).write_text(text, encoding="utf-8")
+    return "[\n  " + ",\n  ".join(lines) + "\n]\n"
+
+
+def _is_own(path: pathlib.Path) -> bool:
+    """A list has no place for a mark, so its layout has to tell."""
+    with contextlib.suppress(ValueError):
+        return _text(load_rules(path)) == path.read_text(encoding="utf-8")
+    return False
 
 
 def load_rules(path: str | os.PathLike[str]) -> list[Rule | Format]:
