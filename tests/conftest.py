@@ -1,3 +1,4 @@
+import collections
 import gc
 import importlib
 import runpy
@@ -23,6 +24,18 @@ hypothesis.settings.register_profile(
     "deep", hypothesis.settings.get_profile("quick"), max_examples=300
 )
 hypothesis.settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--stride", type=int, default=1, help="Run every nth case of each test.")
+
+
+@pytest.hookimpl(trylast=True)  # after -m and -k have chosen
+def pytest_collection_modifyitems(config, items):
+    cases = collections.defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    items[:] = [item for each in cases.values() for item in each[:: config.getoption("stride")]]
 
 
 def pytest_configure(config):

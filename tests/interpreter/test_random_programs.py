@@ -117,7 +117,7 @@ def transformed(w, kinds, dtype):
 PAIRS = list(itertools.combinations(["rotation", "smoothing", "act-order", "table"], 2))
 
 
-@pytest.mark.parametrize("seed", sampled(range(18), 5))
+@pytest.mark.parametrize("seed", sampled(range(18), 7))
 def test_each_pair_of_transforms_in_each_dtype(seed):
     program, dtype = Program(400 + seed, 3), ["float32", "bfloat16", "float16"][seed // 6]
     q = {name: transformed(w, PAIRS[seed % 6], dtype) for name, w in program.params.items()}

@@ -71,7 +71,7 @@ def test_misuse_is_named():
     q = jaxq.quantize(normal(64, 64), "mxfp4", axis=0)
     with pytest.raises(ValueError, match="leading axes that no block spans"):
         jax.vmap(jaxq.dequantize, in_axes=1)(q)
-    with pytest.raises(TypeError, match="keep a tree map away"):
+    with pytest.raises(TypeError, match="Mask QArrays out whole"):
         jaxq.dequantize(jax.tree.map(lambda x: x.astype("bfloat16"), q))
     with pytest.raises(TypeError, match="with_qarrays"):
         jax.jit(jnp.asarray)(q)
