@@ -130,7 +130,8 @@ def _broadcast(op: Any, x: np.ndarray) -> np.ndarray | None:
     shape, axes = _shape(op.result), _ints(op, "broadcast_dimensions")
     if x.size == 1:
         return np.broadcast_to(x.reshape(()), shape)
-    return x.transpose(np.argsort(axes)).reshape(shape) if x.size == math.prod(shape) else None
+    order = np.argsort(axes).tolist()
+    return x.transpose(order).reshape(shape) if x.size == math.prod(shape) else None
 
 
 def _transpose(op: Any, x: np.ndarray) -> np.ndarray:
