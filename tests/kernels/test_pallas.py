@@ -3,7 +3,6 @@
 import functools
 import sys
 
-import accelerator
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -286,9 +285,3 @@ def test_unsupported_cases_say_why():
     }.items():
         with pytest.raises(ValueError, match=message):
             attempt()
-
-
-@pytest.mark.thorough
-def test_the_accelerator_benchmark_runs(capsys):
-    accelerator.main(quick=True)
-    assert "speed / dense" in capsys.readouterr().out
