@@ -1,114 +1,141 @@
-"""Checks the bits that a GPU or TPU computes, then times the kernels beside XLA and Qwix.
+"""Checks what a GPU or TPU computes, then times models, kernels and tilings beside bfloat16.
 
-On a CPU the kernels are interpreted at small sizes, and their times mean nothing.
+Each row has a process of its own, and this one never starts the device. The results are written
+after each row, and the fastest kernels go into a second file, for `jaxq.Tuning.from_json`.
+On a CPU the sizes are small, some products are left out, and the times mean nothing.
 """
 
-import functools
-import importlib.util
-import warnings
+import collections
+import json
+import pathlib
+import re
+import tempfile
+import time
+from typing import Annotated
 
-import jax
-import jax.numpy as jnp
+import accelerator_rows
 import typer
-from measure import CONSOLE, against, compile_for, print_table
-from rich import progress
+from accelerator_waves import run_wave
+from measure import CONSOLE, against
+from rich import box
+from rich.table import Table
 
-import jaxq
-from jaxq._tuning import bits, mx_reference
-from jaxq._tuning.timing import race
+from jaxq._tuning.autotune import _LEAST_GAIN
+from jaxq._tuning.tuning import Choice, Tuning
 
-# (format, shape with the blocked axis last, blocked axis, dtype).
-BIT_CASES = [
-    (format, *case)
-    for format in mx_reference.ELEMENTS
-    for case in [((512, 256), 0, jnp.float32), ((512, 256), 1, jnp.bfloat16)]
-] + [(name, (70, 1001), axis, jnp.float32) for name in ("mxfp4", "mxfp6") for axis in (0, 1)]
-MATMUL_FORMATS = ("mxfp4", "nvfp4", "int4-g128-bf16")
-MATMUL_TARGETS = {1: {"at_least": 3}, 16: {"at_least": 3}, 4096: {"at_least": 0.8}}
-track = functools.partial(progress.track, console=CONSOLE, transient=True)
+_SURVEY_SECONDS = 180
+_FINE = "ok", "not run"
 
 
-def implementations():
+def run(rows, machine, out, scratch, *, jobs, timeout, deadline, earlier=()):
+    """The results by name. Rows that `earlier` has right are kept, and its failures go last."""
+    results = {row.name: {"status": "not run", **row.labels} for row in rows} | dict(earlier)
+    rows = [row for row in rows if results[row.name]["status"] != "ok" or row.name == "baselines"]
+    rows.sort(key=lambda row: results[row.name]["status"] not in _FINE)
+    waves = [[row] for row in rows if row.name == "baselines"]
+    rows = [row for row in rows if row.name != "baselines"]
+    waves += [rows[i : i + jobs] for i in range(0, len(rows), jobs)]
+    save(out, machine, results)
+    for wave in waves:
+        if (left := deadline - time.monotonic()) <= 0:
+            break
+        labels = {row.name: row.labels for row in wave}
+        for name, result in run_wave({r.name: r.prepare for r in wave}, scratch, timeout, left):
+            if "ms" in result:  # a quantizer is judged by its bandwidth
+                result["speed"] = result["baseline_ms"] / result["ms"] * result.get("traffic", 1)
+            results[name] = labels[name] | result
+            save(out, machine, results)
+            print(*filter(None, [name, *cells(results[name])]), sep="  ", flush=True)
+    return results
+
+
+def save(out, machine, results):
+    texts = {out: json.dumps(machine | {"rows": results}, indent=1)}
+    texts[out.with_suffix(".tuning.json")] = winners(machine["device"], results).to_json()
+    for path, text in texts.items():
+        partial = path.with_suffix(".partial")  # so that a kill leaves a whole file
+        partial.write_text(text)
+        partial.replace(path)
+
+
+def winners(device, results):
+    """As `autotune` chooses. A product is left out until its default kernel has been tried."""
+    products, choices = collections.defaultdict(list), []
+    for row in results.values():
+        if "product" in row and row["status"] != "not run":
+            products[row["product"]].append(row)
+    for product, rows in products.items():
+        default = next((row for row in rows if row["is_default"]), None)
+        if default and (right := [row for row in rows if row["status"] == "ok"]):
+            best = min(right, key=lambda row: row["ms"] * (1 - _LEAST_GAIN * row["is_default"]))
+            wrong = [row for row in rows if row not in right]
+            reasons = tuple(
+                f"{r['kernel']} {r['tiling']}".strip() + f": {r['status']}" for r in wrong
+            )
+            times = best["ms"], default.get("ms"), best["baseline_ms"]
+            choices.append(Choice(product, best["kernel"], best["tiling"], *times, reasons))
+    return Tuning(device, tuple(choices))
+
+
+def cells(row):
+    speed = against(row["speed"], at_least=row.get("target")) if "speed" in row else ""
+    formats = {"ms": ".3f", "error": ".1e", "temporary_mb": ".0f"}
+    ms, *others = (format(row[key], spec) if key in row else "" for key, spec in formats.items())
+    return row["status"], ms, speed, *others, row.get("note", "")
+
+
+def report(machine, results):
+    """A kernel shows only its fastest tiling, and any that went wrong."""
+    table = Table("row", "status", "ms", "speed", "error", "temporary MB", "note", box=box.MARKDOWN)
+    seen, shown = set(), {}
+    for name, row in sorted(results.items(), key=lambda item: item[1].get("ms", float("inf"))):
+        kernel = (row["product"], row["kernel"]) if "product" in row else name
+        if row["status"] not in _FINE or (row["status"] == "ok" and kernel not in seen):
+            shown[name] = row
+        seen.add(kernel)
+    for name in sorted(shown):
+        table.add_row(name, *cells(shown[name]))
+    CONSOLE.print(table, markup=False)
+    print(f"{machine['device']}, JAX {machine['versions']['jax']}. Targets are for an H100.")
+    print("Speed is beside dense bfloat16, and for a quantizer it is bandwidth beside a copy's.")
+    counts = collections.Counter(row["status"] for row in results.values())
+    print("Rows:", ", ".join(f"{count} {status}" for status, count in counts.items()))
+
+
+def main(
+    out: Annotated[pathlib.Path, typer.Option(dir_okay=False)] = pathlib.Path("accelerator.json"),
+    minutes: Annotated[float, typer.Option(help="Rows not ready by then are not run.")] = 9,
+    only: Annotated[str, typer.Option(help="A regular expression for the rows' names.")] = "",
+    resume: Annotated[bool, typer.Option(help="Keep the rows that --out has right.")] = False,
+    jobs: Annotated[int, typer.Option(min=0, help="Rows in a wave; 0 is as many as fit.")] = 0,
+    timeout: Annotated[float, typer.Option(help="Seconds for a row to compile, or to run.")] = 120,
+    names: Annotated[bool, typer.Option("--list", help="Print the rows' names, and stop.")] = False,
+):
+    deadline = time.monotonic() + 60 * minutes
     try:
-        jaxq.quantize(jnp.ones(32), "mxfp4", implementation="pallas")
-    except ValueError as error:
-        print(error)
-        return ["xla"]
-    return ["xla", "pallas"]
-
-
-def check_bits(names, cases):
-    """More cases than `jaxq doctor` has time for."""
-    checks = [bits.check_mx(name, *case) for case in track(cases, "Bits") for name in names]
-    checks.append(bits.check_division("int8"))
-    print_table("Values that differ from NumPy", bits.Check._fields, checks)
-    return all(check.wrong == 0 for check in checks)
-
-
-def time_quantize(names, qwix, size, formats, timer):
-    x, table = jax.random.normal(jax.random.key(0), (size, size), jnp.bfloat16), []
-    for format, axis in track([(f, a) for f in formats for a in (1, 0)], "Quantize"):
-        quantize = functools.partial(jaxq.quantize, format=format, axis=axis)
-        contenders = {"copy": compile_for(jnp.negative, x)}
-        for name in names:
-            contenders[name] = compile_for(functools.partial(quantize, implementation=name), x)
-        if qwix:
-            peer = functools.partial(qwix.qwix_quantize, format=format, axis=axis)
-            contenders["Qwix"] = compile_for(peer, x)
-        ms, moved = timer(contenders), x.nbytes + jax.eval_shape(quantize, x).nbytes
-        for name, time in ms.items():
-            rate = (2 * x.nbytes if name == "copy" else moved) / time / 1e6
-            share = rate / (2 * x.nbytes / ms["copy"] / 1e6)
-            share = against(share, at_least=0.85 if name == "pallas" else None)
-            table.append((format, axis, name, f"{time:.3f}", rate, share))
-    headings = ("format", "axis", "by", "ms", "GB/s", "bandwidth / copy")
-    print_table(f"Quantize {size} x {size} bfloat16", headings, table)
-
-
-def time_matmul(names, qwix, shape, formats, row_counts, timer):
-    """Also checks each product against the dense one, and returns whether all agreed."""
-    w, table, agreed = jax.random.normal(jax.random.key(0), shape, jnp.bfloat16), [], True
-    for format in track(formats, "Multiply"):
-        q = jaxq.quantize(w, format, axis=0)
-        dense = jaxq.dequantize(q)
-        theirs = qwix.qwix_quantize(w, format, 0) if qwix else None
-        for rows in row_counts:
-            x = jax.random.normal(jax.random.key(1), (rows, shape[0]), jnp.bfloat16)
-            contenders = {"dense": compile_for(jnp.matmul, x, dense)}
-            for name in names:
-                product = functools.partial(jaxq.matmul, implementation=name)
-                contenders[name] = compile_for(product, x, q)
-            if qwix:
-                contenders["Qwix"] = compile_for(qwix.qwix_matmul, x, theirs)
-            ms, expected = timer(contenders), contenders["dense"]()
-            for name, time in ms.items():
-                error = float(jnp.abs(contenders[name]() - expected).max() / abs(expected).max())
-                agreed &= name not in names or error < 0.02
-                target = MATMUL_TARGETS.get(rows, {}) if name == "pallas" else {}
-                rate = (w if name == "dense" else q).nbytes / time / 1e6
-                figures = f"{time:.3f}", rate, against(ms["dense"] / time, **target)
-                table.append(
-                    (format, rows, name, *figures, "" if name == "Qwix" else f"{error:.0e}")
-                )
-    headings = ("format", "rows", "by", "ms", "weight GB/s", "speed / dense", "error")
-    print_table(f"Rows times {shape[0]} x {shape[1]} bfloat16", headings, table)
-    return agreed
-
-
-def main(quick: bool = typer.Option(False, help="Run one case of each kind.")):
-    warnings.filterwarnings("ignore", ".*Triton", DeprecationWarning)
-    small, names = jax.default_backend() == "cpu", implementations()
-    qwix = importlib.import_module("qwix_peer") if importlib.util.find_spec("qwix") else None
-    timer = functools.partial(race, rounds=1 if small else 5)
-    some = slice(1 if quick else None)
-    size, shape = (256, (256, 512)) if small else (16384, (8192, 28672))
-
-    exact = check_bits(names, BIT_CASES[some])
-    time_quantize(names, qwix, size, ["mxfp4", "mxfp8"][some], timer)
-    row_counts = [1, 16, 128 if small else 4096][some]
-    agreed = time_matmul(names, qwix, shape, MATMUL_FORMATS[some], row_counts, timer)
-    if not (exact and agreed):
-        raise SystemExit("This device gave wrong results: see the tables above.")
+        pattern, earlier = re.compile(only), json.loads(out.read_text()) if resume else {}
+    except (OSError, ValueError, re.error) as error:
+        raise typer.BadParameter(str(error), param_hint="--only or --resume") from None
+    with tempfile.TemporaryDirectory() as scratch:
+        ((_, found),) = run_wave({"survey": accelerator_rows.survey}, scratch, _SURVEY_SECONDS)
+        if found["status"] != "ok":
+            raise SystemExit(f"{found['log']}\nListing this device's rows {found['status']}.")
+        machine, rows = found["machine"], [r for r in found["rows"] if pattern.search(r.name)]
+        if not rows:
+            raise SystemExit(f"No row matches {only!r}; --list prints their names.")
+        if names:
+            return print(*(row.name for row in rows), sep="\n")
+        if resume and any(earlier.get(key) != value for key, value in machine.items()):
+            raise SystemExit(f"{out} is from another device or version; choose another --out.")
+        jobs = jobs or found["jobs"]
+        if jobs > 1 and any("product" in row.labels for row in rows):
+            rows = [row for row in found["rows"] if row in rows or row.name == "baselines"]
+        out.parent.mkdir(parents=True, exist_ok=True)
+        options = {"jobs": jobs, "timeout": timeout, "deadline": deadline}
+        results = run(rows, machine, out, scratch, earlier=earlier.get("rows", {}), **options)
+    report(machine, results)
+    if any(row["status"] not in _FINE for row in results.values()):
+        raise SystemExit(f"Some rows were wrong or did not finish; {out} has their logs.")
 
 
 if __name__ == "__main__":
