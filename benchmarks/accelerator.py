@@ -18,7 +18,7 @@ import typer
 from accelerator_waves import run_wave
 from measure import CONSOLE, against
 from rich import box
-from rich.table import Table
+from rich.table import Column, Table
 
 from jaxq._tuning.autotune import _LEAST_GAIN
 from jaxq._tuning.tuning import Choice, Tuning
@@ -86,7 +86,8 @@ def cells(row):
 
 def report(machine, results):
     """A kernel shows only its fastest tiling, and any that went wrong."""
-    table = Table("row", "status", "ms", "speed", "error", "temporary MB", "note", box=box.MARKDOWN)
+    headings = "row", "status", "ms", "speed", "error", "temporary MB", "note"
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.MARKDOWN)
     seen, shown = set(), {}
     for name, row in sorted(results.items(), key=lambda item: item[1].get("ms", float("inf"))):
         kernel = (row["product"], row["kernel"]) if "product" in row else name
@@ -132,7 +133,9 @@ def main(
             rows = [row for row in found["rows"] if row in rows or row.name == "baselines"]
         out.parent.mkdir(parents=True, exist_ok=True)
         options = {"jobs": jobs, "timeout": timeout, "deadline": deadline}
-        results = run(rows, machine, out, scratch, earlier=earlier.get("rows", {}), **options)
+        known = {row.name for row in found["rows"]}
+        kept = {name: row for name, row in earlier.get("rows", {}).items() if name in known}
+        results = run(rows, machine, out, scratch, earlier=kept, **options)
     report(machine, results)
     if any(row["status"] not in _FINE for row in results.values()):
         raise SystemExit(f"Some rows were wrong or did not finish; {out} has their logs.")

@@ -137,7 +137,7 @@ def all_rows(platform):
             add(0, ["bits", kernel.name], exact_products, platform, kernel.name)
     add(0, ["bits", "division"], exact, bits.check_division, "int8")
     for (i, case), by in itertools.product(enumerate(BIT_CASES), names):
-        name = "bits", case[0], f"{case[3]}{case[1][1]}", f"axis{case[2]}", by
+        name = "bits", case[0], f"{case[3]}x{case[1][1]}", f"axis{case[2]}", by
         add(1 + (i >= len(mx_reference.ELEMENTS)), name, exact, bits.check_mx, by, *case)
     for format, axis in itertools.product(("mxfp4", "mxfp8"), (1, 0)):
         for by in names + ["qwix"] * bool(has_qwix):

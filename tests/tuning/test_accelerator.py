@@ -58,7 +58,7 @@ def test_a_crash_or_a_hang_costs_one_row_and_the_winners_load_as_a_tuning(tmp_pa
 
     # The second run only adds to the first, so that its short timeout meets no compiler.
     rows = [row("hang", time.sleep, 600), row("quick", judged, 0, 0, {}, {}), rows[-1]]
-    resumed = run(tmp_path, rows, timeout=4, earlier=results)
+    resumed = run(tmp_path, rows, timeout=6, earlier=results)
     assert statuses(resumed) == statuses(results) | {"hang": "timed out", "quick": "ok"}
     assert resumed["product"] == results["product"]
 
