@@ -6,7 +6,7 @@ from typing import Any
 # By package: the extra that has it, and its requirement in pyproject.toml.
 EXTRAS = {
     "gguf": ("gguf", "gguf>=0.19"),
-    "huggingface_hub": ("hub", "huggingface_hub>=1"),
+    "huggingface_hub": ("hub", "huggingface_hub>=0.20"),
     "matplotlib": ("plot", "matplotlib>=3.8.4"),
 }
 

@@ -3,10 +3,10 @@
 import pathlib
 import runpy
 import subprocess
-import sysconfig
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from packaging import tags
 
 
 class NativeKernels(BuildHookInterface):
@@ -18,6 +18,8 @@ class NativeKernels(BuildHookInterface):
             self.app.display_warning(f"jaxq is built without its native CPU kernels: {error}")
             return
         build_data["artifacts"].append(f"/jaxq/_kernels/{script['LIBRARY'].name}")
+        # The narrowest tag comes first. manylinux and musllinux promise more than a local build.
+        portable = ("manylinux", "musllinux")
+        platform = next(tag for tag in tags.platform_tags() if not tag.startswith(portable))
         # It is loaded by ctypes, so one wheel serves every Python.
-        platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
         build_data.update(pure_python=False, tag=f"py3-none-{platform}")

@@ -5,7 +5,7 @@ import pathlib
 import shlex
 
 import numpy as np
-import safetensors
+import safetensors.numpy
 from typer.testing import CliRunner
 
 from jaxq._cli import app
@@ -42,13 +42,7 @@ def assert_refused(command, message):
 def save_tensors(path, tensors, metadata=None):
     """Through the safetensors library, FP8 included."""
     arrays = {name: np.require(x, requirements="C") for name, x in tensors.items()}
-    specs = {
-        name: safetensors.TensorSpec(
-            dtype=x.dtype.name, shape=x.shape, data_ptr=x.ctypes.data, data_len=x.nbytes
-        )
-        for name, x in arrays.items()
-    }
-    safetensors.serialize_file(specs, path, metadata)
+    safetensors.numpy.save_file(arrays, path, metadata)
 
 
 def save_model(folder, tensors, quantization_config=None, **config):

@@ -7,9 +7,12 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import venv
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 import jaxq
 
@@ -36,6 +39,27 @@ print("native", jaxq.matmul(x, q, implementation="native").sum())
 """
 NOTEBOOK = json.loads((ROOT / "notebooks" / "1_formats.ipynb").read_bytes())
 FIRST_CELL = next("".join(c["source"]) for c in NOTEBOOK["cells"] if c["cell_type"] == "code")
+# What Colab's GPU runtime had in August 2026.
+COLAB = """
+etils==1.14.0 flax==0.11.2 huggingface_hub==1.27.0 ipywidgets==7.7.1 jax==0.7.2
+jax-cuda12-plugin==0.7.2 jaxlib==0.7.2 matplotlib==3.10.0 ml_dtypes==0.6.0 numpy==2.1.3 optax==0.2.8
+orbax-checkpoint==0.12.4 pip==24.1.2 protobuf==5.29.6 rich==13.9.4 safetensors==0.8.0 scipy==1.16.3
+tensorstore==0.1.85 tokenizers==0.22.2 transformers==5.15.0 typer==0.27.1
+"""
+COLABS_CUDA = """
+cublas==12.8.4.1 cuda_cupti==12.8.90 cuda_nvcc==12.8.93 cuda_nvrtc==12.8.93 cuda_runtime==12.8.90
+cudnn==9.19.0.56 cufft==11.3.3.83 cusolver==11.7.3.90 cusparse==12.5.8.93 nccl==2.28.9
+nvjitlink==12.8.93 nvshmem==3.4.5
+"""
+OPTAX_ORBAX_AND_TRANSFORMERS = """
+import optax
+from transformers import GPT2TokenizerFast
+
+optimizer = optax.adam(1e-3)
+optimizer.update(params, optimizer.init(params))
+jaxq.save("orbax", qparams, to="orbax")
+jax.tree.map(np.testing.assert_array_equal, jaxq.load("orbax"), qparams)
+"""
 
 
 @pytest.fixture
@@ -93,6 +117,7 @@ def test_a_wheel(run):
 
 
 def test_a_git_url_through_a_notebooks_first_cell(run, tmp_path, monkeypatch):
+    run("pip", "install", "packaging")  # as every notebook's kernel has
     monkeypatch.setenv("JAXQ_SOURCE", "nowhere")
     assert "set SOURCE" in run("python", "-c", FIRST_CELL, fails=True)
 
@@ -103,3 +128,48 @@ def test_a_git_url_through_a_notebooks_first_cell(run, tmp_path, monkeypatch):
     monkeypatch.setenv("JAXQ_SOURCE", f"git+{(tmp_path / 'repository').as_uri()}")
     run("python", "-c", FIRST_CELL + "\nimport jaxq; jaxq.report({}).plot()")
     assert_main_job_runs(run)
+
+
+def test_colabs_gpu_plugin_moves_with_jaxlib(run, monkeypatch):
+    monkeypatch.setenv("JAXQ_SOURCE", str(ROOT))
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.setenv("CXX", "no-such-compiler")  # for speed, as is the next
+    monkeypatch.setenv("PIP_COMPILE", "0")
+    # NVIDIA's libraries take gigabytes, so only their names and versions are installed.
+    (site,) = pathlib.Path("venv").glob("lib/*/site-packages")
+    for name, version in (pin.split("==") for pin in COLABS_CUDA.split()):
+        about = site / f"nvidia_{name}_cu12-{version}.dist-info"
+        about.mkdir()
+        fields = f"Metadata-Version: 2.1\nName: nvidia_{name}_cu12\nVersion: {version}\n"
+        (about / "METADATA").write_text(fields)
+    run("python", "-m", "pip", "install", *COLAB.split())
+
+    assert "Restart the runtime" in run("python", "-c", f"import jax\n{FIRST_CELL}", fails=True)
+    now = dict(re.findall(r"^(\S+)==(\S+)", run("pip", "freeze"), re.MULTILINE))
+    assert now["jax-cuda12-plugin"] == now["jax-cuda12-pjrt"] == now["jaxlib"] != "0.7.2"
+    run("pip", "check")
+    script = "\n".join([FIRST_CELL, MAIN_JOB, NNX_AND_PALLAS, OPTAX_ORBAX_AND_TRANSFORMERS])
+    output = run("python", "-c", script)
+    assert "JAX runs on: cpu" in output and "2 quantized" in output
+
+
+@pytest.mark.parametrize("other", ["transformers==4.57.6", "google-tunix==0.1.8"])
+def test_the_requirements_resolve_beside(other):
+    """For the packages that both name. Tunix's whole tree takes minutes to resolve."""
+
+    def resolve(*requirements):
+        options = "--dry-run --ignore-installed --no-deps --only-binary=:all: --python-version=3.13"
+        pip = [sys.executable, "-m", "pip", "install", *options.split(), "--target=unused"]
+        return json.loads(subprocess.check_output([*pip, "--quiet", "--report=-", *requirements]))
+
+    def name(requirement):
+        return canonicalize_name(Requirement(requirement).name)
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    extras = project["optional-dependencies"]
+    ours = [*project["dependencies"], *extras["hub"], *extras["gguf"]]
+    theirs = resolve(other)["install"][0]["metadata"]["requires_dist"]
+    theirs = [requirement for requirement in theirs if "extra ==" not in requirement]
+    shared = {*map(name, ours)} & {*map(name, theirs)}
+    assert {"huggingface-hub", "safetensors"} <= shared
+    resolve(*(requirement for requirement in ours + theirs if name(requirement) in shared))

@@ -1,9 +1,13 @@
 import ast
 import json
 import pathlib
+import platform
+import runpy
 import subprocess
 import sys
+import sysconfig
 import tomllib
+from types import SimpleNamespace
 
 import pytest
 
@@ -75,6 +79,30 @@ def test_a_missing_extra_gives_the_command_that_installs_it(package, monkeypatch
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match=f'pip install "{requirement}"'):
         import_extra(package, "this")
+
+
+@pytest.mark.parametrize(
+    ("pythons_platform", "mac", "tag"),
+    [
+        ("macosx-15.6-arm64", ("15.6", "arm64"), "macosx_15_0_arm64"),
+        ("macosx-10.13-universal2", ("26.1", "arm64"), "macosx_26_0_arm64"),
+        ("macosx-10.13-universal2", ("13.7.1", "x86_64"), "macosx_13_0_x86_64"),
+        ("linux-x86_64", None, "linux_x86_64"),
+        ("linux-aarch64", None, "linux_aarch64"),
+    ],
+)
+def test_a_wheels_tag_is_valid_and_claims_one_machine(monkeypatch, pythons_platform, mac, tag):
+    hatchling = SimpleNamespace(BuildHookInterface=object)  # only a build's environment has it
+    monkeypatch.setitem(sys.modules, "hatchling.builders.hooks.plugin.interface", hatchling)
+    hook = runpy.run_path(str(ROOT / "native" / "hook.py"))["NativeKernels"]()
+    script = {"build_library": lambda: None, "LIBRARY": pathlib.Path("kernels.so")}
+    monkeypatch.setattr(runpy, "run_path", lambda path: script)
+    monkeypatch.setattr(sysconfig, "get_platform", lambda: pythons_platform)
+    monkeypatch.setattr(platform, "system", lambda: "Darwin" if mac else "Linux")
+    monkeypatch.setattr(platform, "mac_ver", lambda: (mac[0], ("", "", ""), mac[1]))
+    build_data = {"artifacts": []}
+    hook.initialize("standard", build_data)
+    assert build_data["tag"] == f"py3-none-{tag}"
 
 
 def test_every_notebook_has_run_and_starts_alike():

@@ -44,6 +44,17 @@ def test_the_safetensors_library_reads_the_file(path):
     assert_same_bits(safetensors.numpy.load_file(path), expected)
 
 
+@pytest.mark.parametrize("dtype", ["float8_e4m3fnuz", "float8_e5m2fnuz"])
+def test_a_dtype_that_only_a_newer_safetensors_knows(path, dtype):
+    tree = {"w": np.arange(3).astype(dtype)}
+    jaxq.save(path, tree)
+    if safetensors.__version__.startswith("0.7."):
+        with pytest.raises(ValueError, match=r'FNUZ, which .* `pip install "safetensors>=0\.8"`'):
+            jaxq.load(path)
+    else:
+        assert_same_bits(jaxq.load(path), tree)
+
+
 @each_container
 def test_any_root(path, to):
     q = jaxq.quantize(normal(4, 8), "int8")

@@ -7,6 +7,7 @@ tensors that are all in memory at once, so the bytes are read and written here.
 import contextlib
 import json
 import pathlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,6 +41,11 @@ def read_tensors(path: pathlib.Path) -> tuple[Tensors, dict[str, str]]:
             slices = {name: opened.get_slice(name) for name in opened.offset_keys()}
             headers = {name: (s.get_dtype(), s.get_shape()) for name, s in slices.items()}
     except safetensors.SafetensorError as error:
+        if newer := re.search(r"unknown variant `(F8_E4M3FNUZ|F8_E5M2FNUZ)`", str(error)):
+            raise ValueError(
+                f"{path} has a tensor of dtype {newer[1]}, which safetensors "
+                f'{safetensors.__version__} cannot read; run `pip install "safetensors>=0.8"`'
+            ) from None
         raise ValueError(
             f"{path} is not a valid safetensors file: it may be cut short or in another format "
             f"({error!s:.300})"
