@@ -9,6 +9,7 @@ import collections
 import json
 import pathlib
 import re
+import signal
 import tempfile
 import time
 from typing import Annotated
@@ -142,4 +143,5 @@ def main(
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the rows end with it
     typer.run(main)

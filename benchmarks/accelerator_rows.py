@@ -199,14 +199,15 @@ def quantize(size, format, axis, by):
         fn = functools.partial(importlib.import_module("qwix_peer").qwix_quantize, format=format)
     else:
         fn = functools.partial(ours, implementation=by)
-    run, error = compile_for(functools.partial(fn, axis=axis), x), 0
+    run = compile_for(functools.partial(fn, axis=axis), x)
     reference = jax.jit(functools.partial(ours, axis=axis, implementation="xla"))
-    if by == "pallas":
-        pairs = zip(*map(jax.tree.leaves, (run(), reference(x))), strict=True)
-        error = max(float((a != b).mean()) for a, b in pairs)
     traffic = (x.nbytes + reference.eval_shape(x).nbytes) / (2 * x.nbytes)
     facts = {"traffic": traffic, "temporary_mb": run.temporary_mb}
-    return judged(error, 0, facts, {"ms": run, "baseline_ms": compile_for(jnp.negative, x)})
+    contenders = {"ms": run, "baseline_ms": compile_for(jnp.negative, x)}
+    if by != "pallas":
+        return facts, contenders
+    pairs = zip(*map(jax.tree.leaves, (run(), reference(x))), strict=True)
+    return judged(max(float((a != b).mean()) for a, b in pairs), 0, facts, contenders)
 
 
 def contender(case, platform, by, tiling=0):
