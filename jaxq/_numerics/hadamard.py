@@ -35,13 +35,17 @@ def signs(size: int) -> np.ndarray:
 def rotate(x: jax.Array, size: int, axis: int) -> jax.Array:
     """As float32. Sums are taken in a fixed order, so the bits are the same everywhere."""
     shape, axis = x.shape, axis % x.ndim
-    pairs = *shape[:axis], shape[axis] // size, size // 2, 2, *shape[axis + 1 :]
     x = f32.opaque(f32.opaque(f32.widen(x)) * np.float32(size**-0.5))
-    for _ in range(size.bit_length() - 1):
-        # Without the barrier, XLA works each earlier sum out again for both of its uses.
-        x = lax.optimization_barrier(x).reshape(pairs)
-        even, odd = (lax.index_in_dim(x, i, axis + 2, keepdims=False) for i in (0, 1))
-        x = lax.concatenate([even + odd, even - odd], axis + 1)
+    steps = size.bit_length() - 1
+    for count in [2] * (steps // 2) + [1] * (steps % 2):  # two steps in each pass over memory
+        split = *shape[:axis], shape[axis] // size, size >> count, 1 << count, *shape[axis + 1 :]
+        # Without the barrier, XLA works each earlier sum out again for all of its uses.
+        x = lax.optimization_barrier(x).reshape(split)
+        terms = [lax.index_in_dim(x, i, axis + 2, keepdims=False) for i in range(1 << count)]
+        for _ in range(count):
+            pairs = list(zip(terms[::2], terms[1::2], strict=True))
+            terms = [a + b for a, b in pairs] + [a - b for a, b in pairs]
+        x = lax.concatenate(terms, axis + 1)
     return x.reshape(shape)
 
 

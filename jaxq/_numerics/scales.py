@@ -199,7 +199,7 @@ class ScaleOps(typing.NamedTuple):
     encode_integer: Callable[[jax.Array, int, int], jax.Array]
 
 
-_ON_BITS = ScaleOps(
+ON_BITS = ScaleOps(
     block_amax, block_range, _exponent, store_scale, scale_value, codec.encode_integer
 )
 
@@ -209,7 +209,7 @@ def choose_scales(
     format: Format,
     block: Shape,
     scaling: Scaling,
-    ops: ScaleOps = _ON_BITS,
+    ops: ScaleOps = ON_BITS,
     tensor_scale: jax.Array | None = None,
 ) -> Scales:
     """Fits each block of float32 `x`. One that holds NaN or Inf gets a NaN scale."""

@@ -15,8 +15,10 @@ from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import Coder
 from jaxq._numerics.kmeans import with_table
 from jaxq._numerics.scales import (
+    ON_BITS,
     Scales,
     Scaling,
+    block_amax,
     block_range,
     choose_scales,
     representable,
@@ -25,6 +27,7 @@ from jaxq._numerics.scales import (
     store_scale,
     total_scale,
 )
+from jaxq._numerics.slabs import Slabs
 from jaxq.dtypes._codec import E8M0_NAN, encode_integer
 
 # Ratios to the default scale, in sixteenths of an octave. Smaller ones clip the largest values.
@@ -39,7 +42,7 @@ _SMALLEST_PEAK = 2.0**-90
 
 
 def fit_scales(
-    x: jax.Array,
+    x: jax.Array | Slabs,
     format: Format,
     block: Shape,
     scaling: Scaling,
@@ -53,21 +56,29 @@ def fit_scales(
     Each index of the `stack` axes has a table. `importance` broadcasts against `x`, and weighs
     each squared error in a search.
     """
+    slabs = x if isinstance(x, Slabs) else Slabs(x)
+    ops = ON_BITS._replace(
+        block_amax=lambda _, block: slabs.largest(block_amax, block),
+        block_range=lambda _, block: slabs.largest(block_range, block),
+    )
 
     def learn(scales: Scales) -> Scales:
-        return with_table(x, scales, format, block, stack, importance)
+        return with_table(slabs, scales, format, block, stack, importance)
 
+    def search(x: jax.Array, scales: Scales, importance: jax.Array | None) -> Scales:
+        return _searched(x, scales, format, block, dtype, importance)
+
+    rule = resolve_scaling(None, format) if scaling == "mse" else scaling
+    default = choose_scales(slabs.source, format, block, rule, ops, tensor_scale)
     if scaling != "mse":
-        return learn(choose_scales(x, format, block, scaling, tensor_scale=tensor_scale))
-    default = choose_scales(
-        x, format, block, resolve_scaling(None, format), tensor_scale=tensor_scale
-    )
+        return learn(default)
     if element_of(format).learned and not has_e8m0_scale(format):
         # With every peak on one side, the table spends fewer entries on the other.
-        sign = _sign(*block_range(x, block), format)
+        low, high = slabs.largest(block_range, block)
+        sign = _sign(low, high, format)
         turned = store_scale(scale_value(default.scale, format) * sign, format)
         default = default._replace(scale=turned)
-    return learn(_searched(x, learn(default), format, block, dtype, importance))
+    return learn(slabs.map(search, learn(default), importance))
 
 
 def _searched(

@@ -1,6 +1,7 @@
 """`quantize`, `dequantize` and `fake_quantize`."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -23,11 +24,14 @@ from jaxq._numerics.scales import (
     Scales,
     Scaling,
     activation_scaling,
+    block_amax,
+    choose_scales,
     resolve_scaling,
     scale_range,
     scale_value,
 )
 from jaxq._numerics.search import fit_scales
+from jaxq._numerics.slabs import Cut, Slabs, choose_cut
 from jaxq._qarray import parts
 from jaxq._qarray.layout import Layout
 from jaxq._qarray.leaves import WIDE_FLOATS
@@ -37,6 +41,7 @@ from jaxq._qarray.qarray import (
     is_qarray,
     is_transformed,
     leaves_of,
+    rotated_axis_of,
     to_array,
     transformed_back,
     untransformed_float32,
@@ -45,7 +50,6 @@ from jaxq._qarray.qarray import (
 )
 from jaxq._qarray.sharding import named_sharding, sharded_as
 from jaxq._trees.paths import flatten
-from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._rounding import Rounding, check_rounding
 
 
@@ -95,7 +99,9 @@ def quantize(
     format, x = Format.parse(format), float_array(x)
     check_rounding(rounding, has_key=key is not None)
     axes = blocks.normalize_axes(axis, x.shape)
-    if size := format.rotation:
+    block = blocks.block_shape(x.shape, axes, format.block)
+    cut = _cut(x, format, axes, block, whole_blocks=scaling == "mse" or scale is not None)
+    if (size := format.rotation) and (not cut or wants_pallas(implementation)):
         along = hadamard.rotated_axis(x.shape, axes, size)
         stored = quantize(
             rotated(x, size, along),
@@ -110,7 +116,6 @@ def quantize(
             implementation=implementation,
         )
         return with_rotation(with_dtype(stored, x.dtype), size, along)
-    block = blocks.block_shape(x.shape, axes, format.block)
     if tensor_scale is not None:
         tensor_scale = parts.checked_tensor_scale(tensor_scale, format, (1,) * x.ndim)
     if wants_pallas(implementation) and x.size:
@@ -126,7 +131,7 @@ def quantize(
         rule = resolve_scaling(scaling, format)
         kernel = functools.partial(mx.quantize, format=format, block=block, scaling=rule)
         return sharded_as(named_sharding(x), kernel, lax.stop_gradient(x))
-    recipe = _Recipe(format, axes, block, rounding, named_sharding(x))
+    recipe = _Recipe(format, axes, block, rounding, named_sharding(x), cut)
     if scale is None:
         if zero_point is not None:
             raise ValueError("zero_point needs a scale; pass both, or neither and an -asym format")
@@ -148,6 +153,17 @@ def quantize(
     return _quantize(x, given, key, recipe, "range")
 
 
+def _cut(x: jax.Array, format: Format, axes: Shape, block: Shape, whole_blocks: bool) -> Cut | None:
+    """Only rotations and tables need slabs. These cut no byte, group or rotated run."""
+    if not format.rotation and not element_of(format).learned:
+        return None
+    units = [math.lcm(8, format.block[0] or 1) if a in axes else 1 for a in range(x.ndim)]
+    if size := format.rotation:
+        along = hadamard.rotated_axis(x.shape, axes, size)
+        units[along] = math.lcm(units[along], size)
+    return choose_cut(x, block, units, whole_blocks)
+
+
 def check_range(x: jax.Array, q: QArray, may_saturate: bool = False) -> None:
     """Refuses an array that would lose two bits, or be clipped, for the range of its scales."""
     format, element, scale = q.format, element_of(q.format), leaves_of(q).scale
@@ -157,6 +173,8 @@ def check_range(x: jax.Array, q: QArray, may_saturate: bool = False) -> None:
     least, greatest = scale_range(format)
     if least * 2 < _peak(scale_value(scale, format)) < greatest / 2:
         return
+    if (along := rotated_axis_of(q)) is not None:
+        x = rotated(x, format.rotation, along)
     steps = element.highest - element.lowest if format.asymmetric else element.peak
     span = _peak(x.clip(0)) + _peak(x.clip(max=0)) if format.asymmetric else _peak(x)
     # A float element can give up the binades that the values of a block do not need.
@@ -268,6 +286,7 @@ class _Recipe(NamedTuple):
     block: Shape
     rounding: Rounding
     sharding: NamedSharding | None
+    cut: Cut | None = None
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
@@ -284,7 +303,7 @@ def _quantize(
         plain = functools.partial(
             _encode, key=key, tensor_scale=tensor_scale, recipe=recipe, coder=coder
         )
-        if recipe.rounding != "nearest_even" or tensor_scale is not None:
+        if recipe.rounding != "nearest_even" or tensor_scale is not None or recipe.cut:
             return plain(*lax.stop_gradient((x, given)))
         return exportable(plain, coder, recipe.axes, recipe.block)(*lax.stop_gradient((x, given)))
 
@@ -299,24 +318,43 @@ def _encode(
     recipe: _Recipe,
     coder: Coder,
 ) -> QArray:
-    format, axes, block, rounding, _ = recipe
-    dtype, x = x.dtype, f32.widen(x)
-    stack = blocks.stack_axes(x.ndim, axes)
-    if given:
-        scales = with_table(x, given, format, block, stack)
+    format, axes, block, rounding, _, cut = recipe
+    stack, is_learned = blocks.stack_axes(x.ndim, axes), element_of(format).learned
+    if size := format.rotation:
+        along, dtype = hadamard.rotated_axis(x.shape, axes, size), np.dtype("float32")
+        slabs = Slabs(x, cut, lambda x: hadamard.rotate(x, size, along))
     else:
-        scales = fit_scales(
-            x, format, block, coder.scaling or "range", dtype, stack, None, tensor_scale
+        along, dtype, slabs = None, x.dtype, Slabs(x, cut)
+    layout = Layout(format, x.dtype, block, centered=coder.centered, rotated_axis=along)
+
+    def fit(x: Slabs, given: Scales | None) -> Scales:
+        if given:
+            return with_table(x, given, format, block, stack, amax=_finite_amax)
+        rule = coder.scaling or "range"
+        return fit_scales(x, format, block, rule, dtype, stack, None, tensor_scale)
+
+    def encode(x: jax.Array, scales: Scales, noise: jax.Array | None) -> QArray:
+        # Without the barrier, XLA works each scale out again for every value in its block.
+        scales = lax.optimization_barrier(scales)
+        codes = coder.encode(
+            blocks.to_blocks(x, block),
+            scales.per_block(),
+            rounding,
+            None if noise is None else blocks.to_blocks(noise, block),
         )
-    # Without the barrier, XLA works each scale out again for every value in its block.
-    scales = lax.optimization_barrier(scales)
+        return assemble(codes, x.shape, coder.marking_nan(x, scales, block), layout, axes)
+
     noise = None if key is None else jax.random.uniform(key, x.shape, jnp.float32)
-    codes = coder.encode(
-        blocks.to_blocks(x, block),
-        scales.per_block(),
-        rounding,
-        None if noise is None else blocks.to_blocks(noise, block),
-    )
-    scales = coder.marking_nan(x, scales, block)
-    layout = Layout(format, dtype, block, centered=coder.centered)
-    return assemble(codes, x.shape, scales, layout, axes)
+    if not cut or is_learned or cut.extent >= x.shape[cut.axis]:
+        return slabs.map(encode, fit(slabs, given), noise)
+    if format.two_level and tensor_scale is None and not given:
+        tensor_scale = slabs.map(
+            lambda x: choose_scales(x, format, block, "range").tensor_scale, combine=jnp.maximum
+        )
+    # The slabs share nothing more, so one pass chooses both the scales and the codes.
+    return slabs.map(lambda x, given, noise: encode(x, fit(Slabs(x), given), noise), given, noise)
+
+
+def _finite_amax(x: jax.Array, block: Shape) -> jax.Array:
+    """Given scales keep a block that holds Inf."""
+    return block_amax(jnp.where(jnp.isfinite(x), x, 0), block)

@@ -22,10 +22,12 @@ from support import (
     normal,
     sampled,
     sqnr_db,
+    temporary_bytes,
 )
 
 import jaxq
 from jaxq import Format, Rule, quantize, with_qarrays
+from jaxq._numerics import slabs
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -86,6 +88,99 @@ def test_the_bits_are_the_same_under_jit_and_in_an_export(format, dtype):
     exported = jax.export.export(jax.jit(jaxq.dequantize))(q)
     assert "stablehlo.while" not in exported.mlir_module()
     assert_same_bits(jax.export.deserialize(exported.serialize()).call(q), y)
+
+
+@pytest.mark.parametrize(
+    ("format", "shape", "dtype", "axis"),
+    sampled(
+        [
+            ("int4-g32-h64", (16384, 32768), "bfloat16", 0),
+            ("mxfp4-h32", (16384, 16384), "float32", -1),
+            ("nvfp4-h16", (8, 8192, 8192), "bfloat16", 1),
+            ("int8-tensor-h64", (16384, 16384), "float32", 0),
+            ("lut4", (16384, 16384), "float32", -1),
+            ("lut4-g32-h32", (8, 8192, 8192), "bfloat16", 1),
+        ],
+        6,
+    ),
+)
+def test_a_large_weight_needs_about_the_memory_of_plain_groups(format, shape, dtype, axis):
+    def needed(format):
+        x = jax.ShapeDtypeStruct(shape, dtype)
+        return temporary_bytes(lambda x: quantize(x, format, axis=axis), x)
+
+    jax.config.update("jax_disable_most_optimizations", False)
+    try:
+        assert needed(format) < 4 * needed("int4-g32")
+    finally:
+        jax.config.update("jax_disable_most_optimizations", True)
+
+
+def use_small_slabs(monkeypatch):
+    monkeypatch.setattr(slabs, "_LARGE", 256)
+    monkeypatch.setattr(slabs, "_SMALLEST", 256)
+
+
+@pytest.mark.parametrize(
+    ("format", "shape", "options"),
+    sampled(
+        [
+            ("nvfp4-h16", (3, 64, 37), {"axis": 1}),
+            ("uint4-tensor-asym-h16", (37, 64), {}),
+            ("int3-g32-h16", (4144,), {}),
+            ("int4-h16", (64, 37), {"axis": 0, "scaling": "mse"}),
+            ("int4-g32-h32", (37, 64), {"scale": np.full((37, 2), 0.5)}),
+            ("int4-g64-h8", (200, 6, 32), {"axis": (0, 1)}),
+            ("lut2-g16", (2, 37, 32), {}),
+            ("lut3-g16-h16", (37, 16, 32), {"scaling": "mse"}),
+            ("lut2-tensor", (37, 64), {}),
+            ("int8-g16x16-h32", (300, 64), {}),
+            ("mxfp4-h32", (37, 64), {"rounding": "stochastic"}),
+        ],
+        11,
+    ),
+)
+def test_slabs_give_the_same_bits(monkeypatch, format, shape, options):
+    def run(x):
+        key = jax.random.key(0) if "rounding" in options else None
+        return quantize(x, format, key=key, **options)
+
+    x = with_outliers(*shape).astype("bfloat16")
+    if "tensor" not in format:
+        x.flat[5], x.flat[-3] = np.nan, np.inf
+    whole = run(x)
+    use_small_slabs(monkeypatch)
+    assert "dynamic_update_slice" in str(jax.make_jaxpr(run)(x))
+    assert_same_bits(run(x), whole)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("format", ["nvfp4-h16", "lut2"])
+def test_slabs_under_transformations(monkeypatch, format):
+    mesh = jax.make_mesh((2,), ("m",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    x = normal(2, 37, 64)
+
+    def results():
+        def rounded(x):
+            return jaxq.fake_quantize(x, format)
+
+        return (
+            jax.vmap(rounded)(x),
+            jax.grad(lambda x: (rounded(x) ** 2).sum())(x),
+            jax.jit(jax.shard_map(rounded, mesh=mesh, in_specs=jax.P("m"), out_specs=jax.P("m")))(
+                x
+            ),
+            jax.export.export(jax.jit(rounded))(x).call(x),
+        )
+
+    whole = results()
+    use_small_slabs(monkeypatch)
+    assert_same_bits(results(), whole)
+
+
+def test_activations_of_ordinary_size_make_no_loop():
+    x = jax.ShapeDtypeStruct((4096, 8192), "bfloat16")
+    assert "while" not in jax.jit(lambda x: quantize(x, "mxfp4-h32")).lower(x).as_text()
 
 
 def test_it_spreads_outliers():

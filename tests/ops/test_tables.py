@@ -2,6 +2,7 @@
 
 import functools
 import pathlib
+import re
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ from support import (
 )
 
 import jaxq
+from jaxq._numerics import kmeans, slabs
 from jaxq._numerics.exact_kmeans import cluster
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
@@ -66,6 +68,30 @@ def test_it_beats_fixed_tables_with_the_same_scales(scaling):
         for name in ("lut4", "nf4", "int4")
     )
     assert learned > max(fixed) + 0.1
+
+
+def test_the_table_does_not_depend_on_the_order_of_additions(monkeypatch):
+    x = heavy(37, 64)
+    table = jaxq.quantize(x, "lut2").table
+    monkeypatch.setattr(slabs, "_LARGE", 256)
+    monkeypatch.setattr(slabs, "_SMALLEST", 256)
+    lowered = jax.jit(lambda x: jaxq.quantize(x, "lut2").table).lower(x)
+    assert_same_bits(lowered.compile()(np.random.default_rng(0).permutation(x)), table)
+    scatters = re.findall(r"= (\w+)\[\S+ scatter\(", lowered.as_text("hlo"))
+    assert scatters and set(scatters) == {"u32"}
+
+
+def test_a_full_bin_does_not_overflow():
+    ones = np.ones(2 * kmeans._CHUNK + 1, np.float32)
+    digits = np.asarray(jax.jit(kmeans._histogram)(ones, ones))[:, -1]
+    np.testing.assert_allclose(2.0 ** (kmeans._DIGIT * np.arange(-2, 2)) @ digits, ones.size)
+
+
+@pytest.mark.thorough
+def test_light_blocks_get_the_entries_that_a_heavy_one_leaves():
+    x = normal(128, 256)
+    x[0, 0] = 1e6
+    assert sqnr_db(x[1:], floats(jaxq.quantize(x, "lut4-g64"))[1:]) > 18
 
 
 def test_zero_is_an_entry_unless_that_costs_accuracy():
@@ -207,7 +233,7 @@ def test_the_other_ways_to_multiply():
 def test_on_a_mesh(kind):
     mesh, w, x = jax.make_mesh((2, 2), ("a", "b"), (kind,) * 2), heavy(128, 32), normal(4, 128)
     q = jaxq.quantize(jax.device_put(w, NamedSharding(mesh, jax.P("a", "b"))), "lut4-g32", axis=0)
-    assert_close(q.table, jaxq.quantize(w, "lut4-g32", axis=0).table, 1e-3)
+    assert_same_bits(q.table, jaxq.quantize(w, "lut4-g32", axis=0).table)
     with jax.set_mesh(mesh):
         along = jax.device_put(
             q, jax.tree.map(lambda y: y.sharding.update(spec=jax.P(None, *y.sharding.spec[1:])), q)
