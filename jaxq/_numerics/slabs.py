@@ -80,9 +80,7 @@ class Slabs:
                 if x.shape[axis] == 1:
                     return x
                 n = length if x.shape[axis] == self.source.shape[axis] else length // extent
-                return lax.dynamic_slice_in_dim(
-                    x, i * n, x.shape[axis] - i * n if is_last else n, axis
-                )
+                return _sliced(x, i * n, x.shape[axis] - i * n if is_last else n, axis)
 
             def put(total: jax.Array, part: jax.Array) -> jax.Array:
                 if part.shape == total.shape:
@@ -105,6 +103,15 @@ class Slabs:
         if (measure, block) not in self._largest:
             self._largest[measure, block] = self.map(lambda x: measure(x, block), combine=_larger)
         return self._largest[measure, block]
+
+
+def _sliced(x: jax.Array, start: Any, length: int, axis: int) -> jax.Array:
+    """On a CPU, JAX 0.10 would widen all of a bfloat16 array to slice it. Integers it leaves."""
+    if x.dtype != jnp.bfloat16:
+        return lax.dynamic_slice_in_dim(x, start, length, axis)
+    x, start = lax.optimization_barrier((x, start))  # keeps the bitcast in the loop
+    bits = _sliced(lax.bitcast_convert_type(x, jnp.uint16), start, length, axis)
+    return lax.bitcast_convert_type(bits, x.dtype)
 
 
 def _larger(a: jax.Array, b: jax.Array) -> jax.Array:
