@@ -103,6 +103,14 @@ def temporary_bytes(fn, *args):
     return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
+def collectives(fn, *args):
+    """(kind, result type) of each one in the compiled program."""
+    text = jax.jit(fn).lower(*args).compile().as_text()
+    pattern = r"= (\S+?)(?:\{\S*)? (all-gather|all-reduce|all-to-all|collective-permute)[-(]"
+    assert len(re.findall(pattern, text)) == text.count("channel_id=")
+    return {(kind, result) for result, kind in re.findall(pattern, text)}
+
+
 def kernels_of(fn, *args, platform="cpu", **jit_options):
     """The kernels that a function is lowered to, by the names that profiles show."""
     lowered = jax.jit(fn, **jit_options).trace(*args).lower(lowering_platforms=(platform,))

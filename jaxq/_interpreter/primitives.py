@@ -13,10 +13,10 @@ from jaxq._interpreter.jaxprs import Equation, bind, operand_of, result_of, resu
 from jaxq._interpreter.sites import FloatOp, Site
 from jaxq._interpreter.weight import AxisMap
 from jaxq._kernels.operations import Conv, Dimensions, Dot
-from jaxq._numerics.meshes import is_distributed, with_auto_axes
+from jaxq._numerics.meshes import with_auto_axes
 from jaxq._qarray import lossless, structure
 from jaxq._qarray.leaves import WIDE_FLOATS
-from jaxq._qarray.qarray import QArray, cast, leaves_of
+from jaxq._qarray.qarray import QArray, cast
 from jaxq._qarray.sharding import leaf_shardings
 
 
@@ -152,8 +152,6 @@ def _on_each_leaf(eqn: Equation, q: QArray) -> QArray:
 
 
 def _reshard(eqn: Equation, q: QArray) -> QArray:
-    if is_distributed(q) and not any(jax.typeof(leaves_of(q).data).sharding.mesh.explicit_axes):
-        return q  # `with_traced_shardings` moves it on the way back to the Explicit mesh
     return jax.reshard(q, leaf_shardings(q, eqn.params["dst_sharding"]))
 
 
@@ -247,4 +245,6 @@ def with_traced_shardings(rule: Callable[..., Any], eqn: Equation, operands: Seq
         ]
         return each if eqn.primitive.multiple_results else each[0]
 
+    if eqn.primitive.name == "reshard":  # it is also the way into `auto_axes`, and out
+        return rule(*operands)
     return with_auto_axes(rule, tuple(operands), shardings)

@@ -49,6 +49,7 @@ def _convolve(op: Conv, x: jax.Array, w: jax.Array) -> jax.Array:
         rhs_dilation=(1,) * added + params["rhs_dilation"],
         dimension_numbers=lax.ConvDimensionNumbers(images, kernel, images),
         feature_group_count=op.groups,
+        precision=lax.Precision.DEFAULT,
         preferred_element_type=jnp.int32,
     )
     y = lax.optimization_barrier(y).squeeze(range(1, 1 + added))

@@ -13,6 +13,7 @@ from jaxq._kernels.operations import Dot, Problem
 from jaxq._kernels.per_shard import per_shard
 from jaxq._kernels.registry import Implementation, choose
 from jaxq._numerics.meshes import is_distributed, mesh_shape_of, shape_of
+from jaxq._numerics.platforms import platform_named
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, is_qarray
 
@@ -24,6 +25,8 @@ def lower(
     count = getattr(module.axis_context, "num_devices", 1)  # shard_map's context has none
     x, _, w, _ = shape_of(tree.unflatten(ctx.avals_in))
     platform, exported = platform or module.platforms[0], module.lowering_parameters.for_export
+    if isinstance(op, Dot):
+        op = op._replace(precision=platform_named(platform).precision(op.precision))
     problem = Problem(op, x, w, platform, count > 1, exported)
     devices = _devices(problem, module.backend, count)
 
@@ -48,6 +51,8 @@ def lower(
 def _devices(problem: Problem, backend: Any, count: int) -> tuple[Any, ...]:
     """Stand-ins for the mesh's devices, of which only positions matter, if it can run by shard."""
     if count == 1 or problem.exported or backend is None or not isinstance(problem.op, Dot):
+        return ()
+    if not platform_named(problem.platform).custom_partitioning:
         return ()
     if problem._replace(partitioned=False).why_not_local or backend.device_count() < count:
         return ()

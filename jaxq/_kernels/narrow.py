@@ -8,12 +8,13 @@ from jax import lax
 
 from jaxq._formats.format import element_of, is_mx
 from jaxq._kernels.decode import affine, scaled_by_both
-from jaxq._kernels.devices import cuda_capability
 from jaxq._kernels.operations import Dimensions, Kernel, Problem
 from jaxq._numerics import blocks
+from jaxq._numerics.platforms import cuda_capability
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray, codes_of, layout_of, leaves_of
+from jaxq._qarray.qarray import QArray, codes_of, layout_of, leaves_of, values_as
 from jaxq.dtypes._codec import sign_extended
+from jaxq.dtypes._table import DType
 
 # A sum of this many products of bytes, less their zero points, cannot overflow an int32.
 LONGEST_INTEGER_SUM = 1 << 15
@@ -35,6 +36,12 @@ def _why_not_scaled(problem: Problem) -> str | None:
         return "lax.scaled_dot needs concrete shapes"
     if problem.platform == "cuda" and (problem.exported or cuda_capability() < (8, 9)):
         return "XLA cannot compile lax.scaled_dot for a GPU before Ada"
+    formats = problem.x.format, problem.w.format
+    dtypes = (dtype for f in formats for dtype in (element_of(f).values_dtype, f.scale_dtype))
+    if not problem.has_dtypes(*dtypes):
+        return f"{problem.platform} lacks the dtypes of MX and NVFP4"
+    if problem.on_accelerator and problem.is_precise:
+        return "lax.scaled_dot takes no precision"
     return why_not_plain(problem)
 
 
@@ -42,7 +49,11 @@ def _why_not_narrow(problem: Problem) -> str | None:
     x, w = problem.x, problem.w
     if not are_integers(x, w) and not (_fits_float8(x) and _fits_float8(w)):
         return "the elements fit neither int8 nor FP8"
+    if not are_integers(x, w) and not problem.has_dtypes(*map(_float8_dtype, (x, w))):
+        return f"{problem.platform} lacks this kind of FP8"
     groups = _groups(x, w, problem.op.dims)
+    if groups and problem.on_accelerator:
+        return "a loop over groups would write the whole result at each step"
     if len(groups) > 1 or any(size % 8 or size < _SHORTEST_GROUP for _, _, size in groups):
         return f"groups must run along one axis, in multiples of 8 from {_SHORTEST_GROUP}"
     if groups and problem.partitioned:
@@ -117,14 +128,14 @@ def _by_group(problem: Problem, x: QArray, w: QArray) -> jax.Array:
     """One narrow product for each stretch of the contracted axes in which no scale changes."""
     dims = problem.op.dims
     if not (groups := _groups(x, w, dims)):
-        return _one_group(x, w, dims)
+        return _one_group(problem, x, w)
     ((x_axis, w_axis, size),) = groups
 
     def group(start: int | jax.Array, size: int) -> jax.Array:
         left, right = (
             structure.slice_axis(q, a, start, size) for q, a in ((x, x_axis), (w, w_axis))
         )
-        return _one_group(left, right, dims)
+        return _one_group(problem, left, right)
 
     count, rest = divmod(w.shape[w_axis], size)
     first = group(count * size, rest) if rest else jnp.zeros_like(group(0, size))
@@ -132,8 +143,9 @@ def _by_group(problem: Problem, x: QArray, w: QArray) -> jax.Array:
     return lax.scan(lambda y, start: (y + group(start, size), None), first, starts)[0]
 
 
-def _one_group(x: QArray, w: QArray, dims: Dimensions) -> jax.Array:
-    y = _integer_dot(x, w, dims) if are_integers(x, w) else _float8_dot(x, w, dims)
+def _one_group(problem: Problem, x: QArray, w: QArray) -> jax.Array:
+    dims = problem.op.dims
+    y = _integer_dot(x, w, dims) if are_integers(x, w) else _float8_dot(problem, x, w)
     a = affine(x, 1).map(lambda grid: _on_result(grid, x, dims.swapped, y.ndim, left=True))
     b = affine(w, 1).map(lambda grid: _on_result(grid, w, dims, y.ndim))
     return scaled_by_both(y * a.first * b.first, a.last, b.last)
@@ -154,12 +166,22 @@ def _on_result(
     return jnp.expand_dims(grid.reshape(grid.shape[: len(kept)]), others)
 
 
-def _float8_dot(x: QArray, w: QArray, dims: Dimensions) -> jax.Array:
-    left, right = (
-        q.values if element_of(q.format).bits == 8 else q.values.astype(jnp.float8_e4m3fn)
-        for q in (x, w)
+def is_one_float8_dot(x: QArray, w: QArray, dims: Dimensions) -> bool:
+    return (
+        not are_integers(x, w) and _fits_float8(x) and _fits_float8(w) and not _groups(x, w, dims)
     )
-    return lax.dot_general(left, right, dims.numbers, preferred_element_type=jnp.float32)
+
+
+def _float8_dot(problem: Problem, x: QArray, w: QArray) -> jax.Array:
+    """Unless it is asked for more, a GPU adds FP8 products with fewer bits than float32 has."""
+    precision = lax.Precision.HIGHEST if problem.is_precise else lax.Precision.DEFAULT
+    left, right = (values_as(_float8_dtype(q), q) for q in (x, w))
+    return lax.dot_general(left, right, problem.op.dims.numbers, precision, jnp.float32)
+
+
+def _float8_dtype(q: QArray) -> DType:
+    element = element_of(q.format)
+    return element.values_dtype if element.bits == 8 else DType.FLOAT8_E4M3FN
 
 
 def _fits_float8(q: QArray) -> bool:
@@ -172,7 +194,7 @@ def _integer_dot(x: QArray, w: QArray, dims: Dimensions) -> jax.Array:
     """(a - za) · (b - zb), expanded so that only signed bytes are multiplied."""
 
     def dot(left: jax.Array, right: jax.Array) -> jax.Array:
-        return lax.dot_general(left, right, dims.numbers, preferred_element_type=jnp.int32)
+        return lax.dot_general(left, right, dims.numbers, lax.Precision.DEFAULT, jnp.int32)
 
     def ones(q: QArray, free: tuple[int, ...]) -> jax.Array:
         return jnp.ones([1 if a in free else n for a, n in enumerate(q.shape)], jnp.int8)

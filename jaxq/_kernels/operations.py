@@ -1,5 +1,6 @@
 """The products of activations `x` with a weight `w`, and what a kernel for them provides."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -7,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxq._numerics.blocks import Shape
+from jaxq._numerics.platforms import platform_named
 from jaxq._qarray.qarray import QArray, as_floats
 from jaxq._qarray.views import View
 
@@ -78,6 +81,19 @@ class Dot(NamedTuple):
         return lax.dot_general(x, w, self.dims.numbers, self.precision, self.dtype)
 
 
+def resolved_precision(precision: lax.PrecisionLike) -> Any:
+    """As a jaxpr has it, so with any `jax.default_matmul_precision`."""
+    return _resolved(precision, jax.config.jax_default_matmul_precision)
+
+
+@functools.cache
+def _resolved(precision: lax.PrecisionLike, _: str | None) -> Any:
+    x = jax.ShapeDtypeStruct((1,), jnp.float32)
+    return (
+        jax.make_jaxpr(lambda x: lax.dot(x, x, precision=precision))(x).eqns[0].params["precision"]
+    )
+
+
 class Conv(NamedTuple):
     """`params` are the items of the `conv_general_dilated` primitive's."""
 
@@ -139,11 +155,27 @@ class Problem(NamedTuple):
         return any(p not in (None, lax.Precision.DEFAULT) for p in jax.tree.leaves(asked))
 
     @property
+    def on_accelerator(self) -> bool:
+        return self.platform not in ("cpu", None)
+
+    def has_dtypes(self, *dtypes: DTypeLike) -> bool:
+        return platform_named(self.platform).has(*dtypes)
+
+    @property
     def weight_dtype(self) -> np.dtype:
-        """What to decode to. Beside bfloat16, an accelerator is much slower with float32."""
-        narrows = self.x.dtype == jnp.bfloat16 and self.w.dtype == jnp.float32
-        on_accelerator = self.platform not in ("cpu", None)
-        return self.x.dtype if narrows and on_accelerator and not self.is_precise else self.w.dtype
+        """What to decode to."""
+        return self._narrowed(self.w.dtype)
+
+    @property
+    def operand_dtype(self) -> np.dtype:
+        """What to multiply floats in."""
+        return jnp.promote_types(self._narrowed(self.x.dtype), self.weight_dtype)
+
+    def _narrowed(self, dtype: np.dtype) -> np.dtype:
+        """Beside bfloat16, an accelerator is much slower with float32."""
+        narrows = dtype == jnp.float32 and jnp.bfloat16 in (self.x.dtype, self.op.dtype)
+        is_fast = narrows and self.on_accelerator and not self.is_precise
+        return np.dtype(jnp.bfloat16) if is_fast else dtype
 
     @property
     def rounds_weight(self) -> bool:
@@ -154,10 +186,15 @@ class Problem(NamedTuple):
     def why_not_local(self) -> str | None:
         """Why a kernel that loops over one device's arrays cannot serve, if it cannot."""
         if self.partitioned:
-            return "it cannot be cut into shards here; make every mesh axis manual, or none"
+            return why_not_by_shard(self.platform)
         if any(map(jax.export.is_symbolic_dim, self.x.shape + self.w.shape)):
             return "it needs concrete shapes"
         return None
+
+
+def why_not_by_shard(platform: str | None) -> str:
+    otherwise = ", or none" * platform_named(platform).custom_partitioning
+    return f"it cannot be cut into shards here; make every mesh axis manual in shard_map{otherwise}"
 
 
 class Kernel(NamedTuple):

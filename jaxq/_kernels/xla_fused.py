@@ -81,6 +81,9 @@ def _multiply_and_sum(dtype: DTypeLike, x: jax.Array, q: QArray, axis: int) -> j
     if axis:
         y = terms.sum((2 * k, 2 * k + 1))
     else:  # XLA writes the terms out if two axes of a column are summed at once
+        if extent == 1:  # or if one column's sum is all the work of its threads
+            parts = math.gcd(terms.shape[2 * k], _PARTIAL_SUMS)
+            terms = terms.reshape(*terms.shape[: 2 * k], parts, -1, *terms.shape[2 * k + 2 :])
         longer = 2 * k + (terms.shape[2 * k] < terms.shape[2 * k + 1])
         y = lax.optimization_barrier(terms.sum(longer)).sum(2 * k)
     return y.reshape(*q.shape[:-2], 1, -1)
@@ -97,7 +100,8 @@ def _why_not_by_channel(problem: Problem) -> str | None:
     if problem.rounds_weight:
         return "it scales the sums, and so cannot round the weights"
     if element.name == "int8" or (element.floating and element.bits == 8):
-        return None
+        is_there = problem.has_dtypes(element.values_dtype)
+        return None if is_there else f"{problem.platform} lacks this kind of FP8"
     if element.name != "int4" or problem.platform == "tpu" or q.shape[axis - 2] % 2:
         return "it takes int8, FP8 and, on a GPU, int4 of an even length"
     if not axis and row_count(problem.x, problem.op.dims) > _FEW_ROWS:
@@ -107,7 +111,7 @@ def _why_not_by_channel(problem: Problem) -> str | None:
 
 def _by_channel(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
     """XLA's matmul takes in a bare conversion of the weight, so the scales go on the sums."""
-    dtype = jnp.promote_types(x.dtype, problem.weight_dtype)
+    dtype = problem.operand_dtype
 
     def dot(x: jax.Array, w: jax.Array) -> jax.Array:
         precision = problem.op.precision

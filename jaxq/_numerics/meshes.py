@@ -33,6 +33,14 @@ def with_mesh_of(source: Any, tree: Any) -> Any:
     return tree if mesh.explicit_axes else jax.tree.map(typed, tree)
 
 
+def whole_along(x: jax.Array, axis: int) -> jax.Array:
+    """Asks XLA not to shard that axis, if the array's type names an Auto mesh."""
+    if not (mesh := jax.typeof(x).sharding.mesh).auto_axes:
+        return x
+    spec = (None if a == axis else jax.P.UNCONSTRAINED for a in range(x.ndim))
+    return lax.with_sharding_constraint(x, NamedSharding(mesh, jax.P(*spec)))
+
+
 def is_in_shard_map(tree: Any) -> bool:
     return any(mesh.manual_axes for mesh in _meshes(tree))
 

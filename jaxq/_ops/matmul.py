@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxq._kernels.operations import Conv, Dimensions, Dot
+from jaxq._kernels.operations import Conv, Dimensions, Dot, resolved_precision
 from jaxq._kernels.primitive import product
 from jaxq._kernels.registry import Implementation, check_implementation, is_named
 from jaxq._numerics.hadamard import rotate_activations
@@ -36,7 +36,11 @@ Operand = jax.Array | QArray
 
 
 def matmul(
-    a: ArrayLike | QArray, b: ArrayLike | QArray, *, implementation: Implementation = None
+    a: ArrayLike | QArray,
+    b: ArrayLike | QArray,
+    *,
+    implementation: Implementation = None,
+    precision: lax.PrecisionLike = None,
 ) -> jax.Array:
     """`jnp.matmul`, where either side may be a QArray. `a @ b` does the same.
 
@@ -47,6 +51,7 @@ def matmul(
         b: The right operand.
         implementation: "native" for the C++ CPU kernels, "pallas" for the fused kernel, "xla",
             a `Tuning` from `autotune`, or None to let jaxq choose.
+        precision: As in `jnp.matmul`.
 
     >>> import jax.numpy as jnp, jaxq
     >>> w = jaxq.quantize(jnp.full((32, 2), 1.5), "mxfp4", axis=0)
@@ -58,7 +63,7 @@ def matmul(
     if not isinstance(left, QArray) and not isinstance(right, QArray):
         if is_named(implementation):
             raise ValueError(f"{implementation=} needs a QArray, but both operands are arrays")
-        return jnp.matmul(left, right)
+        return jnp.matmul(left, right, precision=precision)
     inner = max(right.ndim - 2, 0)
     if min(left.ndim, right.ndim) == 0 or left.shape[-1] != right.shape[inner]:
         raise ValueError(
@@ -71,6 +76,7 @@ def matmul(
             matmul(
                 *(x if isinstance(x, QArray) else part(x) for x in (left, right)),
                 implementation=implementation,
+                precision=precision,
             )
             for part in (jnp.real, jnp.imag)
         )
@@ -78,15 +84,22 @@ def matmul(
     for q in (left, right):
         if isinstance(q, QArray):
             check_leaves(q)
+    return product_of(left, right, resolved_precision(precision), dtype, implementation)
+
+
+def product_of(
+    left: Any, right: Any, precision: Any, dtype: Any, implementation: Implementation = None
+) -> jax.Array:
+    """`matmul` on operands that fit, with `precision` as a jaxpr has it."""
     if min(left.ndim, right.ndim) <= 2:
-        op = Dot(Dimensions((left.ndim - 1,), (inner,)), None, dtype)
+        op = Dot(Dimensions((left.ndim - 1,), (max(right.ndim - 2, 0),)), precision, dtype)
         y = _either_side(op, left, right, implementation)
         return jnp.moveaxis(y, 0, -2) if left.ndim == 2 and right.ndim > 2 else y
     batch = jnp.broadcast_shapes(left.shape[:-2], right.shape[:-2])
     axes = tuple(range(len(batch)))
     dims = Dimensions((len(batch) + 1,), (len(batch),), axes, axes)
     left, right = _broadcast(left, batch), _broadcast(right, batch)
-    return _either_side(Dot(dims, None, dtype), left, right, implementation)
+    return _either_side(Dot(dims, precision, dtype), left, right, implementation)
 
 
 def _either_side(op: Dot, left: Any, right: Any, implementation: Implementation) -> jax.Array:
@@ -99,7 +112,8 @@ def _either_side(op: Dot, left: Any, right: Any, implementation: Implementation)
         return y.transpose(op.dims.unswap(left.ndim, right.ndim))
 
     def sharding(_: Any) -> Any:
-        return jax.eval_shape(lambda *x: op.on_floats(*map(as_floats, x)), left, right).sharding
+        trace = jax.make_jaxpr(lambda *x: op.on_floats(*map(as_floats, x)))
+        return trace(left, right).out_avals[0].sharding
 
     return with_auto_axes(multiply, (left, right), sharding)
 

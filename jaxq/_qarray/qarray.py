@@ -17,6 +17,7 @@ from jaxq._numerics import blocks, elements, exact, hadamard, packing, tables
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.by_export import Exportable
 from jaxq._numerics.meshes import divisible_sharding, with_auto_axes
+from jaxq._numerics.platforms import where_possible
 from jaxq._numerics.scaled import apply_scale, saturated
 from jaxq._numerics.scales import Scales, zero_point_dtype
 from jaxq._qarray import leaves, parts
@@ -24,7 +25,7 @@ from jaxq._qarray.layout import Layout
 from jaxq._qarray.leaves import Leaves
 from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._codec import encode_float
-from jaxq.dtypes._table import float_info
+from jaxq.dtypes._table import DType, float_info
 
 _FLOAT_DTYPES = frozenset(map(jnp.dtype, leaves.WIDE_FLOATS))
 _NOT_AN_ARRAY = (
@@ -180,16 +181,22 @@ class QArray:
 
     @property
     def values(self) -> jax.Array:
-        """The quantized numbers, unpacked, in the narrowest dtype that JAX has for them."""
-        return _computed(_values, self)
+        """The quantized numbers, unpacked, in the narrowest dtype that JAX has for them.
+
+        They are on the CPU if the array's device lacks that dtype, as `scale` is.
+        """
+        return _computed(_values, where_possible(self, element_of(self.format).values_dtype))
 
     @property
     def scale(self) -> jax.Array:
         """One scale for each block."""
         if np.dtype(self.format.scale_dtype).itemsize > 1:
             return self._leaves.scale
+        dtype = self.format.scale_dtype
+        scale = where_possible(self._leaves.scale, dtype)
         return _computed(
-            lambda q: lax.bitcast_convert_type(q._leaves.scale, q.format.scale_dtype), self
+            lambda q: lax.bitcast_convert_type(q._leaves.scale, dtype),
+            with_leaves(self, scale=scale),
         )
 
     @property
@@ -648,16 +655,21 @@ def _indices(q: QArray) -> jax.Array:
 
 @_sharded_like_data
 def _values(q: QArray) -> jax.Array:
-    element = element_of(q.format)
-    if element.learned:
+    if element_of(q.format).learned:
         return unsorted(blocks.from_blocks(values_by_block(q), q.shape), q)
+    return values_as(element_of(q.format).values_dtype, q)
+
+
+def values_as(dtype: DType, q: QArray) -> jax.Array:
+    """Those of a fixed element, in a dtype that holds them and by way of no other narrow one."""
+    element = element_of(q.format)
     if element.bits == 8 and element.unit == 1:
-        return lax.bitcast_convert_type(unsorted(q._leaves.data, q), element.values_dtype)
+        return lax.bitcast_convert_type(unsorted(q._leaves.data, q), dtype)
     values = elements.decode(unsorted(codes_of(q), q), element)
-    if element.values_dtype == "float8_e4m3fn":  # far faster on a CPU than XLA's cast
-        codes = encode_float(values, float_info(element.values_dtype))
-        return lax.bitcast_convert_type(codes.astype(jnp.uint8), element.values_dtype)
-    return values.astype(element.values_dtype)
+    if dtype == "float8_e4m3fn":  # far faster on a CPU than XLA's cast
+        codes = encode_float(values, float_info(dtype))
+        return lax.bitcast_convert_type(codes.astype(jnp.uint8), dtype)
+    return values.astype(dtype)
 
 
 @Exportable

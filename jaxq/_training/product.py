@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,16 @@ import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxq._formats.format import without_rotation
 from jaxq._interpreter import ragged
 from jaxq._interpreter.sites import Multiply, Site
 from jaxq._interpreter.weight import Weight
+from jaxq._kernels.narrow import is_one_float8_dot
 from jaxq._kernels.operations import Conv, Dimensions, Dot
 from jaxq._models.activation_scales import rounded_floats, rounded_inputs
 from jaxq._numerics.hadamard import rotate_activations
 from jaxq._numerics.scales import activation_scaling
-from jaxq._ops.matmul import matmul
+from jaxq._ops.matmul import product_of
 from jaxq._ops.quantize import quantize, straight_through
 from jaxq._ops.smoothed import as_multiplied
 from jaxq._qarray import structure
@@ -37,6 +39,7 @@ from jaxq.dtypes import _float32 as f32
 RESIDUAL = "jaxq.residual"
 _LEAST_ROWS = 128  # in a tile: the longest block of any preset
 _WEIGHT_SALT = 2
+_STACKS = Dimensions((2,), (1,), (0,), (0,))
 # Transformer Engine's, for 16. Longer runs have a fixed random sequence.
 _SIGNS = np.array([{"+": 1, "-": -1}[sign] for sign in "+++-+------+-+--"])
 
@@ -50,7 +53,7 @@ def trained_experts(
     if recipe.wgrad_input or recipe.wgrad_gradient:
         size = max(len(x) // count // _LEAST_ROWS, 1) * _LEAST_ROWS
     experts, rows = ragged.tiles_of(len(x), sizes.astype(jnp.int32), size)
-    op = Dot(Dimensions((2,), (1,), (0,), (0,)), None, jnp.promote_types(x.dtype, jnp.float32))
+    op = Dot(_STACKS, site.eqn.params["precision"], jnp.promote_types(x.dtype, jnp.float32))
     site, tiles = site._replace(op=op), ragged.into_tiles(x, rows)
     y = trained_product(recipe, site, tiles, w, key, jnp.minimum(experts, count - 1))
     return ragged.out_of_tiles(y, rows, len(x))
@@ -90,8 +93,8 @@ def trained_product(
     floats = as_rows(x, dims), as_columns(master)
     rounded = as_rows(inputs, served.op.dims), as_columns(w.operand)
     flat = y.reshape(*floats[0].shape[:2], -1)
-    dtypes = x.dtype, master.dtype
-    return _with_backward(recipe, dtypes, flat, floats, rounded, key, experts).reshape(y.shape)
+    asked = _Asked(x.dtype, master.dtype, site.op.precision)
+    return _with_backward(recipe, asked, flat, floats, rounded, key, experts).reshape(y.shape)
 
 
 def _as_stored(w: Weight, stored: QArray) -> Weight:
@@ -107,9 +110,17 @@ def _chosen(w: Any, experts: jax.Array) -> Any:
     return jax.tree.map(lambda leaf: leaf[experts], w)
 
 
+class _Asked(NamedTuple):
+    """What the model's own product has."""
+
+    x_dtype: np.dtype
+    w_dtype: np.dtype
+    precision: Any
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def _with_backward(
-    recipe: Recipe, dtypes: Any, y: Any, floats: Any, rounded: Any, key: Any, experts: Any
+    recipe: Recipe, asked: _Asked, y: Any, floats: Any, rounded: Any, key: Any, experts: Any
 ) -> jax.Array:
     """`y` [B, T, N], with the recipe's gradients for the floats X [B, T, K] and W [B, K, N]."""
     return y
@@ -126,38 +137,45 @@ def _forward(recipe: Any, _: Any, y: Any, floats: Any, rounded: Any, key: Any, e
     return y, (*kept, key, experts)
 
 
-def _backward(recipe: Any, dtypes: Any, residuals: Any, g: jax.Array) -> tuple[Any, ...]:
+def _backward(recipe: Any, asked: _Asked, residuals: Any, g: jax.Array) -> tuple[Any, ...]:
     inputs, weight, key, experts = residuals
     g = g.astype(jnp.promote_types(g.dtype, jnp.float32))
     for_x = _rounded(g, recipe.dgrad_gradient, 2, key, 4)
     for_w = _rounded(g, recipe.wgrad_gradient, 1, key, 5)
     chosen = weight if experts is None else _chosen(weight, experts)
-    dx = _multiply(for_x, chosen.transpose(0, 2, 1))
-    dw = _multiply(inputs.transpose(0, 2, 1), for_w)
+    dx = _multiply(for_x, chosen.transpose(0, 2, 1), asked.precision, asked.x_dtype)
+    dw = _multiply(inputs.transpose(0, 2, 1), for_w, asked.precision, asked.w_dtype)
     if experts is not None:
-        dw = jax.ops.segment_sum(dw, experts, weight.shape[0], indices_are_sorted=True)
-    return None, (dx.astype(dtypes[0]), dw.astype(dtypes[1])), None, None, None
+        tiles = dw.astype(g.dtype)
+        dw = jax.ops.segment_sum(tiles, experts, weight.shape[0], indices_are_sorted=True)
+    return None, (dx.astype(asked.x_dtype), dw.astype(asked.w_dtype)), None, None, None
 
 
 _with_backward.defvjp(_forward, _backward)
 
 
-def _multiply(a: Any, b: Any) -> jax.Array:
-    if is_qarray(a) or is_qarray(b):
-        return matmul(a, b)
-    return jnp.matmul(a, b, preferred_element_type=jnp.float32)
+def _multiply(a: Any, b: Any, precision: Any, dtype: np.dtype) -> jax.Array:
+    """A bfloat16 result lets an accelerator multiply in bfloat16 too."""
+    if not is_qarray(a) and not is_qarray(b):
+        return jnp.matmul(a, b, precision=precision, preferred_element_type=jnp.float32)
+    if is_qarray(a) and is_qarray(b) and is_one_float8_dot(a, b, _STACKS):
+        precision = lax.Precision.HIGHEST  # gradients need the sums in full, as Flax asks too
+    wide = jnp.promote_types(a.dtype, b.dtype)
+    return product_of(a, b, precision, dtype if dtype == jnp.bfloat16 else wide)
 
 
 def _rounded(x: jax.Array, rule: Rule | None, axis: int, key: Any, salt: int) -> Any:
     """An operand of a backward product. Each matrix has scales of its own."""
     if rule is None or (format := format_of(rule)) is None:
         return x
-    if size := format.rotation:  # both operands get the same zeros and signs, which cancel
+    if size := format.rotation:  # both operands get the same zeros, signs and rotation
         x = jnp.pad(x, [(0, -n % size * (a == axis)) for a, n in enumerate(x.shape)])
         signs = (
             _SIGNS[:size] if size <= len(_SIGNS) else np.random.RandomState(0).choice([-1, 1], size)
         )
         x *= np.resize(signs, x.shape[axis]).reshape(-1, *[1] * (2 - axis)).astype(x.dtype)
+        x = rotate_activations(x.astype(jnp.float32), size, axis)
+        format = without_rotation(format)
     scaling = activation_scaling(rule.scaling, format) if salt != _WEIGHT_SALT else rule.scaling
 
     def one(x: jax.Array) -> QArray:

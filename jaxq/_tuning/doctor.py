@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxq._kernels import registry
 from jaxq._kernels.operations import Dimensions, Dot, Kernel, Problem
+from jaxq._numerics.platforms import platform_of
 from jaxq._ops.quantize import quantize
 from jaxq._report.table import Table
 from jaxq._tuning import bits, mx_reference, trials
@@ -33,8 +34,7 @@ _TITLES = {
 
 def examine() -> dict[str, Any]:
     """Plain data. `ok` says that every kernel that is available ran, and gave the right bits."""
-    backend = jax.default_backend()
-    platform = "cuda" if "cuda" in jax.devices()[0].client.platform_version.lower() else backend
+    platform = platform_of(jax.devices()[0])
     dtype = jnp.float32 if platform == "cpu" else jnp.bfloat16
     shape = _TIMED_SHAPES["cpu" if platform == "cpu" else "accelerator"]
     products = list(bits.exact_products(platform, dtype))

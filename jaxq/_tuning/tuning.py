@@ -7,8 +7,8 @@ import warnings
 from typing import Any, NamedTuple
 
 from jaxq._kernels import native_library, registry
-from jaxq._kernels.devices import current_device
 from jaxq._kernels.operations import Dot, Kernel, Problem
+from jaxq._numerics.platforms import current_device
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, leaves_of
 from jaxq._report.row import printable

@@ -52,8 +52,9 @@ def operands(format, rows, axis, dtype=jnp.bfloat16, shape=(4096, 8192)):
     return jax.ShapeDtypeStruct((rows, shape[0]), dtype), q
 
 
-def product(axis, implementation=None):
-    return lambda x, q: jaxq.matmul(x, q.T if axis else q, implementation=implementation)
+def product(axis, implementation=None, precision=None):
+    options = {"implementation": implementation, "precision": precision}
+    return lambda x, q: jaxq.matmul(x, q.T if axis else q, **options)
 
 
 @pytest.mark.parametrize("target", [H100, A100, L4, *TPUS])
@@ -95,6 +96,52 @@ def test_fused_matmul_writes_no_weight(target, format, rows, axis, dtype):
     sums = 8 * min(rows, 64) * 28672 * 4  # of a split contracted axis
     allowed = 2 * x.size * x.dtype.itemsize + sums + q.nbytes // 8
     assert temporary_bytes(target, product(axis, "pallas"), x, q) < allowed
+
+
+@pytest.mark.parametrize("target", [H100, L4])
+@pytest.mark.parametrize(
+    ("format", "rows", "shape", "axis", "dtype", "precision"),
+    [
+        ("int4-g32", 1, (256, 4096), 0, "bfloat16", None),  # too short to split
+        ("int8", 16, (4096, 151936), 1, "bfloat16", None),  # too wide to split
+        ("int4-g128", 65, (1024, 1024), 1, "float16", None),
+        ("int8", 200, (1024, 1024), 0, "float32", "highest"),
+        ("uint2-g64-asym", 100, (1024, 1000), 0, "bfloat16", None),
+        ("int1-g128", 3, (2048, 512), 1, "bfloat16", None),
+        ("nf4-g64-e4m3-2level", 8, (1024, 1024), 0, "bfloat16", None),
+        ("bf8-tensor", 40, (1024, 1024), 0, "bfloat16", "BF16_BF16_F32_X3"),
+        ("uint3-g32-asym", 70, (1024, 1024), 1, "float32", "TF32_TF32_F32"),
+    ],
+)
+def test_the_other_branches_of_the_matmul_compile(
+    target, format, rows, shape, axis, dtype, precision
+):
+    fused = product(axis, "pallas", precision)
+    text = compiled_for(target, fused, *operands(format, rows, axis, dtype, shape)).as_text()
+    assert ("triton" if format.startswith("uint3") else "mosaic_gpu") in text
+
+
+@pytest.mark.parametrize("target", [H100, L4])
+def test_offsets_float16_rows_and_arrays_smaller_than_a_tile_compile(target):
+    def rare(w):
+        grid, half = w[:8], w.astype(jnp.float16)
+        for format in ("uint3-g32-asym", "uint4-g32-asym"):
+            q = jaxq.QArray.from_parts(w.astype("u1"), grid, format, axis=0, offset=grid)
+            yield product(0, "pallas")(w.T.astype(jnp.bfloat16), q)
+        yield half.T @ jaxq.quantize(half, "int8", axis=0)
+        yield jaxq.quantize(w[:32, :2], "mxfp8", axis=0, implementation="pallas")
+
+    compiled = compiled_for(target, lambda w: [*rare(w)], jax.ShapeDtypeStruct((256, 64), "f4"))
+    assert "triton" in compiled.as_text() and "mosaic_gpu" in compiled.as_text()
+
+
+@pytest.mark.parametrize("target", [T4])
+def test_pallas_is_refused_by_name_on_an_old_gpu(target):
+    w, _ = abstract("mxfp4", (256, 256), 0)
+    quantize = functools.partial(jaxq.quantize, format="mxfp4", implementation="pallas")
+    for fn, args in [(product(0, "pallas"), operands("mxfp4", 1, 0)), (quantize, [w])]:
+        with pytest.raises(ValueError, match="Ampere"):
+            compiled_for(target, fn, *args)
 
 
 @pytest.mark.parametrize("target", [H100, L4])
@@ -170,14 +217,21 @@ def test_a_float32_weight_is_decoded_to_the_activations_dtype(target):
 
 
 @pytest.mark.parametrize("target", [H100, A100, L4, T4])
-@pytest.mark.parametrize("format", ["int8", "fp8", "int4", "mxfp8", "mxfp4", "nvfp4"])
-def test_every_gpu_has_a_form_for_quantized_activations(target, format):
-    (w, q), (x, qx) = abstract(format, (512, 1024), 0), abstract(format, (16, 512), 1)
-
-    def both(x, qx, q):
-        return x @ q, qx @ q
-
-    assert temporary_bytes(target, both, x, qx, q) <= 16 * w.size
+@pytest.mark.parametrize(
+    ("activations", "format"),
+    [
+        *((each, each) for each in ("int8", "fp8", "int4", "mxfp8", "mxfp4", "nvfp4")),
+        ("uint8-asym", "int4-g32"),
+        ("uint8-asym", "uint4-asym"),
+        ("fp8-g128", "fp8-g128x128"),
+        ("bf8", "float8_e4m3fnuz"),
+    ],
+)
+def test_quantized_activations_take_no_loop(target, activations, format):
+    (w, q), (x, qx) = abstract(format, (512, 1024), 0), abstract(activations, (16, 512), 1)
+    compiled = compiled_for(target, lambda x, qx, q: (x @ q, qx @ q), x, qx, q)
+    assert " while(" not in compiled.as_text()
+    assert compiled.memory_analysis().temp_size_in_bytes <= 16 * w.size
 
 
 @pytest.mark.parametrize("target", [H100, T4])

@@ -147,3 +147,24 @@ def test_cpu_forms_stay_off_accelerators(platform):
 def test_mismatched_shapes():
     with pytest.raises(ValueError, match=r"\(3, 5\) and \(4, 8\)"):
         jaxq.matmul(normal(3, 5), jaxq.quantize(normal(4, 8), "int8"))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize(
+    ("activations", "format"),
+    [(None, "int8"), (None, "int4-g32"), ("fp8", "fp8"), ("mxfp8", "mxfp8"), ("int8", "int4-g32")],
+)
+def test_an_accelerator_gets_one_dot_of_the_precision_asked(platform, activations, format):
+    x, q = normal(8, 256), jaxq.quantize(normal(256, 64), format, axis=0)
+    x = jaxq.quantize(x, activations) if activations else x
+
+    def dots(fn):
+        text = jax.jit(fn).trace(x, q).lower(lowering_platforms=(platform,)).as_text()
+        assert "stablehlo.while" not in text
+        return ["HIGHEST" in line for line in text.splitlines() if "dot_general" in line]
+
+    assert dots(lambda x, q: x @ q) == [False]
+    assert dots(lambda x, q: jaxq.matmul(x, q, precision="highest")) == [True]
+    assert dots(jaxq.with_qarrays(lambda x, w: jnp.dot(x, w, precision="highest"))) == [True]
+    with jax.default_matmul_precision("highest"):
+        assert dots(lambda x, q: x @ q) == [True]

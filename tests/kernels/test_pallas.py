@@ -151,12 +151,14 @@ def test_mosaic_matmul(instruction, format, rows, length, axis, dtype, capsys):
         pytest.skip("this JAX cannot interpret wgmma from registers")
     w, x = normal(length, 70).astype(dtype), normal(rows, length, seed=1).astype(dtype)
     q = jaxq.quantize(w.T if axis else w, format, axis=axis)
-    problem = Problem(Dot(Dimensions((1,), (axis,)), None, np.dtype("f4")), x, q, "cuda")
+    result = np.dtype(dtype if rows > 64 else "f4")  # 16-bit results take another store
+    problem = Problem(Dot(Dimensions((1,), (axis,)), None, result), x, q, "cuda")
     backend = Backend("mosaic_gpu", interpret=True, is_hopper=instruction == "wgmma")
     with tracing_for("h100"):  # the interpreter has TMA, but no cp.async
         assert mosaic_matmul.why_not(problem) is None
         y = jax.jit(lambda x, q: mosaic_matmul.run(problem, x, q, backend))(x, q)
-    assert_close(y, floats(x) @ (floats(q).T if axis else floats(q)), 1e-4)
+    expected = floats(x) @ (floats(q).T if axis else floats(q))
+    assert_close(y, expected.astype(result), 1e-2 if rows > 64 else 1e-4)
     assert "race" not in capsys.readouterr().out.lower()
 
 

@@ -1,7 +1,6 @@
 """Quantizing and running on eight devices."""
 
 import functools
-import re
 import subprocess
 import sys
 
@@ -14,6 +13,7 @@ from support import (
     assert_close,
     assert_same_bits,
     assert_stays_packed,
+    collectives,
     floats,
     kernels_solving,
     needs_native,
@@ -38,14 +38,6 @@ def mesh_of(kind):
 
 def placed(tree, specs, mesh):
     return jax.tree.map(lambda x, spec: jax.device_put(x, NamedSharding(mesh, spec)), tree, specs)
-
-
-def collectives(fn, *args):
-    """(kind, result type) of each one in the compiled program."""
-    text = jax.jit(fn).lower(*args).compile().as_text()
-    pattern = r"= (\S+?)(?:\{\S*)? (all-gather|all-reduce|all-to-all|collective-permute)[-(]"
-    assert len(re.findall(pattern, text)) == text.count("channel_id=")
-    return {(kind, result) for result, kind in re.findall(pattern, text)}
 
 
 def mlp(params, x, out_sharding=None):
@@ -298,3 +290,13 @@ def test_scattered_blocks_cannot_be_split_unseen():
     q = jaxq.QArray.from_parts(np.ones((2, 64)), normal(2, 4), "int4-g16", group_index=groups)
     with pytest.raises(ValueError, match="split or joined along axis 1"):
         halves(jaxq.dequantize, P(None, "m"), P(None, "m"))(q)
+
+
+@pytest.mark.parametrize("format", sampled(["mxfp4", "int8"]))
+def test_a_weight_inside_auto_axes(format):
+    model = jax.sharding.auto_axes(mlp, out_sharding=P())
+    with jax.set_mesh(mesh := mesh_of(AxisType.Explicit)):
+        q, x = jaxq.quantize_tree(placed(WEIGHTS, SPECS, mesh), format), placed(X, P(), mesh)
+        run = jaxq.with_qarrays(model)
+        assert_close(jax.jit(run)(q, x), jax.jit(model)(jaxq.dequantize(q), x))
+        assert_stays_packed(run, q, x)

@@ -141,7 +141,14 @@ def test_all_three_products_are_narrow(name, kernel):
     def step(w, x):
         return three_products(jaxq.with_recipe(linear, name, key=KEY), w, x)
 
-    assert kernels_of(step, W, X, platform="tpu") == {kernel}
+    assert kernels_of(step, W, X, platform="cuda") == {kernel}
+
+
+def test_fp8_gradients_are_summed_in_full():
+    step = jax.jit(lambda w, x: three_products(jaxq.with_recipe(linear, "fp8"), w, x))
+    text = step.trace(W, X).lower(lowering_platforms=("cuda",)).as_text()
+    dots = [line for line in text.splitlines() if "dot_general" in line and "xf8E" in line]
+    assert sorted(("f8E5M2" in dot, "HIGHEST" in dot) for dot in dots) == [(0, 0), (1, 1), (1, 1)]
 
 
 def test_the_backward_pass_keeps_quantized_residuals():
@@ -183,7 +190,7 @@ def test_each_expert_trains_as_it_would_alone(recipe, kernel):
             assert_close(actual, expected)
     assert not dw[1].any()
     narrow = jaxq.with_recipe(experts, recipe)
-    assert kernels_of(lambda: three_products(narrow, w, x, g), platform="tpu") == {kernel}
+    assert kernels_of(lambda: three_products(narrow, w, x, g), platform="cuda") == {kernel}
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

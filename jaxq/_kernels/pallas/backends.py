@@ -9,7 +9,7 @@ from typing import Any, Literal
 import jax
 from jax import lax
 
-from jaxq._kernels.devices import cuda_capability, current_device
+from jaxq._numerics.platforms import cuda_capability, current_device
 
 
 @dataclasses.dataclass(frozen=True)

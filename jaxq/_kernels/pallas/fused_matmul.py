@@ -48,9 +48,15 @@ def run(problem: Problem, x: jax.Array, w: QArray, backend: Backend | None = Non
     backend, op = backend or _backend(problem), problem.op
     tiling = problem.tiling or tilings(problem, backend)[0]
     w = with_dtype(w, problem.weight_dtype)
-    form = functools.partial(_fused_dot, backend, tiling, op.precision, op.dtype)
-    x = x.astype(jnp.promote_types(x.dtype, w.dtype))
-    return matmul_operands.for_each_matrix(form, problem, x, w)
+    form = functools.partial(_fused_dot, backend, tiling, _precision(problem), op.dtype)
+    return matmul_operands.for_each_matrix(form, problem, x.astype(problem.operand_dtype), w)
+
+
+def _precision(problem: Problem) -> lax.Precision:
+    """Mosaic has only these two, and no algorithms. One pass is exact for bfloat16."""
+    one_pass = problem.op.precision is lax.DotAlgorithmPreset.BF16_BF16_F32
+    is_fast = not problem.is_precise or one_pass or problem.operand_dtype == jnp.bfloat16
+    return lax.Precision.DEFAULT if is_fast else lax.Precision.HIGHEST
 
 
 def _backend(problem: Problem) -> Backend:
@@ -170,7 +176,7 @@ def tilings(problem: Problem, backend: Backend | None = None) -> list[Tiling]:
 def _default_tiling(problem: Problem, backend: Backend) -> Tiling:
     rows, length, channels, group = matmul_operands.sizes(problem)
     run = packing.codes_per_run(element_of(problem.w.format).bits)
-    itemsize = jnp.promote_types(problem.x.dtype, problem.weight_dtype).itemsize
+    itemsize = problem.operand_dtype.itemsize
     if backend.name == "tpu":  # each stored tile must be a multiple of (8, 128)
         depth = power_of_two_tile(length, max(128 * run, 256), 1024)
         width = power_of_two_tile(channels, 128, 512)

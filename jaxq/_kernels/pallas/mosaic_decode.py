@@ -10,10 +10,10 @@ from jax import lax
 from jaxq._formats.element import Element
 from jaxq._formats.format import element_of
 from jaxq._kernels.decode import affine, raw_unit, raw_values
-from jaxq._kernels.devices import cuda_capability
 from jaxq._kernels.pallas.matmul_operands import group_of
 from jaxq._kernels.pallas.on_mosaic_gpu import plgpu
 from jaxq._numerics import elements, packing
+from jaxq._numerics.platforms import cuda_capability
 from jaxq._qarray.qarray import QArray, with_leaves
 from jaxq.dtypes import _float32 as f32
 

@@ -17,7 +17,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxq._formats.format import element_of
-from jaxq._kernels.devices import cuda_capability
 from jaxq._kernels.operations import Problem
 from jaxq._kernels.pallas import matmul_operands
 from jaxq._kernels.pallas.backends import Backend, backend_for, has_mosaic_gpu
@@ -26,10 +25,12 @@ from jaxq._kernels.pallas.on_mosaic_gpu import launch, plgpu
 from jaxq._kernels.pallas.tiled import power_of_two_tile
 from jaxq._numerics import blocks, packing
 from jaxq._numerics.meshes import shape_of
+from jaxq._numerics.platforms import cuda_capability
 from jaxq._qarray.qarray import QArray, leaves_of, with_dtype
 from jaxq.dtypes import _float32 as f32
 
 _FEW_ROWS = 64
+_STAGED_ROWS = 32
 # Enough blocks to keep several loads in flight on each multiprocessor of a large GPU.
 _BLOCKS = 2048
 
@@ -96,6 +97,8 @@ class _Arithmetic(NamedTuple):
 
 def _arithmetic(problem: Problem) -> _Arithmetic:
     dtypes = problem.x.dtype, problem.weight_dtype
+    if problem.operand_dtype == jnp.bfloat16:
+        return _Arithmetic(jnp.bfloat16)
     if dtypes == (jnp.float16, jnp.float16):
         return _Arithmetic(jnp.float16)
     # Two pieces are already finer than TF32, which is what a GPU gives float32 by default.
@@ -140,14 +143,25 @@ def _matmul(
     steps = data.shape[axis] // tiling.depth // tiling.splits
     final = tiling.splits == 1 and dtype in (arithmetic.dtype, jnp.float32)
     options = {"num_threads": tiling.warpgroups + 1, "thread_name": "warpgroup"}
-    turned = (tiling.warpgroups, tiling.depth, tiling.channels)
+    stored = jnp.dtype(dtype if final else jnp.float32)
+    # Rows of the staged sums are 16 bytes too long, so that a column spans the banks.
+    staged = (
+        tiling.warpgroups,
+        min(tiling.rows, _STAGED_ROWS),
+        tiling.channels + 16 // stored.itemsize,
+    )
+    turned = tiling.warpgroups, tiling.depth, tiling.channels
+    scratch = (
+        plgpu.SMEM(staged, stored),
+        plgpu.SMEM(turned, jnp.int16, transforms=_swizzled(128, 2)),
+    )
     (y,) = launch(
         backend,
         _Kernel(backend, tiling, arithmetic, shape_of(q), axis, steps),
         [data, _split(x, arithmetic.x_pieces, arithmetic.dtype), jax.tree.map(per_channel, grids)],
-        [jax.ShapeDtypeStruct((tiling.splits, len(x), padded), dtype if final else jnp.float32)],
+        [jax.ShapeDtypeStruct((tiling.splits, len(x), padded), stored)],
         (tiling.splits, padded // width, len(x) // tiling.rows),
-        [] if axis else [plgpu.SMEM(turned, jnp.int16, transforms=_swizzled(128, 2))],
+        scratch[:1] if axis else scratch,
         **options if tiling.warpgroups > 1 else {},
     )
     return y[:, :rows, :channels].sum(0, dtype=y.dtype).astype(dtype)
@@ -161,6 +175,15 @@ def _swizzled(swizzle: int, itemsize: int) -> tuple[Any, ...]:
     return plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle)
 
 
+def _store_transposed(result: Any, total: jax.Array, staged: Any) -> None:
+    """Through shared memory, a few rows at a time, so that global memory gets whole rows."""
+    count, in_rows = staged.shape[0], plgpu.Layout.WG_STRIDED(staged.shape, 4)
+    for row in range(0, result.shape[0], count):
+        piece = total[:, row : row + count]
+        staged.T[...] = plgpu.layout_cast(piece, plgpu.Layout.WGMMA_TRANSPOSED)
+        result[row : row + count] = plgpu.load(staged, layout=in_rows, optimized=False)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Kernel:
     backend: Backend
@@ -171,7 +194,14 @@ class _Kernel:
     steps: int
 
     def __call__(
-        self, place: Sequence[Any], data: Any, xs: Any, grids: Any, y: Any, turned: Any = None
+        self,
+        place: Sequence[Any],
+        data: Any,
+        xs: Any,
+        grids: Any,
+        y: Any,
+        staged: Any,
+        turned: Any = None,
     ) -> None:
         (split, channel_tile, row_tile), tiling = place, self.tiling
         warpgroup = lax.axis_index("warpgroup") if tiling.warpgroups > 1 else 0
@@ -213,7 +243,7 @@ class _Kernel:
                 layout = plgpu.Layout.MMA_ACC(self.arithmetic.dtype)
                 _, total = pipeline((scales, plgpu.layout_cast(zeros, layout)))
             result = y.at[split, pl.ds(row_tile * tiling.rows, tiling.rows), channels]
-            result.T[...] = plgpu.layout_cast(total.astype(y.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+            _store_transposed(result, total.astype(y.dtype), staged.at[warpgroup, :, :width])
 
         options = {
             "grid": (self.steps,),

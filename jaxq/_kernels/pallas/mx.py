@@ -4,13 +4,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
+from jax.extend import core
+from jax.interpreters import mlir
 
 from jaxq._formats.format import Format, element_of, is_mx
+from jaxq._kernels.operations import why_not_by_shard
 from jaxq._kernels.pallas import mosaic_mx
 from jaxq._kernels.pallas.backends import Backend, on_each_platform
 from jaxq._kernels.pallas.launch import launch
@@ -20,6 +24,7 @@ from jaxq._kernels.per_shard import per_shard
 from jaxq._numerics import blocks, exact, packing
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.meshes import is_distributed, is_in_shard_map, mesh_shape_of, with_mesh_of
+from jaxq._numerics.platforms import PLATFORMS
 from jaxq._numerics.scaled import saturated
 from jaxq._numerics.scales import Scaling
 from jaxq._qarray import structure
@@ -52,17 +57,34 @@ def _on_each_device(kernel: Callable[[Backend, Any], Any], x: Any, description: 
     if not is_distributed(x) or not x.ndim:
         return run(x)
     if is_in_shard_map(x):
-        raise ValueError(
-            "implementation='pallas' cannot be cut into shards here; make every mesh axis manual, "
-            "or none, or use implementation=None"
-        )
+        _refuse_mesh(None)
     labels = [range(x.ndim)] * 2
 
     @jax.custom_batching.sequential_vmap  # `custom_partitioning` has no rule for it
     def on_mesh(x: Any) -> Any:
-        return per_shard(run, run, [x], labels, mesh_shape_of(x), description, whole_blocks=True)
+        def by_shard(x: Any) -> Any:
+            shape = mesh_shape_of(x)
+            return per_shard(run, run, [x], labels, shape, description, whole_blocks=True)
+
+        able = {name: by_shard for name, can in PLATFORMS.items() if can.custom_partitioning}
+        return lax.platform_dependent(
+            x, default=lambda x: run(jax.tree.map(_refused_p.bind, x)), **able
+        )
 
     return with_mesh_of(x, on_mesh(x))
+
+
+def _refuse_mesh(platform: str | None) -> NoReturn:
+    raise ValueError(
+        f"implementation='pallas' cannot run: {why_not_by_shard(platform)}, "
+        "or use implementation=None"
+    )
+
+
+# Every platform's branch is traced, so this waits until its own is lowered.
+_refused_p = core.Primitive("refused_on_a_mesh")
+_refused_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_refused_p, lambda ctx, _: _refuse_mesh(ctx.module_context.platforms[-1]))
 
 
 def _blocked_axis(format: Format, shape: Shape, block: Shape) -> int:

@@ -12,7 +12,7 @@ from jax import lax
 from jaxq._formats.element import Element
 from jaxq._formats.format import element_of, has_e8m0_scale
 from jaxq._kernels.stablehlo import constants
-from jaxq._kernels.stablehlo.values import look_up, scale_of, values_of, widened
+from jaxq._kernels.stablehlo.values import has_native_types, look_up, scale_of, values_of, widened
 from jaxq._numerics import blocks, tables
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.by_export import Value, composite, emit
@@ -43,6 +43,8 @@ def dequantize(ctx: Any, q: QArray, written: Shape | None = None) -> Value:
     """
     if 0 in q.shape:
         return emit(ctx, lambda data: jnp.zeros_like(data, q.dtype, q.shape), leaves_of(q).data)
+    if not has_native_types(ctx, q.format):
+        return emit(ctx, to_array.plain, q)
     if is_transformed(q):
         return emit(ctx, transformed_back, dequantize(ctx, untransformed_float32(q)), q)
     if (order := constants.transposition(leaves_of(q).data.ir)) is None:

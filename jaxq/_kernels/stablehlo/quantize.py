@@ -10,7 +10,7 @@ from jax import lax
 
 from jaxq._formats.format import Format, has_e4m3_scale, has_e8m0_scale
 from jaxq._kernels.stablehlo.dequantize import with_sign_of
-from jaxq._kernels.stablehlo.values import is_native, native_dtype, to_bytes
+from jaxq._kernels.stablehlo.values import has_native_types, is_native, native_dtype, to_bytes
 from jaxq._numerics import blocks, exact
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.by_export import Exportable, Value, emit
@@ -41,6 +41,7 @@ def exportable(plain: Quantizer, coder: Coder, axes: Shape, block: Shape) -> Qua
 
     def exported(ctx: Any, x: Value, given: Scales | None) -> QArray:
         encode: Quantizer = functools.partial(_quantize, plain, coder, block)
+        encode = encode if has_native_types(ctx, coder.format) else plain
         for _ in range(len(x.shape) - len(block)):
             encode = jax.vmap(encode)
         return emit(ctx, encode, x, given)

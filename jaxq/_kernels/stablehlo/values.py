@@ -11,10 +11,11 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from jaxq._formats.element import Element
-from jaxq._formats.format import element_of
+from jaxq._formats.format import Format, element_of
 from jaxq._kernels.stablehlo import constants
 from jaxq._numerics import elements, packing
 from jaxq._numerics.by_export import Value, emit
+from jaxq._numerics.platforms import platform_named
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, code_bytes, codes_of, leaves_of
 
@@ -29,6 +30,12 @@ def native_dtype(element: Element) -> np.dtype:
 def is_native(element: Element) -> bool:
     """Whether its codes are the bits of that type."""
     return jax.dtypes.itemsize_bits(native_dtype(element)) == element.bits
+
+
+def has_native_types(ctx: Any, format: Format) -> bool:
+    """Whether every platform of the export has them. If not, the bytes are decoded as usual."""
+    dtypes = native_dtype(element_of(format)), format.scale_dtype
+    return all(platform_named(name).has(*dtypes) for name in ctx.module_context.platforms)
 
 
 def values_of(ctx: Any, q: QArray) -> Value:
