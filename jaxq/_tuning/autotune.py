@@ -55,7 +55,8 @@ def autotune(
     if not problems:
         raise ValueError(
             "autotune found no product with a QArray on one device or shard; pass the quantized "
-            "weights among the arguments, and return what they are used for"
+            "weights among the arguments, return what they are used for, and on a TPU mesh put "
+            "the products inside shard_map"
         )
     platform = problems[0].platform
     with jax.set_mesh(None), jax.default_device(jax.local_devices(backend=platform)[0]):
