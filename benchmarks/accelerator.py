@@ -107,7 +107,7 @@ def report(machine, results):
 def main(
     out: Annotated[pathlib.Path, typer.Option(dir_okay=False)] = pathlib.Path("accelerator.json"),
     minutes: Annotated[float, typer.Option(help="Rows not ready by then are not run.")] = 9,
-    only: Annotated[str, typer.Option(help="A regular expression for the rows' names.")] = "",
+    only: Annotated[list[str] | None, typer.Option(help="A regular expression for names.")] = None,
     resume: Annotated[bool, typer.Option(help="Keep the rows that --out has right.")] = False,
     jobs: Annotated[int, typer.Option(min=0, help="Rows in a wave; 0 is as many as fit.")] = 0,
     timeout: Annotated[float, typer.Option(help="Seconds for a row to compile, or to run.")] = 120,
@@ -115,7 +115,8 @@ def main(
 ):
     deadline = time.monotonic() + 60 * minutes
     try:
-        pattern, earlier = re.compile(only), json.loads(out.read_text()) if resume else {}
+        pattern = re.compile("|".join(only or []))
+        earlier = json.loads(out.read_text()) if resume else {}
     except (OSError, ValueError, re.error) as error:
         raise typer.BadParameter(str(error), param_hint="--only or --resume") from None
     with tempfile.TemporaryDirectory() as scratch:
@@ -124,7 +125,7 @@ def main(
             raise SystemExit(f"{found['log']}\nListing this device's rows {found['status']}.")
         machine, rows = found["machine"], [r for r in found["rows"] if pattern.search(r.name)]
         if not rows:
-            raise SystemExit(f"No row matches {only!r}; --list prints their names.")
+            raise SystemExit(f"No row matches {pattern.pattern!r}; --list prints their names.")
         if names:
             return print(*(row.name for row in rows), sep="\n")
         if resume and any(earlier.get(key) != value for key, value in machine.items()):

@@ -36,6 +36,9 @@ def _why_not_scaled(problem: Problem) -> str | None:
         return "lax.scaled_dot needs concrete shapes"
     if problem.platform == "cuda" and (problem.exported or cuda_capability() < (8, 9)):
         return "XLA cannot compile lax.scaled_dot for a GPU before Ada"
+    is_split = (element_of(q.format).bits == 4 and q.shape[-1] % 2 for q in (problem.x, problem.w))
+    if problem.platform == "cuda" and any(is_split):
+        return "XLA crashes on FP4 whose rows end within a byte, before JAX 0.12"
     formats = problem.x.format, problem.w.format
     dtypes = (dtype for f in formats for dtype in (element_of(f).values_dtype, f.scale_dtype))
     if not problem.has_dtypes(*dtypes):
@@ -145,7 +148,7 @@ def _by_group(problem: Problem, x: QArray, w: QArray) -> jax.Array:
 
 def _one_group(problem: Problem, x: QArray, w: QArray) -> jax.Array:
     dims = problem.op.dims
-    y = _integer_dot(x, w, dims) if are_integers(x, w) else _float8_dot(problem, x, w)
+    y = _integer_dot(problem, x, w) if are_integers(x, w) else _float8_dot(problem, x, w)
     a = affine(x, 1).map(lambda grid: _on_result(grid, x, dims.swapped, y.ndim, left=True))
     b = affine(w, 1).map(lambda grid: _on_result(grid, w, dims, y.ndim))
     return scaled_by_both(y * a.first * b.first, a.last, b.last)
@@ -190,8 +193,9 @@ def _fits_float8(q: QArray) -> bool:
     return fits and not is_shifted and not layout_of(q).centered
 
 
-def _integer_dot(x: QArray, w: QArray, dims: Dimensions) -> jax.Array:
+def _integer_dot(problem: Problem, x: QArray, w: QArray) -> jax.Array:
     """(a - za) · (b - zb), expanded so that only signed bytes are multiplied."""
+    dims = problem.op.dims
 
     def dot(left: jax.Array, right: jax.Array) -> jax.Array:
         return lax.dot_general(left, right, dims.numbers, lax.Precision.DEFAULT, jnp.int32)
@@ -200,6 +204,9 @@ def _integer_dot(x: QArray, w: QArray, dims: Dimensions) -> jax.Array:
         return jnp.ones([1 if a in free else n for a, n in enumerate(q.shape)], jnp.int8)
 
     (a, a_zero), (b, b_zero) = signed_bytes(x), signed_bytes(w)
+    if problem.platform == "cuda" and not problem.partitioned:
+        # Before JAX 0.12, XLA fails on a dot into which it fuses a convolution's layout.
+        a = lax.optimization_barrier(a.ravel()).reshape(a.shape)
     y, a_ones, b_ones = dot(a, b), ones(x, dims.x_free(x.ndim)), ones(w, dims.w_free(w.ndim))
     if b_zero is not None:
         b_zero = _on_result(b_zero, w, dims, y.ndim)

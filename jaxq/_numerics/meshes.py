@@ -56,6 +56,13 @@ def replicated(x: jax.Array) -> jax.Array:
     return jax.reshard(x, NamedSharding(jax.typeof(x).sharding.mesh, jax.P()))
 
 
+def in_current_mesh(x: jax.Array) -> jax.Array:
+    """A replicated array from outside `auto_axes`, made usable within."""
+    own, mesh = jax.typeof(x).sharding.mesh, jax.sharding.get_abstract_mesh()
+    is_foreign = own.explicit_axes and mesh.auto_axes and own != mesh
+    return jax.reshard(x, NamedSharding(mesh, jax.P())) if is_foreign else x
+
+
 def row_sharding(like: Any, rows: int) -> NamedSharding | None:
     """For [count, rows, columns], over all of the mesh of `like` that divides the rows."""
     given = getattr(jax.tree.leaves(like)[0], "sharding", None)

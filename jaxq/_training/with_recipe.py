@@ -18,6 +18,7 @@ from jaxq._interpreter.survey import Findings
 from jaxq._interpreter.weight import Weight
 from jaxq._kernels.operations import Conv, Dot
 from jaxq._models.steps import Step, steps_from
+from jaxq._numerics.meshes import in_current_mesh
 from jaxq._qarray.qarray import as_floats, is_cache, is_qarray
 from jaxq._training.product import (
     trained_convolution,
@@ -172,15 +173,16 @@ class _Train(Handler):
         self.met, x, op = True, as_floats(x), site.op
         if not x.size or not w.value.size or not jnp.issubdtype(x.dtype, jnp.floating):
             return _on_floats(site, x, w)
+        key = None if self.key is None else in_current_mesh(self.key)
         if isinstance(op, Dot):
-            return trained_product(self.recipe, site, x, w, self.key)
+            return trained_product(self.recipe, site, x, w, key)
         if isinstance(op, Conv):
             if has_backward(self.recipe):
                 self._warn(w, "is in a convolution's backward pass")
-            return trained_convolution(self.recipe, op, x, w, self.key)
+            return trained_convolution(self.recipe, op, x, w, key)
         if _is_plain_ragged_dot(site, x, w):
             run = functools.partial(trained_experts, self.recipe, site)
-            y = with_traced_shardings(run, site.eqn, (x, w, self.key, *op.other_operands))
+            y = with_traced_shardings(run, site.eqn, (x, w, key, *op.other_operands))
             return y.astype(jaxprs.result_of(site.eqn).dtype)
         self._warn(w, f"is in a {site.eqn.primitive.name}")
         return _on_floats(site, x, w)

@@ -172,17 +172,17 @@ def test_experts_are_not_all_decoded(target, rows, implementation):
     assert temporary_bytes(target, run, x, q, sizes) < q.nbytes / 2
 
 
-@pytest.mark.parametrize("target", [H100, T4])
+@pytest.mark.parametrize("target", [H100, L4, T4])
 def test_a_convolution_with_integer_activations_compiles(target):
-    def convolve(x, w):
-        return jax.lax.conv(x, w, (2, 2), "SAME")
+    def convolve(x, w, dense):
+        return jax.lax.conv(x, w, (1,), "SAME").mT @ dense
 
-    x, (_, q) = (
-        jax.ShapeDtypeStruct((2, 8, 9, 9), "bfloat16"),
-        abstract("int8", (4, 8, 3, 3), (1, 2, 3)),
+    x, (_, q) = jax.ShapeDtypeStruct((3, 50, 7), "bfloat16"), abstract("int8", (100, 50, 3), (1, 2))
+    run, (_, dense) = (
+        jaxq.with_qarrays(convolve, activations="int8"),
+        abstract("int8", (100, 37), 0),
     )
-    run = jaxq.with_qarrays(convolve, activations="uint8-asym")
-    assert "conv" in compiled_for(target, run, x, q).as_text()
+    assert "conv" in compiled_for(target, run, x, q, dense).as_text()
 
 
 @pytest.mark.parametrize("target", [H100, A100])
@@ -232,6 +232,13 @@ def test_quantized_activations_take_no_loop(target, activations, format):
     compiled = compiled_for(target, lambda x, qx, q: (x @ q, qx @ q), x, qx, q)
     assert " while(" not in compiled.as_text()
     assert compiled.memory_analysis().temp_size_in_bytes <= 16 * w.size
+
+
+@pytest.mark.parametrize("target", [H100, L4])
+def test_fp4_with_an_odd_number_of_channels_compiles(target):
+    x, q = operands("mxfp4", 1, 0, shape=(768, 50257))
+    run = jaxq.with_qarrays(jnp.matmul, activations="mxfp8")
+    assert temporary_bytes(target, run, x, q) < 3 * q.size
 
 
 @pytest.mark.parametrize("target", [H100, T4])

@@ -253,7 +253,8 @@ def test_quantized_activations(format, kind):
     text, run = export(lambda x: apply(q, x), x)
     assert_readable(text, [kind, "i4"])
     assert large_constants(text, q.size // 2) == ["i4"]
-    assert_close(run(x), floats(jaxq.quantize(x, format)) @ floats(q))
+    scaling = {"mxfp4": "even", "mxfp8": "rceil", "mxbfp8": "rceil"}.get(format)
+    assert_close(run(x), floats(jaxq.quantize(x, format, scaling=scaling)) @ floats(q))
 
 
 QUANTIZERS = [

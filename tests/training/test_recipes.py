@@ -208,6 +208,16 @@ def test_on_a_mesh(kind):
     assert_close(results, products(*ACCOUNTS["mxfp8"]()), 1e-4)
 
 
+def test_a_key_that_is_an_argument_on_an_explicit_mesh():
+    @jax.jit
+    def step(w, x, g, key):
+        return three_products(jaxq.with_recipe(linear, "int8", key=key), w, x, g)
+
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), (AxisType.Explicit,))):
+        results = step(W, *jax.device_put((X, G), jax.P("data")), jax.random.key(0))
+    assert_close(results, (X @ W, G @ W.T, X.T @ G), 0.05)
+
+
 def test_an_optax_loop_with_a_layer_kept_in_floats():
     model, x = nn.Sequential([nn.Dense(32), nn.gelu, nn.Dense(4)]), X[:64, :32]
     params, optimizer = model.init(KEY, x), optax.adam(1e-2)
