@@ -84,7 +84,7 @@ class Dot(NamedTuple):
 def resolved_precision(precision: lax.PrecisionLike) -> Any:
     """As a jaxpr has it, so with any `jax.default_matmul_precision`."""
     hashable: Any = tuple(precision) if isinstance(precision, list) else precision
-    return _resolved(hashable, jax.config.jax_default_matmul_precision)
+    return _resolved(hashable, jax.default_matmul_precision.value)
 
 
 @functools.cache

@@ -43,8 +43,8 @@ def read_tensors(path: pathlib.Path) -> tuple[Tensors, dict[str, str]]:
     except safetensors.SafetensorError as error:
         if newer := re.search(r"unknown variant `(F8_E4M3FNUZ|F8_E5M2FNUZ)`", str(error)):
             raise ValueError(
-                f"{path} has a tensor of dtype {newer[1]}, which safetensors "
-                f'{safetensors.__version__} cannot read; run `pip install "safetensors>=0.8"`'
+                f"{path} has a tensor of dtype {newer[1]}, which this version of safetensors "
+                'cannot read; run `pip install "safetensors>=0.8"`'
             ) from None
         raise ValueError(
             f"{path} is not a valid safetensors file: it may be cut short or in another format "
