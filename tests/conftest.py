@@ -3,6 +3,7 @@ import gc
 import importlib
 import runpy
 import shutil
+import zlib
 
 import hypothesis
 import jax
@@ -27,15 +28,17 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--stride", type=int, default=1, help="Run every nth case of each test.")
+    parser.addoption("--stride", type=int, default=1, help="Run about one case in n.")
 
 
 @pytest.hookimpl(trylast=True)  # after -m and -k have chosen
 def pytest_collection_modifyitems(config, items):
-    cases = collections.defaultdict(list)
+    stride, cases = config.getoption("stride"), collections.defaultdict(list)
     for item in items:
         cases[item.nodeid.partition("[")[0]].append(item)
-    items[:] = [item for each in cases.values() for item in each[:: config.getoption("stride")]]
+    # Tests with fewer cases than the stride are sampled by name, so that a new one moves no other.
+    kept = [each for name, each in cases.items() if zlib.crc32(name.encode()) % stride < len(each)]
+    items[:] = [item for each in kept for item in each[::stride]]
 
 
 def pytest_configure(config):
