@@ -75,7 +75,7 @@ def test_the_patterns_find_the_bit_operations_of_a_compiled_program():
 @pytest.mark.parametrize(("format", "kind", "constant"), sampled(NATIVE))
 def test_a_layer_has_one_composite_of_native_values(format, kind, constant):
     x, q = normal(1, 64), jaxq.quantize(normal(64, 48), format, axis=0)
-    text, run = export(lambda x: x @ q, x, platforms=["cpu", "cuda"])
+    text, run = export(lambda x: x @ q, x, platforms=["cpu", "cuda", "rocm"])
     assert_readable(text, [kind])
     assert large_constants(text, q.size // 4) == [constant]
     assert f'format = "{q.format}"' in text

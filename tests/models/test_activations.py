@@ -32,10 +32,12 @@ def operand_types(fn, *args):
     ("activations", "weights", "types"),
     [
         ("int8", "int8", ("i8", "i8")),
-        ("uint8-asym", "uint4-g32-asym", ("i8", "i8")),
-        ("int8-g16", "uint4-g32", ("i8", "i8")),
+        ("uint8-asym", "uint4-asym", ("i8", "i8")),
+        ("uint8-asym", "uint4-g32-asym", ("f32", "f32")),  # one dot, not one for each group
+        ("int8-g16", "uint4-g32", ("f32", "f32")),
         ("fp8", "fp8-tensor", ("f8E4M3FN", "f8E4M3FN")),
-        ("fp8", "int4-g32", ("f8E4M3FN", "f8E4M3FN")),
+        ("fp8", "int4", ("f8E4M3FN", "f8E4M3FN")),
+        ("fp8", "int4-g32", ("f32", "f32")),
         ("mxfp8", "mxfp4", ("f8E4M3FN", "f4E2M1FN")),
         ("nvfp4", "nvfp4", ("f4E2M1FN", "f4E2M1FN")),
         ("int8", "nf4-g16", ("f32", "f32")),

@@ -15,7 +15,7 @@ from jaxq._formats.format import Format, element_of
 from jaxq._kernels.stablehlo import constants
 from jaxq._numerics import elements, packing
 from jaxq._numerics.by_export import Value, emit
-from jaxq._numerics.platforms import platform_named
+from jaxq._numerics.platforms import PLATFORMS
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, code_bytes, codes_of, leaves_of
 
@@ -33,9 +33,10 @@ def is_native(element: Element) -> bool:
 
 
 def has_native_types(ctx: Any, format: Format) -> bool:
-    """Whether every platform of the export has them. If not, the bytes are decoded as usual."""
+    """False if a platform of the export is known to lack them, and so needs bytes decoded."""
     dtypes = native_dtype(element_of(format)), format.scale_dtype
-    return all(platform_named(name).has(*dtypes) for name in ctx.module_context.platforms)
+    known = PLATFORMS.keys() & set(ctx.module_context.platforms)
+    return all(PLATFORMS[name].has(*dtypes) for name in known)
 
 
 def values_of(ctx: Any, q: QArray) -> Value:
