@@ -19,14 +19,14 @@ from jaxq._kernels import registry
 from jaxq._kernels.operations import Dimensions, Dot, Problem
 from jaxq._kernels.pallas.backends import why_no_gpu_kernels
 from jaxq._numerics.platforms import platform_of
-from jaxq._tuning import bits, mx_reference, trials
+from jaxq._tuning import doctor, trials
 from jaxq._tuning.tuning import device_name, product_name, tiling_name
 
 # (format, shape with the blocked axis last, blocked axis, dtype).
 BIT_CASES = [
     (format, *case)
     for case in [((512, 256), 1, "bfloat16"), ((512, 256), 0, "float32")]
-    for format in mx_reference.ELEMENTS
+    for format in doctor.ELEMENTS
 ] + [(name, (70, 1001), axis, "float32") for name in ("mxfp4", "mxfp6") for axis in (0, 1)]
 # The weights' format, the cache's, and the implementation. "pallas" refuses a quantized cache.
 DECODERS = [("int4-g32", "int8", None), ("int8", "fp8", None), ("mxfp4", None, "pallas")]
@@ -135,10 +135,10 @@ def all_rows(platform):
     for kernel in registry.KERNELS:
         if platform in (kernel.platforms or [platform]):
             add(0, ["bits", kernel.name], exact_products, platform, kernel.name)
-    add(0, ["bits", "division"], exact, bits.check_division, "int8")
+    add(0, ["bits", "division"], exact, doctor.check_division, "int8")
     for (i, case), by in itertools.product(enumerate(BIT_CASES), names):
         name = "bits", case[0], f"{case[3]}x{case[1][1]}", f"axis{case[2]}", by
-        add(1 + (i >= len(mx_reference.ELEMENTS)), name, exact, bits.check_mx, by, *case)
+        add(1 + (i >= len(doctor.ELEMENTS)), name, exact, doctor.check_mx, by, *case)
     for format, axis in itertools.product(("mxfp4", "mxfp8"), (1, 0)):
         for by in names + ["qwix"] * bool(has_qwix):
             name, target = ("quantize", format, f"axis{axis}", by), 0.85 if by == "pallas" else None
@@ -182,9 +182,9 @@ def exact(check, *args):
 
 
 def exact_products(platform, name):
-    products = bits.exact_products(platform, jnp.float32 if platform == "cpu" else jnp.bfloat16)
+    products = doctor.exact_products(platform, jnp.float32 if platform == "cpu" else jnp.bfloat16)
     pairs = [(each, k) for each in products for k in trials.eligible(each.problem)]
-    return _all_exact([bits.check_product(each, k) for each, k in pairs if k.name == name])
+    return _all_exact([doctor.check_product(each, k) for each, k in pairs if k.name == name])
 
 
 def _all_exact(checks):

@@ -15,8 +15,7 @@ import traceback
 
 import jax
 
-from jaxq._tuning.timing import race
-from jaxq._tuning.trials import one_line
+from jaxq._tuning.trials import one_line, race
 
 # The server imports JAX once for all rows, and never starts a back end.
 _CONTEXT = multiprocessing.get_context("forkserver")

@@ -53,13 +53,13 @@ def race(contenders, rounds, warm_ups=1):
 
 def use_instruction_set(name):
     """Makes the native kernels take this one, not the machine's best. Peers are unaffected."""
-    from jaxq._kernels import native_library
+    from jaxq._kernels import native
 
-    found = native_library.library()
+    found = native.library()
     if found.missing or name not in (None, *found.instruction_sets):
         sys.exit(found.missing or f"this machine has only {', '.join(found.instruction_sets)}")
     name = name or found.instruction_sets[-1]
-    native_library.library = lambda: native_library.Library((name,))
+    native.library = lambda: native.Library((name,))
     return name
 
 

@@ -12,8 +12,8 @@ import typer
 
 import jaxq
 from jaxq._calibration.statistics import Statistics
-from jaxq._cli.commands import To, app
-from jaxq._report.row import Row
+from jaxq._cli import To, app
+from jaxq._report.report import Row
 
 # These are not exported, but reach users inside a Report and a Calibration.
 RETURNED = {"Report.rows[]": Row, "Calibration[]": Statistics}

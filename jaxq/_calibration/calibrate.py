@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._calibration.census import sharing
-from jaxq._calibration.geometry import Geometry, geometry_of
+from jaxq._calibration.census import Geometry, geometry_of, sharing
 from jaxq._calibration.ranges import Ranges
 from jaxq._calibration.recorder import Recorder, Rounding, Sums, Target
 from jaxq._calibration.rows import ALL, Part

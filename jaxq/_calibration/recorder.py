@@ -10,8 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq._calibration.clipping import histogram
-from jaxq._calibration.ranges import Ranges, joins_inputs, widen
+from jaxq._calibration.ranges import Ranges, histogram, joins_inputs, widen
 from jaxq._calibration.rows import ALL, AsRows, Labels, Part, flat_labels
 from jaxq._interpreter.sites import Handler, Multiply, Phase, Site
 from jaxq._interpreter.weight import Weight

@@ -9,8 +9,7 @@ import jax
 import numpy as np
 
 from jaxq._calibration.calibrate import first_batches
-from jaxq._calibration.clipping import BINS
-from jaxq._calibration.ranges import Ranges, Transform
+from jaxq._calibration.ranges import BINS, Ranges, Transform
 from jaxq._calibration.statistics import Calibration, Statistics, ranges_for
 from jaxq._checkpoints.hub import open_named
 from jaxq._checkpoints.store import load, save

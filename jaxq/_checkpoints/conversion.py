@@ -1,15 +1,30 @@
 """What a conversion will do to each tensor, decided from names, shapes and dtypes alone."""
 
+import concurrent.futures
 import dataclasses
+import gc
+import typing
+from collections.abc import Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxq._checkpoints.tensor import Checkpoint
+from jaxq._checkpoints.tensor import (
+    Checkpoint,
+    Tensor,
+    abstract,
+    check_finite,
+    deferred,
+    nbytes_of,
+    read_all,
+)
 from jaxq._models.steps import Step, steps_for
-from jaxq._qarray.qarray import is_qarray
+from jaxq._ops.quantize import dequantize
+from jaxq._qarray.qarray import QArray, is_qarray, with_leaves
 from jaxq._trees.conventions import is_optimizer_state
-from jaxq._trees.paths import Structure, flatten
+from jaxq._trees.paths import Leaf, Structure, flatten
 from jaxq._trees.rules import Rules
 
 
@@ -75,3 +90,79 @@ def _without_optimizer(node: Any, keys: tuple[str, ...]) -> Any:
         if not all(map(is_optimizer_state, inside or [(*keys, str(key))])):
             kept[key] = _without_optimizer(child, (*keys, str(key)))
     return kept
+
+
+_READ_AHEAD_BYTES = 1 << 27  # a larger tensor waits its turn, to bound the memory
+
+
+class Observer(typing.Protocol):
+    def quantized(self, leaf: Leaf, q: QArray, original: jax.Array) -> None: ...
+
+    def advanced(self, source_bytes: int) -> None: ...
+
+
+def converted_tree(plan: Conversion, observer: Observer, pool: concurrent.futures.Executor) -> Any:
+    reader = _ReadAhead([step.leaf.value for step in plan.steps], pool)
+    planned: dict[Any, QArray] = {}
+
+    def result(index: int) -> Any:
+        step = plan.steps[index]
+        leaf, x = step.leaf, step.leaf.value
+
+        def copy() -> Any:
+            value = reader.read(index)
+            if isinstance(value, QArray):
+                check_finite(leaf.path, value)
+            observer.advanced(nbytes_of(x))
+            return value
+
+        def quantize() -> QArray:
+            original = jax.device_put(reader.read(index))
+            q = step.holding(original).apply()
+            # Such a value makes the scale of its block NaN, and the scales are far fewer to read.
+            hint = f", or keep it as it is with --rule {leaf.path + '=none'!r}"
+            check_finite(leaf.path, with_leaves(q, data=None), hint)
+            observer.quantized(leaf, q, original)
+            observer.advanced(nbytes_of(x))
+            return q
+
+        if step.quantizes:
+            signature = (step.kind, id(step.rule), x.shape, x.dtype) if leaf.is_array else index
+            if signature not in planned:
+                planned[signature] = step.planned()
+            return deferred(planned[signature], quantize)
+        if step.format:
+            step.apply()  # refuses a QArray in another format
+        if plan.float_dtype is not None and plan.dequantizes(step):
+            dtype = plan.float_dtype
+            return Tensor(x.shape, dtype, lambda: _floats(leaf, copy(), dtype))
+        return deferred(abstract(x), copy) if isinstance(x, Tensor | QArray) else x
+
+    return plan.structure.unflatten(map(result, range(len(plan.steps))))
+
+
+def _floats(leaf: Leaf, q: QArray, dtype: np.dtype) -> np.ndarray:
+    x = np.asarray(dequantize(q, dtype=np.float32 if dtype == np.float64 else dtype))
+    if dtype == np.float16 and (x.view(np.uint16) & 0x7FFF).max(initial=0) >= 0x7BFF:
+        # `dequantize` saturates, which here would change a weight with no one the wiser.
+        peak = float(jnp.abs(dequantize(q, dtype=np.float32)).max())
+        if peak >= 65520:
+            raise ValueError(f"tensor {leaf.path!r} reaches {peak:g}, past float16; use bfloat16")
+    return x.astype(dtype, copy=False)
+
+
+class _ReadAhead:
+    """Reads the next leaf while this one is converted and written."""
+
+    def __init__(self, leaves: Sequence[Any], pool: concurrent.futures.Executor) -> None:
+        self._leaves, self._pool = leaves, pool
+        self._ahead: dict[int, concurrent.futures.Future[Any]] = {}
+
+    def read(self, index: int) -> Any:
+        gc.collect(0)  # JAX lets go of the NumPy arrays that it has finished with only then
+        ahead, self._ahead = self._ahead.get(index), {}
+        value = ahead.result() if ahead else read_all(self._leaves[index])
+        for following in self._leaves[index + 1 : index + 2]:
+            if nbytes_of(following) <= _READ_AHEAD_BYTES:
+                self._ahead = {index + 1: self._pool.submit(read_all, following)}
+        return value

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from jaxq._checkpoints import export, manifest, writers
-from jaxq._checkpoints.conversion import Conversion, conversion_of
+from jaxq._checkpoints.conversion import Conversion, Observer, conversion_of, converted_tree
 from jaxq._checkpoints.destination import check_apart
 from jaxq._checkpoints.hub import open_named
 from jaxq._checkpoints.schemes.select import refuse_loose_parts
 from jaxq._checkpoints.source import refuse_bare_leaves
-from jaxq._checkpoints.stream import Observer, converted_tree
 from jaxq._checkpoints.target import Target
 from jaxq._checkpoints.tensor import Checkpoint
 from jaxq._models.steps import warn_of_guesses

@@ -7,9 +7,8 @@ import jax
 
 from jaxq._calibration.statistics import Calibration
 from jaxq._checkpoints.destination import check_apart
-from jaxq._checkpoints.exporters.activations import inputs_by_weight
 from jaxq._checkpoints.exporters.checks import kept_finite
-from jaxq._checkpoints.exporters.exporter import Export, Options
+from jaxq._checkpoints.exporters.exporter import Export, Options, inputs_by_weight
 from jaxq._checkpoints.processes import host_tensor, is_spread
 from jaxq._checkpoints.target import Target
 from jaxq._checkpoints.tensor import Checkpoint, in_memory

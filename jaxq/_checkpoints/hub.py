@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from jaxq._checkpoints import source
-from jaxq._checkpoints.containers import gguf_file, model_folder, orbax_folder, safetensors_file
+from jaxq._checkpoints.containers import gguf_file, orbax_folder, safetensors_file
 from jaxq._checkpoints.schemes.select import CONFIG_FILES
 from jaxq._checkpoints.tensor import Checkpoint, Tensor, Tensors, check_shape
 from jaxq._extras import import_extra
@@ -93,15 +93,15 @@ def _open_snapshot(snapshot: "_Snapshot", headers_only: bool) -> Checkpoint:
             raise source.no_weights(beside, repo.name)
         return source.open_checkpoint(snapshot.download(folder, wanted))
 
-    is_index = model_folder.is_index(chosen)
+    is_index = safetensors_file.is_index(chosen)
     put_off = headers_only and chosen.lower().endswith(".safetensors")
     needed = {*CONFIG_FILES, *([] if put_off else gguf_file.part_names(chosen))}
     local = snapshot.download(folder, (file for file in beside if file in needed))
     path = local / chosen
     if is_index and not headers_only:
-        snapshot.download(folder, {*model_folder.shards_by_tensor(path).values()})
+        snapshot.download(folder, {*safetensors_file.shards_by_tensor(path).values()})
     elif is_index or put_off:
-        read = model_folder.read_index if is_index else model_folder.read_file
+        read = safetensors_file.read_index if is_index else safetensors_file.read_file
         return read(path, functools.partial(snapshot.read_header, folder, local))
     return source.open_checkpoint(path) if is_file else source.open_model(path)
 

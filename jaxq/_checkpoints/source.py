@@ -6,10 +6,9 @@ import pathlib
 import re
 from collections.abc import Collection, Iterable
 
-from jaxq._checkpoints.containers import gguf_file, model_folder, msgpack_file, orbax_folder
-from jaxq._checkpoints.containers.model_folder import INDEX_SUFFIX
+from jaxq._checkpoints.containers import gguf_file, msgpack_file, orbax_folder, safetensors_file
 from jaxq._checkpoints.containers.orbax_folder import BareLeaves
-from jaxq._checkpoints.containers.safetensors_file import is_safetensors
+from jaxq._checkpoints.containers.safetensors_file import INDEX_SUFFIX, is_safetensors
 from jaxq._checkpoints.limits import refuse_lookalike
 from jaxq._checkpoints.schemes.select import refuse_loose_parts
 from jaxq._checkpoints.tensor import Checkpoint
@@ -46,8 +45,8 @@ def open_model(path: pathlib.Path) -> Checkpoint:
 def _open_file(path: pathlib.Path, *, alone: bool) -> Checkpoint:
     if not path.is_file():
         raise ValueError(f"{path} is not a file, but a broken link, a device or the like")
-    if model_folder.is_index(path.name):
-        return model_folder.read_index(path)
+    if safetensors_file.is_index(path.name):
+        return safetensors_file.read_index(path)
     with path.open("rb") as file:
         start = file.read(32)
     if start.startswith(gguf_file.MAGIC):
@@ -56,7 +55,7 @@ def _open_file(path: pathlib.Path, *, alone: bool) -> Checkpoint:
         refuse_lookalike(path, start)
         if msgpack_file.is_msgpack(start):
             return msgpack_file.read(path)
-    return model_folder.read_file(path, alone=alone)
+    return safetensors_file.read_file(path, alone=alone)
 
 
 def _open_folder(folder: pathlib.Path) -> Checkpoint:

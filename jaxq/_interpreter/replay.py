@@ -13,8 +13,16 @@ from jax.extend import core
 from jax.sharding import NamedSharding, Sharding
 
 from jaxq._interpreter import jaxprs, ragged
-from jaxq._interpreter.carries import bare, carried, followed
-from jaxq._interpreter.equations import Scope, dequantized, evaluate, sites_of, to_floats
+from jaxq._interpreter.equations import (
+    Scope,
+    bare,
+    carried,
+    dequantized,
+    evaluate,
+    followed,
+    sites_of,
+    to_floats,
+)
 from jaxq._interpreter.jaxprs import INLINABLE, AnyJaxpr, Equation
 from jaxq._interpreter.primitives import with_traced_shardings
 from jaxq._interpreter.sites import Handler, Multiply, Phase, padding_p

@@ -14,7 +14,7 @@ from jaxq._interpreter.jaxprs import Equation, operand_of
 from jaxq._interpreter.primitives import rearrangement_of, with_traced_shardings
 from jaxq._interpreter.uniform import Uniform
 from jaxq._interpreter.weight import Weight, holds_cache, is_weight
-from jaxq._ops.cache_entries import rounded_as, tied_axes
+from jaxq._ops.quantize import rounded_as, tied_axes
 from jaxq._qarray.layout import Layout
 from jaxq._qarray.qarray import QArray, as_floats, is_cache, is_qarray, layout_of
 

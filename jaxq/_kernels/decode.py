@@ -9,7 +9,7 @@ from jax import lax
 
 from jaxq._formats.element import ELEMENTS, Element
 from jaxq._formats.format import element_of, has_e4m3_scale, has_e8m0_scale
-from jaxq._numerics import blocks, elements, exact, packing, tables
+from jaxq._numerics import blocks, coding, exact, packing, tables
 from jaxq._qarray.qarray import QArray, codes_of, implied_zero_point, leaves_of
 from jaxq.dtypes import _codec as codec
 from jaxq.dtypes import _float32 as f32
@@ -30,7 +30,7 @@ def raw_values(top: jax.Array, element: Element, table: jax.Array | None = None)
             bits = jnp.where(codec.is_nan_code(top.astype(jnp.int16) & 0xFF, info), 0x7E00, bits)
         return lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32)
     if info or element.is_looked_up:
-        return elements.decode(packing.byte_codes(top) >> spare, element, table)
+        return coding.decode(packing.byte_codes(top) >> spare, element, table)
     mask = -1 << spare if element.signed else 0xFF >> spare << spare
     return (top.astype(jnp.int32) & mask).astype(jnp.float32)
 

@@ -1,7 +1,10 @@
 """The C++ CPU kernels: which problems they take, and the operands that they are called with."""
 
+import ctypes
 import dataclasses
+import functools
 import math
+import pathlib
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +13,16 @@ import numpy as np
 
 from jaxq._formats.element import Element
 from jaxq._formats.format import Format, element_of, has_e8m0_scale
-from jaxq._kernels import narrow, native_library
-from jaxq._kernels.matrices import (
+from jaxq._kernels import narrow
+from jaxq._kernels.operations import (
+    Kernel,
+    Problem,
     abstract_stack,
     as_matrices,
     as_stack,
     keeps_axis_order,
     why_not_one_table,
 )
-from jaxq._kernels.operations import Kernel, Problem
 from jaxq._numerics import blocks
 from jaxq._numerics.scales import total_scale
 from jaxq._qarray import structure
@@ -26,6 +30,33 @@ from jaxq._qarray.leaves import Leaves
 from jaxq._qarray.qarray import QArray, layout_of, leaves_of
 from jaxq._qarray.views import View
 from jaxq.dtypes import _float32 as f32
+
+TARGET = "jaxq_product"
+INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512_vnni", "neon")
+_PATH = pathlib.Path(__file__).with_name("native_kernels.so")
+
+
+class Library(NamedTuple):
+    """This machine's instruction sets, with the best last, or why there are none."""
+
+    instruction_sets: tuple[str, ...] = ()
+    missing: str | None = None
+
+
+@functools.cache
+def library() -> Library:
+    fix = "install a C++17 compiler (g++ or clang++), then jaxq again with --no-cache-dir"
+    if not _PATH.exists():
+        return Library(missing=f"jaxq was built without its native kernels; {fix}")
+    try:
+        compiled = ctypes.CDLL(str(_PATH))
+        # Before the back end starts, a handler that XLA rejects would keep it from starting.
+        jax.local_devices(backend="cpu")
+        jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(compiled.jaxq_product), "cpu")
+    except (OSError, RuntimeError) as error:
+        return Library(missing=f"its library does not load ({error}); {fix}")
+    return Library(tuple(n for i, n in enumerate(INSTRUCTION_SETS) if compiled.jaxq_supports(i)))
+
 
 # The enums of native/product.h.
 _TYPES = ("other", "uint8", "int8", "int32", "float16", "bfloat16", "float32", "e8m0", "e4m3")
@@ -68,7 +99,7 @@ def _why_not(problem: Problem) -> str | None:
         stack, _ = abstract_stack(problem.w, problem.op.dims)
         if reason := why_not_one_table(stack) if stack else "its blocks do not survive flattening":
             return reason
-    return native_library.library().missing
+    return library().missing
 
 
 def _why_not_integer(problem: Problem) -> str | None:
@@ -161,9 +192,9 @@ def _call(
         stream = packed - (q.ndim - 2)
     else:  # bytes can be read along either axis, and scales are cheapest along their blocks
         stream = 1 - axis if not group and block[axis] == 1 < block[1 - axis] else axis
-    sets = native_library.library().instruction_sets
+    sets = library().instruction_sets
     options = Options(
-        instruction_set=native_library.INSTRUCTION_SETS.index(sets[-1]),
+        instruction_set=INSTRUCTION_SETS.index(sets[-1]),
         **_describe(element),
         twice_center=int(2 * element.center) * layout_of(q).centered,
         stride=8 if packed is None else element.bits,
@@ -185,7 +216,7 @@ def custom_call(
 ) -> jax.Array:
     """Absent operands are None, and are left out, as each one costs time at every call."""
     present = sum(1 << i for i, x in enumerate(operands) if x is not None)
-    call: Any = jax.ffi.ffi_call(native_library.TARGET, result)
+    call: Any = jax.ffi.ffi_call(TARGET, result)
     return call(
         *jax.tree.leaves(operands), options=np.array([*options, present], np.int64), table=table
     )

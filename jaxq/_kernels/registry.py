@@ -3,7 +3,7 @@
 import abc
 import typing
 
-from jaxq._kernels import cpu_tiled, integer_conv, narrow, native, pallas, portable, xla_fused
+from jaxq._kernels import cpu_tiled, integer_conv, narrow, native, pallas, xla
 from jaxq._kernels.operations import Kernel, Problem
 
 
@@ -28,9 +28,9 @@ KERNELS = (
     pallas.FUSED_MATMUL,
     cpu_tiled.TILED_DOT,
     cpu_tiled.TILED_CONV,
-    xla_fused.ONE_ROW,
-    xla_fused.BY_CHANNEL,
-    portable.PORTABLE,
+    xla.ONE_ROW,
+    xla.BY_CHANNEL,
+    xla.PORTABLE,
 )
 
 

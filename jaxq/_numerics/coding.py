@@ -5,14 +5,118 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxq._formats.element import Element
 from jaxq._formats.format import Format, element_of, has_e4m3_scale, has_e8m0_scale
-from jaxq._numerics import blocks, elements
+from jaxq._numerics import blocks, exact, tables
 from jaxq._numerics.blocks import Shape
-from jaxq._numerics.scaled import apply_scale, remove_scale
-from jaxq._numerics.scales import Scales, Scaling, nan_scale
-from jaxq.dtypes._rounding import Rounding
+from jaxq._numerics.scales import (
+    Scales,
+    Scaling,
+    nan_scale,
+    scale_value,
+    total_scale,
+    with_tensor_scale,
+)
+from jaxq.dtypes import _codec as codec
+from jaxq.dtypes import _float32 as f32
+from jaxq.dtypes._codec import E8M0_NAN, Rounding
+
+
+def encode(
+    x: jax.Array,
+    element: Element,
+    *,
+    zero_point: jax.Array | None = None,
+    table: jax.Array | None = None,
+    balanced: bool = False,
+    rounding: Rounding = "nearest_even",
+    noise: jax.Array | None = None,
+) -> jax.Array:
+    """The saturated codes of `x + zero_point`.
+
+    `balanced` makes an integer symmetric about its center, by leaving its lowest code unused.
+    """
+    if element.floating:
+        return codec.encode_float(x, element.floating, rounding, noise)
+    if element.table:
+        return tables.encode_fixed(x, element.table, rounding, noise)
+    if element.learned:
+        assert table is not None
+        return tables.encode_learned(x, table, rounding, noise)
+    if balanced and element.bits == 1:
+        whole = element.lowest + (x >= 0 if noise is None else noise < x + 0.5).astype(jnp.int32)
+    elif balanced and element.is_integer:
+        peak = int(element.peak)
+        whole = codec.encode_integer(x, -peak, peak, rounding, noise) + int(element.center)
+    else:
+        zero = 0 if zero_point is None else zero_point.astype(jnp.int32)
+        low, high = element.lowest - zero, element.highest - zero
+        whole = codec.encode_integer(x * (1 / element.unit), low, high, rounding, noise) + zero
+    return whole & ((1 << element.bits) - 1)
+
+
+def decode(codes: jax.Array, element: Element, table: jax.Array | None = None) -> jax.Array:
+    if element.floating:
+        return codec.decode_float(codes, element.floating)
+    if element.table:
+        return tables.selected(element.table, codes)
+    if element.learned:
+        assert table is not None
+        return tables.look_up(table, codes)
+    return codec.decode_integer(codes, element.bits, element.signed) * element.unit
+
+
+def remove_scale(
+    x: jax.Array,
+    scale: jax.Array,
+    tensor_scale: jax.Array | None,
+    format: Format,
+    *,
+    by_reciprocal: bool,
+) -> jax.Array:
+    """x / (tensor_scale * scale).
+
+    The two ways to divide differ near ties. NVFP4 and NF4 are defined by the reciprocal.
+    """
+    if has_e8m0_scale(format):
+        return exact.divide_by_power_of_two(x, scale.astype(jnp.int32) - f32.BIAS)
+    return remove_float_scale(x, scale_value(scale, format), tensor_scale, by_reciprocal)
+
+
+def remove_float_scale(
+    x: jax.Array, scale: jax.Array, tensor_scale: jax.Array | None, by_reciprocal: bool
+) -> jax.Array:
+    """`remove_scale`, for a scale that is float32 by now."""
+    if not by_reciprocal:
+        return exact.divide(x, _nonzero(with_tensor_scale(scale, tensor_scale)))
+    numerator = 1.0 if tensor_scale is None else exact.divide(1.0, tensor_scale)
+    reciprocal = exact.divide(numerator, _nonzero(scale))
+    return f32.opaque(exact.flushed(x)) * f32.opaque(reciprocal)
+
+
+def apply_scale(
+    values: jax.Array, scale: jax.Array, tensor_scale: jax.Array | None, format: Format
+) -> jax.Array:
+    """values * (tensor_scale * scale)."""
+    if has_e8m0_scale(format):
+        product = exact.multiply_by_power_of_two(values, scale.astype(jnp.int32) - f32.BIAS)
+        return jnp.where(scale == E8M0_NAN, jnp.nan, product)
+    return f32.opaque(values) * total_scale(scale, tensor_scale, format)
+
+
+def saturated(x: jax.Array, values: jax.Array, element: Element, dtype: DTypeLike) -> jax.Array:
+    """Scaled `values` within the range of `dtype`. Only a stored infinity stays one."""
+    clipped = exact.saturate(x, dtype)
+    if element.floating and element.floating.has_inf:
+        return jnp.where(jnp.abs(values) == jnp.inf, x, clipped)
+    return clipped
+
+
+def _nonzero(scale: jax.Array) -> jax.Array:
+    """Keeps 0 / 0 out of an all-zero block."""
+    return jnp.where(jnp.abs(scale) < f32.SMALLEST_NORMAL, 1, scale)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +159,7 @@ class Coder:
         scaled = remove_scale(
             x, scales.scale, scales.tensor_scale, self.format, by_reciprocal=self.by_reciprocal
         )
-        return elements.encode(
+        return encode(
             scaled,
             self.element,
             zero_point=self._zero_point(scales),
@@ -79,7 +183,7 @@ class Coder:
         return scales._replace(scale=jnp.where(has_nan, nan_scale(self.format), scales.scale))
 
     def decode(self, codes: jax.Array, scales: Scales) -> jax.Array:
-        values = elements.decode(codes, self.element, scales.table)
+        values = decode(codes, self.element, scales.table)
         if (zero_point := self._zero_point(scales)) is not None:
             values -= zero_point.astype(jnp.float32)
         return apply_scale(values, scales.scale, scales.tensor_scale, self.format)

@@ -3,15 +3,20 @@
 The sources are in JAX's repository, at version 0.11.1.
 """
 
+import functools
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
+from jaxq._numerics.meshes import match_varying_axes
 from jaxq.dtypes._table import DType
 
 
@@ -118,3 +123,44 @@ def cuda_capability() -> tuple[int, int]:
             return (int(version[1]), int(version[2])) if version else (0, 0)
     known = (found for name, found in _CAPABILITIES.items() if re.search(name, device.device_kind))
     return next(known, (8, 0))
+
+
+# An elementwise operation with one form for a CPU and another for accelerators.
+#
+# `lax.platform_dependent` traces both forms, which would double the time to trace a quantizer.
+
+Elementwise = Callable[..., jax.Array]
+
+
+def by_platform(name: str, plain: Elementwise, cpu: Elementwise, other: Elementwise) -> Elementwise:
+    """`plain` gives the result's type and its derivatives. Operands are broadcast."""
+    primitive = core.Primitive(name)
+
+    def bind(*operands: jax.Array) -> jax.Array:
+        return primitive.bind(*match_varying_axes(operands))
+
+    def run_now(*operands: jax.Array) -> jax.Array:
+        with jax.disable_jit(False):
+            return compiled(*operands)
+
+    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
+        changes = tuple(map(ad.instantiate_zeros, tangents))
+        return bind(*primals), jax.jvp(plain, tuple(primals), changes)[1]
+
+    def batch(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> tuple[jax.Array, int]:
+        pairs = list(zip(operands, axes, strict=True))
+        rank = max(x.ndim + (axis is None) for x, axis in pairs)
+
+        def aligned(x: jax.Array, axis: int) -> jax.Array:
+            return jnp.expand_dims(jnp.moveaxis(x, axis, 0), range(1, 1 + rank - x.ndim))
+
+        return bind(*(x if axis is None else aligned(x, axis) for x, axis in pairs)), 0
+
+    compiled = jax.jit(bind)
+    primitive.def_impl(run_now)
+    primitive.def_abstract_eval(lambda *avals: jax.make_jaxpr(plain)(*avals).out_avals[0])
+    ad.primitive_jvps[primitive], batching.primitive_batchers[primitive] = jvp, batch
+    lowering = functools.partial(mlir.lower_fun, multiple_results=False)
+    mlir.register_lowering(primitive, lowering(other))
+    mlir.register_lowering(primitive, lowering(cpu), "cpu")
+    return bind

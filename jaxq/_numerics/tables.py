@@ -15,7 +15,7 @@ import numpy as np
 from jaxq._numerics import blocks
 from jaxq._numerics.exact import divide
 from jaxq.dtypes import _float32 as f32
-from jaxq.dtypes._rounding import Rounding
+from jaxq.dtypes._codec import Rounding
 
 _MOST_SELECTED = 16  # entries
 

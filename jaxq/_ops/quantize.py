@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding
 from jax.typing import ArrayLike, DTypeLike
 
@@ -18,6 +19,7 @@ from jaxq._kernels.stablehlo.quantize import exportable
 from jaxq._numerics import blocks, hadamard
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import Coder
+from jaxq._numerics.hadamard import rotate_activations
 from jaxq._numerics.kmeans import with_table
 from jaxq._numerics.meshes import with_auto_axes
 from jaxq._numerics.scales import (
@@ -32,12 +34,13 @@ from jaxq._numerics.scales import (
 )
 from jaxq._numerics.search import fit_scales
 from jaxq._numerics.slabs import Cut, Slabs, choose_cut
-from jaxq._qarray import parts
+from jaxq._qarray import parts, structure
 from jaxq._qarray.layout import Layout
 from jaxq._qarray.leaves import WIDE_FLOATS
 from jaxq._qarray.qarray import (
     QArray,
     assemble,
+    from_leaves,
     is_qarray,
     is_transformed,
     leaves_of,
@@ -50,7 +53,7 @@ from jaxq._qarray.qarray import (
 )
 from jaxq._qarray.sharding import named_sharding, sharded_as
 from jaxq._trees.paths import flatten
-from jaxq.dtypes._rounding import Rounding, check_rounding
+from jaxq.dtypes._codec import Rounding, check_rounding
 
 
 def quantize(
@@ -358,3 +361,37 @@ def _encode(
 def _finite_amax(x: jax.Array, block: Shape) -> jax.Array:
     """Given scales keep a block that holds Inf."""
     return block_amax(jnp.where(jnp.isfinite(x), x, 0), block)
+
+
+def tied_axes(layout: Layout, shape: Shape) -> Shape:
+    """Those along which entries share a scale, a byte or a rotation."""
+    special, block = (layout.packed_axis, layout.rotated_axis), layout.block_shape(len(shape))
+    return tuple(a for a, n in enumerate(block) if n != 1 or a - len(shape) in special)
+
+
+def rounded_as(layout: Layout, x: jax.Array) -> QArray:
+    """`x` is as long as the cache on the tied axes."""
+    x, format, packed = _without_derivative(x), layout.format, layout.packed_axis
+    if layout.rotated_axis is not None:
+        x = rotate_activations(x.astype("float32"), format.rotation, layout.rotated_axis + x.ndim)
+    axes = tied_axes(layout, x.shape) or tuple(range(x.ndim))[-1:]
+    q = quantize_in_blocks(x, without_rotation(format), axes, layout.block_shape(x.ndim))
+    q = structure.packed_along(q, packed and packed + x.ndim)
+    return from_leaves(layout, leaves_of(q))
+
+
+@jax.custom_jvp
+def _without_derivative(x: jax.Array) -> jax.Array:
+    return x
+
+
+def _refuse(primals: Any, tangents: Any) -> Any:
+    if type(tangents[0]) is SymbolicZero:
+        return primals[0], tangents[0]
+    raise TypeError(
+        "a quantized cache holds codes, which have no derivative; train with a float cache, or "
+        "call jax.lax.stop_gradient on what is written"
+    )
+
+
+_without_derivative.defjvp(_refuse, symbolic_zeros=True)

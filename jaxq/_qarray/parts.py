@@ -11,7 +11,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq._formats.format import Format, element_of
-from jaxq._numerics import blocks, elements, tables
+from jaxq._numerics import blocks, coding, tables
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.scales import scale_value, store_scale, zero_point_dtype
 from jaxq._qarray.leaves import WIDE_FLOATS, Leaves, broadcasts
@@ -39,8 +39,8 @@ def exact_codes(values: ArrayLike, format: Format) -> jax.Array:
     if element.floating:  # so that Inf stays Inf
         codes = encode_float(jnp.asarray(given), element.floating, saturate=False)
     else:
-        codes = elements.encode(jnp.asarray(given), element)
-    _require_equal(elements.decode(codes, element), given, f"{element.name} cannot hold the value")
+        codes = coding.encode(jnp.asarray(given), element)
+    _require_equal(coding.decode(codes, element), given, f"{element.name} cannot hold the value")
     return codes
 
 

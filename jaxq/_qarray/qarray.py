@@ -13,12 +13,12 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq._formats.format import Format, element_of, without_rotation
-from jaxq._numerics import blocks, elements, exact, hadamard, packing, tables
+from jaxq._numerics import blocks, coding, exact, hadamard, packing, tables
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.by_export import Exportable
+from jaxq._numerics.coding import apply_scale, saturated
 from jaxq._numerics.meshes import divisible_sharding, with_auto_axes
 from jaxq._numerics.platforms import where_possible
-from jaxq._numerics.scaled import apply_scale, saturated
 from jaxq._numerics.scales import Scales, zero_point_dtype
 from jaxq._qarray import leaves, parts
 from jaxq._qarray.layout import Layout
@@ -643,9 +643,7 @@ def _sharded_like_data(expand: Callable[[QArray], jax.Array]) -> Callable[[QArra
 def values_by_block(q: QArray) -> jax.Array:
     """As float32, in the stored order, and shaped as by `blocks.to_blocks`."""
     table = jax.tree.map(tables.per_block, q._leaves.table)
-    return elements.decode(
-        blocks.to_blocks(codes_of(q), q.block_shape), element_of(q.format), table
-    )
+    return coding.decode(blocks.to_blocks(codes_of(q), q.block_shape), element_of(q.format), table)
 
 
 @_sharded_like_data
@@ -665,7 +663,7 @@ def values_as(dtype: DType, q: QArray) -> jax.Array:
     element = element_of(q.format)
     if element.bits == 8 and element.unit == 1:
         return lax.bitcast_convert_type(unsorted(q._leaves.data, q), dtype)
-    values = elements.decode(unsorted(codes_of(q), q), element)
+    values = coding.decode(unsorted(codes_of(q), q), element)
     if dtype == "float8_e4m3fn":  # far faster on a CPU than XLA's cast
         codes = encode_float(values, float_info(dtype))
         return lax.bitcast_convert_type(codes.astype(jnp.uint8), dtype)

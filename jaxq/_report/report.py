@@ -3,13 +3,153 @@
 import dataclasses
 import json
 import math
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxq._report.folding import Group, fold, pattern_of
-from jaxq._report.plot import plot_rows
-from jaxq._report.row import Row, mean_bits, printable, worst_first
+from jaxq._extras import import_extra
 from jaxq._report.table import Table
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """One tensor of a `Report`.
+
+    Attributes:
+        path: The "/"-joined path.
+        shape: The logical shape.
+        format: The format's string, or the dtype of a tensor that was left alone.
+        nbytes: The bytes really stored, scales included.
+        quantized: Whether the tensor is a QArray.
+        sqnr_db: Signal power over error power in decibels, if there is a reference.
+        note: Why the tensor was left alone, or that its axis was a guess.
+        consumed_by: After a trace, the JAX primitives that take the QArray as it is.
+        fallbacks: After a trace, the primitives for which it is dequantized.
+    """
+
+    path: str
+    shape: tuple[int, ...]
+    format: str
+    nbytes: int
+    quantized: bool
+    sqnr_db: float | None
+    note: str
+    consumed_by: tuple[str, ...] = ()
+    fallbacks: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def bits_per_weight(self) -> float:
+        return mean_bits([self])
+
+
+def mean_bits(rows: Sequence[Row]) -> float:
+    size = sum(row.size for row in rows)
+    return 8 * sum(row.nbytes for row in rows) / size if size else 0.0
+
+
+def printable(path: str) -> str:
+    """A name from a file may hold escape codes or line breaks."""
+    return path if path.isprintable() else repr(path)
+
+
+def split_at_numbers(path: str) -> list[str]:
+    """Text at the even places, and runs of digits at the odd ones."""
+    return re.split("([0-9]+)", path)
+
+
+def worst_first(row: Row) -> float:
+    if row.sqnr_db is None:
+        return math.inf
+    return -math.inf if math.isnan(row.sqnr_db) else row.sqnr_db
+
+
+Group = list[Row]
+
+
+def fold(rows: Sequence[Row], most: int | None) -> tuple[list[Group], list[Row]]:
+    """At most `most` groups of like tensors, in order, and the tensors that found no place."""
+    if most is None or len(rows) <= most:
+        return [[row] for row in rows], []
+    similar: dict[object, Group] = {}
+    for row in rows:
+        text = tuple(split_at_numbers(row.path)[::2])
+        key = text, row.shape, row.format, row.note, row.consumed_by, row.fallbacks
+        similar.setdefault(key, []).append(row)
+    groups = list(similar.values())
+    places = range(len(groups))
+    largest = sorted(places, key=lambda i: -sum(row.nbytes for row in groups[i]))
+    measured = [i for i in places if groups[i][0].sqnr_db is not None]
+    worst = sorted(measured, key=lambda i: min(map(worst_first, groups[i])))
+    falling_back = [i for i in largest if groups[i][0].fallbacks]
+    kept = set(list(dict.fromkeys(falling_back + worst[: most // 3] + largest))[:most])
+    rest = [row for i in places if i not in kept for row in groups[i]]
+    return [groups[i] for i in sorted(kept)], rest
+
+
+def pattern_of(group: Group) -> str:
+    """The path, with a `*` for each number that differs within the group."""
+    columns = zip(*(split_at_numbers(row.path) for row in group), strict=True)
+    return "".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns)
+
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_LABELS, _LONGEST_LABEL = 50, 48
+
+
+def plot_rows(rows: Sequence[Row], title: str) -> "Figure":
+    matplotlib = import_extra("matplotlib", "Report.plot")
+    from matplotlib import pyplot, ticker
+
+    weights = sorted((r for r in rows if r.quantized or len(r.shape) > 1), key=_in_layer_order)
+    measured = [i for i, row in enumerate(weights) if row.sqnr_db is not None]
+    figure, (panels,) = pyplot.subplots(
+        ncols=1 + bool(measured),
+        sharey=True,
+        squeeze=False,
+        figsize=(10, 1.6 + 0.17 * min(max(len(weights), 4), _MOST_LABELS)),
+        layout="constrained",
+    )
+    for number, format in enumerate(dict.fromkeys(row.format for row in weights)):
+        places = [i for i, row in enumerate(weights) if row.format == format]
+        color = f"C{number}" if weights[places[0]].quantized else "0.7"
+        sizes = [weights[i].nbytes for i in places]
+        height = 0.8 if len(weights) <= _MOST_LABELS else 1
+        panels[0].barh(places, sizes, height, color=color, label=format)
+        if places := [i for i in places if weights[i].sqnr_db is not None]:
+            panels[1].plot([weights[i].sqnr_db for i in places], places, ".", color=color)
+    panels[0].set(xlabel="size", ylim=(len(weights) - 0.5, -0.5) if weights else None)
+    panels[0].xaxis.set_major_formatter(ticker.EngFormatter("B"))
+    panels[0].xaxis.set_major_locator(ticker.MaxNLocator(4))
+    ticks = range(0, len(weights), max(math.ceil(len(weights) / _MOST_LABELS), 1))
+    panels[0].set_yticks(ticks, [_label(weights[i]) for i in ticks], size=8, parse_math=False)
+    if measured:
+        worst = min((weights[i] for i in measured), key=worst_first)
+        panels[1].set_xlabel("SQNR in dB (higher is better)")
+        panels[1].set_title(f"lowest: {_label(worst)}", size=8, parse_math=False)
+        panels[1].grid(axis="x", alpha=0.3)
+    if weights:
+        figure.legend(loc="outside lower center", ncols=5, frameon=False)
+    figure.suptitle(title)
+    if "inline" in matplotlib.get_backend():  # a notebook shows the result; do not show it twice
+        pyplot.close(figure)
+    return figure
+
+
+def _in_layer_order(row: Row) -> list[Any]:
+    """Layer 2 comes before layer 10."""
+    return [(len(s), s) if i % 2 else s for i, s in enumerate(split_at_numbers(row.path))]
+
+
+def _label(row: Row) -> str:
+    path = printable(row.path)
+    return path if len(path) <= _LONGEST_LABEL else "..." + path[3 - _LONGEST_LABEL :]
+
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

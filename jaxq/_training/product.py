@@ -17,7 +17,7 @@ from jaxq._interpreter.sites import Multiply, Site
 from jaxq._interpreter.weight import Weight
 from jaxq._kernels.narrow import is_one_float8_dot
 from jaxq._kernels.operations import Conv, Dimensions, Dot
-from jaxq._models.activation_scales import rounded_floats, rounded_inputs
+from jaxq._models.activations import rounded_floats, rounded_inputs
 from jaxq._numerics.hadamard import rotate_activations
 from jaxq._numerics.scales import activation_scaling
 from jaxq._ops.matmul import product_of

@@ -11,7 +11,7 @@ from jaxq._formats.format import Format
 from jaxq._numerics.scales import Scaling, resolve_scaling
 from jaxq._trees.conventions import Role
 from jaxq._trees.paths import Leaf
-from jaxq.dtypes._rounding import Rounding, check_rounding
+from jaxq.dtypes._codec import Rounding, check_rounding
 
 
 @dataclasses.dataclass(frozen=True)

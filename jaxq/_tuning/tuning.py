@@ -6,12 +6,12 @@ import json
 import warnings
 from typing import Any, NamedTuple
 
-from jaxq._kernels import native_library, registry
+from jaxq._kernels import native, registry
 from jaxq._kernels.operations import Dot, Kernel, Problem
 from jaxq._numerics.platforms import current_device
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, leaves_of
-from jaxq._report.row import printable
+from jaxq._report.report import printable
 from jaxq._report.table import Table
 
 _VERSION = 1
@@ -124,7 +124,7 @@ def _parsed(entry: dict[str, Any]) -> Choice:
 def device_name(platform: str | None) -> str:
     """A CPU's kind is the instruction set of its native kernels."""
     if platform == "cpu":
-        return " ".join(["cpu", *native_library.library().instruction_sets[-1:]])
+        return " ".join(["cpu", *native.library().instruction_sets[-1:]])
     device = current_device()
     return str(platform) if device.platform == "cpu" else device.device_kind
 

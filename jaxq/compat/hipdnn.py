@@ -14,8 +14,8 @@ from jaxq._formats.format import PRESETS, Format, element_of, has_e4m3_scale, ha
 from jaxq._kernels.registry import Implementation, wants_pallas
 from jaxq._numerics import blocks, scales
 from jaxq._numerics.blocks import Shape
+from jaxq._numerics.coding import apply_scale
 from jaxq._numerics.platforms import where_possible
-from jaxq._numerics.scaled import apply_scale
 from jaxq._ops.quantize import float_array, quantize
 from jaxq._qarray import parts
 from jaxq.dtypes import _float32 as f32

@@ -11,13 +11,13 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxq._formats.format import Format, element_of
-from jaxq._numerics import blocks, elements, exact, packing, scales
+from jaxq._numerics import blocks, coding, exact, packing, scales
 from jaxq._numerics.blocks import Shape, per_block
 from jaxq._ops.quantize import dequantize, float_array
 from jaxq._qarray.layout import Layout
 from jaxq._qarray.qarray import QArray, assemble, codes_of, leaves_of
 from jaxq.dtypes import _float32 as f32
-from jaxq.dtypes._rounding import Rounding
+from jaxq.dtypes._codec import Rounding
 
 __all__ = ["AsymmLinearQuantizer", "QuantizationInfo", "SymmLinearQuantizer"]
 
@@ -195,7 +195,7 @@ def _quantize(quantizer: _LinearQuantizer, x: jax.Array, qinfo: QuantizationInfo
     else:
         multiplier = _reciprocal(qinfo.scale.astype(jnp.float32))
     zero_point = qinfo.zero_point
-    codes = elements.encode(
+    codes = coding.encode(
         exact.multiply(blocks.to_blocks(x, block), per_block(multiplier)),
         element,
         zero_point=jnp.int32(element.center) if zero_point is None else per_block(zero_point),

@@ -3,19 +3,21 @@
 Every function takes a `DType`, its name, or a NumPy dtype or scalar type.
 """
 
-from jaxq.dtypes._bit_patterns import decode, encode
 from jaxq.dtypes._casting import can_cast, promote_types
-from jaxq.dtypes._identities import from_pjrt_buffer_type, to_mlir_type, to_pjrt_buffer_type
+from jaxq.dtypes._codec import decode, encode
 from jaxq.dtypes._table import (
     DType,
     bit_width,
     dtype_of,
+    from_pjrt_buffer_type,
     is_boolean,
     is_floating_point,
     is_integral,
     is_signed_integral,
     is_unsigned_integral,
     size_of,
+    to_mlir_type,
+    to_pjrt_buffer_type,
 )
 
 __all__ = [

@@ -3,15 +3,60 @@
 XLA's own casts do not saturate, are slow on a CPU and lack FP6, so these use integer operations.
 """
 
+import functools
 import math
+import typing
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxq.dtypes import _float32 as f32
-from jaxq.dtypes._rounding import Rounding, round_to_float, round_to_integer
-from jaxq.dtypes._table import FloatInfo
+from jaxq.dtypes._table import (
+    DType,
+    FloatInfo,
+    bit_width,
+    dtype_of,
+    float_info,
+    is_floating_point,
+    is_signed_integral,
+)
+
+Rounding = typing.Literal["nearest_even", "nearest_away", "toward_zero", "stochastic"]
+ROUNDINGS: tuple[str, ...] = typing.get_args(Rounding)
+
+
+def check_rounding(rounding: str, *, has_key: bool) -> None:
+    if rounding not in ROUNDINGS:
+        raise ValueError(f"unknown rounding {rounding!r}; choose from {', '.join(ROUNDINGS)}")
+    if rounding == "stochastic" and not has_key:
+        raise ValueError("rounding='stochastic' needs a key; pass key=jax.random.key(0)")
+    if rounding != "stochastic" and has_key:
+        raise ValueError(f"rounding={rounding!r} uses no key; pass rounding='stochastic' with it")
+
+
+def round_to_integer(x: jax.Array, rounding: Rounding, noise: jax.Array | None) -> jax.Array:
+    """Rounds to a whole float32. `noise` is uniform in [0, 1), for stochastic rounding."""
+    if rounding == "nearest_even":
+        return jnp.round(x)
+    whole = jnp.trunc(x)
+    if rounding == "toward_zero":
+        return whole
+    fraction = jnp.abs(x - whole)
+    away = fraction >= 0.5 if noise is None else noise < fraction
+    return jnp.where(away, whole + jnp.sign(x), whole)
+
+
+def round_to_float(
+    magnitude: jax.Array, info: FloatInfo, rounding: Rounding, noise: jax.Array | None
+) -> jax.Array:
+    """Rounds a magnitude within the range of a narrow float type to one of its values."""
+    exponent = (f32.to_bits(magnitude) >> f32.MANTISSA_BITS) - f32.BIAS
+    step = jnp.maximum(exponent, 1 - info.bias) - info.mantissa_bits
+    steps = round_to_integer(magnitude * f32.power_of_two(-step), rounding, noise)
+    return steps * f32.power_of_two(step)
+
 
 E8M0_NAN = 255
 
@@ -114,3 +159,80 @@ def encode_e8m0(x: jax.Array, *, saturate: bool = True) -> jax.Array:
     if saturate:
         codes, bits = jnp.minimum(codes, E8M0_NAN - 1), jnp.where(magnitude == 0, 1, bits)
     return jnp.where((magnitude > f32.INF) | (bits <= 0), E8M0_NAN, codes)
+
+
+_NARROW = [dtype for dtype in DType if bit_width(dtype) <= 8 and dtype is not DType.BOOL]
+
+
+def encode(
+    x: ArrayLike,
+    dtype: DTypeLike,
+    *,
+    rounding: Rounding = "nearest_even",
+    key: jax.Array | None = None,
+    saturate: bool = True,
+) -> jax.Array:
+    """Rounds floats to a type of at most 8 bits, and gives the bit patterns as uint8.
+
+    Args:
+        x: The floats, which are taken as float32. NaN becomes zero in a type that has no NaN.
+        dtype: The type. float8_e8m0fnu only rounds to nearest, with ties up, and has no sign:
+            negative numbers become NaN.
+        rounding: "nearest_even", "nearest_away", "toward_zero" or "stochastic".
+        key: A PRNG key, for stochastic rounding.
+        saturate: If false, what is out of range becomes Inf or NaN, where the type has one.
+
+    >>> encode(jnp.array([0.3, -100.0]), "float6_e2m3fn")
+    Array([ 2, 63], dtype=uint8)
+    """
+    dtype, x = _narrow(dtype), jnp.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"encode takes floats, got {x.dtype}; cast them with x.astype('float32')")
+    check_rounding(rounding, has_key=key is not None)
+    if dtype is DType.FLOAT8_E8M0FNU and rounding not in ("nearest_even", "nearest_away"):
+        raise ValueError(f"{dtype} only rounds to nearest, got rounding={rounding!r}")
+    return _encode(x, key, dtype, rounding, saturate)
+
+
+def decode(codes: ArrayLike, dtype: DTypeLike) -> jax.Array:
+    """The float32 value of each bit pattern. Bits above the type's width are ignored.
+
+    >>> decode(jnp.array([2, 63]), "float6_e2m3fn")
+    Array([ 0.25, -7.5 ], dtype=float32)
+    """
+    dtype, codes = _narrow(dtype), jnp.asarray(codes)
+    if not jnp.issubdtype(codes.dtype, jnp.integer):
+        raise TypeError(f"decode takes integer bit patterns, as encode gives, got {codes.dtype}")
+    return _decode(codes, dtype)
+
+
+def _narrow(dtype: DTypeLike) -> DType:
+    if dtype_of(dtype) not in _NARROW:
+        raise ValueError(f"{dtype_of(dtype)} is not narrow; choose from {', '.join(_NARROW)}")
+    return dtype_of(dtype)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _encode(
+    x: jax.Array, key: jax.Array | None, dtype: DType, rounding: Rounding, saturate: bool
+) -> jax.Array:
+    x, bits = f32.widen(x), bit_width(dtype)
+    noise = None if key is None else jax.random.uniform(key, x.shape, jnp.float32)
+    if dtype is DType.FLOAT8_E8M0FNU:
+        codes = encode_e8m0(x, saturate=saturate)
+    elif is_floating_point(dtype):
+        codes = encode_float(x, float_info(dtype), rounding, noise, saturate=saturate)
+    else:
+        low = -(1 << bits - 1) if is_signed_integral(dtype) else 0
+        codes = encode_integer(x, low, low + (1 << bits) - 1, rounding, noise)
+    return (codes & (1 << bits) - 1).astype(np.uint8)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _decode(codes: jax.Array, dtype: DType) -> jax.Array:
+    codes = codes.astype(jnp.int32) & (1 << bit_width(dtype)) - 1
+    if dtype is DType.FLOAT8_E8M0FNU:
+        return decode_e8m0(codes)
+    if is_floating_point(dtype):
+        return decode_float(codes, float_info(dtype))
+    return decode_integer(codes, bit_width(dtype), is_signed_integral(dtype))

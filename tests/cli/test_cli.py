@@ -11,8 +11,9 @@ from flax import serialization
 from support import PRESETS, assert_same_bits, normal, sqnr_db
 
 import jaxq
+from jaxq import _cli
 from jaxq._checkpoints import tensor
-from jaxq._cli import app, budget, watcher
+from jaxq._cli import app
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -62,7 +63,7 @@ def test_the_report_and_the_progress():
 
 def test_a_large_checkpoint_says_that_its_sqnr_is_estimated(monkeypatch):
     assert "estimated" not in convert("in out --format int4")
-    monkeypatch.setattr(watcher, "_MOST_VALUES_MEASURED", 100)
+    monkeypatch.setattr(_cli, "_MOST_VALUES_MEASURED", 100)
     assert "SQNR is estimated" in convert("in out --format int4 --force")
 
 
@@ -220,7 +221,7 @@ def test_errors_are_one_line_and_lose_nothing(command, message):
 
 @pytest.mark.thorough
 def test_a_bit_budget_and_its_rules(monkeypatch):
-    monkeypatch.setattr(budget, "DEFAULT_FORMATS", ["int3-g32", "int5-g32"])
+    monkeypatch.setattr(_cli, "DEFAULT_FORMATS", ["int3-g32", "int5-g32"])
     assert (
         run("convert in planned --bits 5.5 --rule *c_fc*=none --save-rules r.json").exit_code == 0
     )

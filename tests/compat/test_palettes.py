@@ -8,7 +8,7 @@ import pytest
 from checkpoint_support import DATA
 from support import assert_close, floats, normal
 
-from jaxq._numerics.exact_kmeans import cluster
+from jaxq._numerics.kmeans import cluster
 from jaxq.compat.coreai import palettize_weights
 
 pytestmark = pytest.mark.usefixtures("unoptimized")

@@ -15,7 +15,7 @@ from support import PRESETS
 import jaxq
 from jaxq._kernels import pallas
 from jaxq._kernels.operations import Dimensions, Dot, Problem
-from jaxq._tuning import bits, trials
+from jaxq._tuning import doctor, trials
 
 HAS_CUDA = any(
     plugin.name.startswith("xla_cuda")
@@ -244,7 +244,7 @@ def test_fp4_with_an_odd_number_of_channels_compiles(target):
 @pytest.mark.parametrize("target", [H100, T4])
 def test_all_that_the_doctor_runs_compiles(target):
     names = set()
-    for _, problem, x, w, _ in bits.exact_products("cuda", jnp.bfloat16):
+    for _, problem, x, w, _ in doctor.exact_products("cuda", jnp.bfloat16):
         with tracing_for(target):
             kernels = trials.eligible(problem)
         for kernel in kernels:

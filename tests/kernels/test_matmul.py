@@ -5,7 +5,7 @@ import pytest
 from support import FLOATS, VARIED, assert_close, kernels_of, normal, sampled, temporary_bytes
 
 import jaxq
-from jaxq._kernels import native_library
+from jaxq._kernels import native
 
 
 @pytest.fixture(autouse=True, scope="module", params=["native", "xla"])
@@ -13,7 +13,7 @@ def installed_kernels(request):
     """Every test runs as after an install with a compiler, and as after one without."""
     with pytest.MonkeyPatch.context() as patch:
         if request.param == "xla":
-            patch.setattr(native_library, "library", lambda: native_library.Library(missing="no"))
+            patch.setattr(native, "library", lambda: native.Library(missing="no"))
         jax.clear_caches()
         yield
     jax.clear_caches()

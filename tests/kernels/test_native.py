@@ -22,10 +22,10 @@ from support import (
 )
 
 import jaxq
-from jaxq._kernels import native_library
+from jaxq._kernels import native
 
 pytestmark = needs_native
-native = functools.partial(jaxq.matmul, implementation="native")
+on_native = functools.partial(jaxq.matmul, implementation="native")
 xla = functools.partial(jaxq.matmul, implementation="xla")
 
 
@@ -33,7 +33,7 @@ xla = functools.partial(jaxq.matmul, implementation="xla")
 def test_either_axis_and_either_side(format):
     x, w = normal(3, 150), normal(150, 150, seed=1)
     qs = [jaxq.quantize(w, format, axis=axis) for axis in (0, 1)]
-    results = jax.jit(lambda x, qs: [(native(x, q), native(q, x.T)) for q in qs])(x, qs)
+    results = jax.jit(lambda x, qs: [(on_native(x, q), on_native(q, x.T)) for q in qs])(x, qs)
     assert_close(results, [(x @ floats(q), floats(q) @ x.T) for q in qs])
 
 
@@ -41,7 +41,7 @@ def test_either_axis_and_either_side(format):
 def test_16_bit_activations_are_exact_and_the_sum_is_rounded_once(dtype):
     x = normal(2, 256).astype(dtype)
     q = jaxq.quantize(normal(256, 70, seed=1).astype(dtype), "mxfp4", axis=0)
-    y, expected = native(x, q), floats(x).astype(np.float64) @ floats(q)
+    y, expected = on_native(x, q), floats(x).astype(np.float64) @ floats(q)
     assert y.dtype == dtype
     np.testing.assert_allclose(floats(y), expected, rtol=float(jnp.finfo(dtype).eps) / 2, atol=1e-4)
 
@@ -63,8 +63,8 @@ def test_integer_activations_give_the_xla_result(activations, format):
     q, rows_first = jaxq.quantize(w, format, axis=0), jaxq.quantize(w.T, format)
     assert kernels_of(jaxq.matmul, x, q) == {"native_integer"}
     assert kernels_of(jaxq.matmul, rows_first, x.T) == {"native_integer"}
-    assert_close(native(x, q), xla(x, q), 1e-6)
-    assert_close(native(rows_first, x.T), xla(rows_first, x.T), 1e-6)
+    assert_close(on_native(x, q), xla(x, q), 1e-6)
+    assert_close(on_native(rows_first, x.T), xla(rows_first, x.T), 1e-6)
 
 
 @pytest.mark.parametrize(
@@ -95,38 +95,38 @@ def test_it_is_the_default_on_one_cpu_and_for_each_shard():
     with kernels_solving() as solved:
         jax.jit(jaxq.matmul, in_shardings=(None, columns)).lower(x, q).compile()
     assert ("native", (q.shape[0], q.shape[1] // 2)) in solved
-    assert_close(native(x, jax.device_put(q, columns)), x @ floats(q))
+    assert_close(on_native(x, jax.device_put(q, columns)), x @ floats(q))
 
 
 def test_exports_and_xla_do_not_contain_it():
     x, q = normal(8, 64), jaxq.quantize(normal(64, 16), "int4-g32", axis=0)
-    assert native_library.TARGET in jax.jit(jaxq.matmul).lower(x, q).as_text()
-    assert native_library.TARGET not in jax.jit(xla).lower(x, q).as_text()
-    assert native_library.TARGET not in jax.export.export(jax.jit(jaxq.matmul))(x, q).mlir_module()
+    assert native.TARGET in jax.jit(jaxq.matmul).lower(x, q).as_text()
+    assert native.TARGET not in jax.jit(xla).lower(x, q).as_text()
+    assert native.TARGET not in jax.export.export(jax.jit(jaxq.matmul))(x, q).mlir_module()
     with pytest.raises(ValueError, match=r"jax\.export must stay portable"):
-        jax.export.export(jax.jit(native))(x, q)
+        jax.export.export(jax.jit(on_native))(x, q)
 
 
 def test_what_it_refuses():
     x, q = normal(8, 64), jaxq.quantize(normal(64, 16), "int4-g32", axis=0)
     with pytest.raises(ValueError, match="runs on cpu, not on cuda"):
-        kernels_of(native, x, q, platform="cuda")
+        kernels_of(on_native, x, q, platform="cuda")
     with jax.enable_x64(), pytest.raises(ValueError, match="float64"):
-        native(x.astype(np.float64), q)
+        on_native(x.astype(np.float64), q)
     with pytest.raises(ValueError, match="only products"):
         jaxq.quantize(x, "mxfp4", implementation="native")
 
 
 @pytest.mark.parametrize(("content", "reason"), [(None, "built without"), (b"?", "does not load")])
 def test_without_the_library(content, reason, tmp_path, monkeypatch):
-    monkeypatch.setattr(native_library, "_PATH", tmp_path / "library.so")
-    monkeypatch.setattr(native_library, "library", native_library.library.__wrapped__)
+    monkeypatch.setattr(native, "_PATH", tmp_path / "library.so")
+    monkeypatch.setattr(native, "library", native.library.__wrapped__)
     if content:
-        native_library._PATH.write_bytes(content)
+        native._PATH.write_bytes(content)
     x, q = normal(8, 64), jaxq.quantize(normal(64, 11), "int4-g32", axis=0)
     assert kernels_of(lambda x, q: x @ q, x, q) == {"cpu_tiled"}
     with pytest.raises(ValueError, match=rf"{reason}.*install a C\+\+17 compiler"):
-        native(x, q)
+        on_native(x, q)
 
 
 def layers(x, w, step=jnp.matmul):

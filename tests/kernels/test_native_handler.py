@@ -12,7 +12,7 @@ from native_cases import random_case
 from support import needs_native
 
 from jaxq._kernels import native
-from jaxq._kernels.native_library import INSTRUCTION_SETS, library
+from jaxq._kernels.native import INSTRUCTION_SETS, library
 
 HERE = pathlib.Path(__file__).parent
 COMPILE = runpy.run_path(str(HERE.parent.parent / "native" / "compile.py"))

@@ -15,7 +15,7 @@ import jaxq
 from jaxq._kernels.operations import Dimensions, Dot, Problem
 from jaxq._kernels.pallas import fused_matmul, mosaic_matmul, mx
 from jaxq._kernels.pallas.backends import Backend, has_mosaic_gpu, has_triton
-from jaxq._tuning.mx_reference import hostile_rows
+from jaxq._tuning.doctor import hostile_rows
 from jaxq.compat import hipdnn
 
 TPU, TRITON, MOSAIC_GPU = (Backend(n, interpret=True) for n in ("tpu", "triton", "mosaic_gpu"))

@@ -10,8 +10,8 @@ from jax import lax
 from support import assert_close, floats, kernels_of, kernels_solving, normal, sampled
 
 import jaxq
-from jaxq._kernels import xla_fused
-from jaxq._kernels.native_library import library
+from jaxq._kernels import xla
+from jaxq._kernels.native import library
 from jaxq._kernels.operations import Conv, Dimensions, Dot, Problem
 from jaxq._kernels.pallas import MOSAIC_MATMUL
 from jaxq._kernels.registry import KERNELS
@@ -99,7 +99,7 @@ def test_fast_forms_have_the_range_of_floats(size, weight, format, implementatio
     assert_close(jaxq.matmul(q.T, x.T, implementation=implementation), expected.T)
 
 
-@pytest.mark.parametrize("kernel", [xla_fused.ONE_ROW, xla_fused.BY_CHANNEL], ids=lambda k: k.name)
+@pytest.mark.parametrize("kernel", [xla.ONE_ROW, xla.BY_CHANNEL], ids=lambda k: k.name)
 @pytest.mark.parametrize(
     ("size", "weight", "format"),
     [(1e37, 1e-4, "int8"), (1e-36, 1e30, "fp8"), (1e-30, 1e-5, "int4"), (1e-35, 1e3, "mxfp8")],

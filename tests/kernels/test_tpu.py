@@ -16,9 +16,9 @@ from jax.sharding import AxisType, NamedSharding
 from support import assert_close, collectives, kernels_of, normal, sampled
 
 import jaxq
-from jaxq._kernels import lowering, primitive
+from jaxq._kernels import primitive
 from jaxq._numerics import platforms
-from jaxq._tuning import bits, trials
+from jaxq._tuning import doctor, trials
 from jaxq.compat import coreai, hipdnn, kleidiai, rocke
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
@@ -75,7 +75,7 @@ def all_lowered_for_a_tpu():
 @pytest.fixture
 def tpu_forms():
     def register(platform):
-        rule = functools.partial(lowering.lower, platform)
+        rule = functools.partial(primitive.lower, platform)
         mlir.register_lowering(primitive._kernel_p, rule, "cpu")
 
     register("tpu")  # JAX's caches hold none of a test's own functions
@@ -225,7 +225,7 @@ def test_an_export(format):
 
 def test_all_that_the_doctor_and_autotune_run():
     names = set()
-    for _, problem, x, w, _ in bits.exact_products("tpu", jnp.bfloat16):
+    for _, problem, x, w, _ in doctor.exact_products("tpu", jnp.bfloat16):
         with tracing_for("TPU v5 lite"):
             for kernel in trials.eligible(problem):
                 text = tpu_module(functools.partial(kernel.solve, problem), x, w)
@@ -233,8 +233,8 @@ def test_all_that_the_doctor_and_autotune_run():
                 names.add(kernel.name)
     assert names == {"narrow_dot", "integer_conv", "fused_matmul", "by_channel", "portable"}
     with all_lowered_for_a_tpu():
-        assert bits.check_mx("xla", "mxfp4", (8, 64), 1, jnp.float32).wrong == 0
-        assert bits.check_division("int4-g32").wrong == 0
+        assert doctor.check_mx("xla", "mxfp4", (8, 64), 1, jnp.float32).wrong == 0
+        assert doctor.check_division("int4-g32").wrong == 0
         assert trials.run_trials(problem._replace(platform="cpu"), []).dense_ms
 
 

@@ -21,7 +21,7 @@ from support import (
 )
 
 import jaxq
-from jaxq._kernels.native_library import library
+from jaxq._kernels.native import library
 
 X, W, SIZES = jnp.asarray(normal(40, 64)), normal(5, 64, 32, seed=1), jnp.array([9, 0, 26, 1, 3])
 RAGGED = jaxq.with_qarrays(lax.ragged_dot)

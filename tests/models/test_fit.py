@@ -134,14 +134,14 @@ def test_rows_that_a_router_moves_are_not_paired():
 
 
 def test_it_falls_back_to_gptq_if_its_own_fit_is_worse(monkeypatch):
-    from jaxq._models import fitter
+    from jaxq._models import fit as fitting
 
     def harmful(*moments):
         hessian, changes = corrections(*moments)
         return hessian, [change + 0.1 for change in changes]
 
-    corrections, tree = fitter.corrections, UNROLLED[0]["up"]
-    monkeypatch.setattr(fitter, "corrections", harmful)
+    corrections, tree = fitting.corrections, UNROLLED[0]["up"]
+    monkeypatch.setattr(fitting, "corrections", harmful)
     assert_same_bits(fit(dense, tree), one_pass(dense, tree))
     with pytest.warns(UserWarning, match="too few floats"):
         unchecked = fit(lambda p, x: dense(p, x).sum(), tree)
@@ -307,14 +307,14 @@ def test_ranges_alone_serve_static_scales_but_not_gptq():
 
 
 def test_memory_does_not_grow_with_the_layers(monkeypatch, tmp_path):
-    from jaxq._models import fitter
+    from jaxq._models import fit as fitting
 
     def spy(*args):
         peaks.append(sum(x.nbytes for x in jax.live_arrays()))
         return corrections(*args)
 
-    peaks, corrections, tree = [], fitter.corrections, {}
-    monkeypatch.setattr(fitter, "corrections", spy)
+    peaks, corrections, tree = [], fitting.corrections, {}
+    monkeypatch.setattr(fitting, "corrections", spy)
     for name, each in STACKED.items():
         np.save(tmp_path / name, np.tile(each["kernel"] / 4, (4, 1, 1)))
         tree[name] = {"kernel": np.load(tmp_path / f"{name}.npy", mmap_mode="r")}

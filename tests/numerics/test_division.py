@@ -11,8 +11,8 @@ from support import assert_close, assert_same_bits, normal, sampled
 
 import jaxq
 from jaxq._numerics import exact
-from jaxq._numerics.by_platform import by_platform
-from jaxq._numerics.division import rounded_quotient
+from jaxq._numerics.exact import rounded_quotient
+from jaxq._numerics.platforms import by_platform
 
 EVERY_MANTISSA = (np.arange(1 << 23, dtype=np.int32) | 127 << 23).view(np.float32)
 

@@ -358,7 +358,7 @@ def test_on_a_mesh_no_weight_moves(kind):
 
 
 def test_a_reports_estimate_samples_whole_runs():
-    from jaxq._report.powers import decibels, estimate_powers
+    from jaxq._report.build import decibels, estimate_powers
 
     x = normal(2, 1 << 16)
     q = quantize(x, "int4-g16-h64")

@@ -25,7 +25,7 @@ from support import (
 
 import jaxq
 from jaxq._numerics import kmeans, slabs
-from jaxq._numerics.exact_kmeans import cluster
+from jaxq._numerics.kmeans import cluster
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 

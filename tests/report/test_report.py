@@ -10,7 +10,7 @@ import rich.console
 from support import normal, sqnr_db
 
 import jaxq
-from jaxq._report.powers import estimate_powers
+from jaxq._report.build import estimate_powers
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 

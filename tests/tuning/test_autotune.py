@@ -8,10 +8,10 @@ import pytest
 from support import VARIED, assert_close, floats, kernels_of, kernels_solving, normal, sampled
 
 import jaxq
-from jaxq._kernels import cpu_tiled, portable, registry
+from jaxq._kernels import cpu_tiled, registry, xla
 from jaxq._numerics.meshes import shape_of
 from jaxq._tuning import trials
-from jaxq._tuning.samples import sample
+from jaxq._tuning.trials import sample
 
 pytestmark = pytest.mark.usefixtures("unoptimized")
 
@@ -73,7 +73,7 @@ def test_a_gain_within_noise_keeps_the_default(monkeypatch):
 
 def test_kernels_that_fail_or_disagree_are_discarded(monkeypatch):
     def run(*args):
-        return portable.PORTABLE.run(*args)
+        return xla.PORTABLE.run(*args)
 
     def fail(*_):
         raise RuntimeError("out of shared memory")
@@ -83,7 +83,7 @@ def test_kernels_that_fail_or_disagree_are_discarded(monkeypatch):
         "nan": lambda *args: run(*args).at[0, 0].set(jnp.nan),
         "failing": fail,
     }
-    kernels = [portable.PORTABLE._replace(name=name, run=fn) for name, fn in bad.items()]
+    kernels = [xla.PORTABLE._replace(name=name, run=fn) for name, fn in bad.items()]
     monkeypatch.setattr(registry, "KERNELS", (*kernels[:2], cpu_tiled.TILED_DOT, kernels[2]))
     pretend_times(monkeypatch, **dict.fromkeys(bad, 0.1))
     tuning = jaxq.autotune(model, PARAMS, X, progress=False)

@@ -6,9 +6,9 @@ import pytest
 from typer.testing import CliRunner
 
 from jaxq._cli import app
-from jaxq._kernels import portable, registry, xla_fused
+from jaxq._kernels import registry, xla
 from jaxq._numerics import exact
-from jaxq._tuning import bits, doctor, mx_reference, trials
+from jaxq._tuning import doctor, trials
 
 
 @pytest.mark.thorough
@@ -27,11 +27,11 @@ def test_a_sound_machine():
 
 def test_one_wrong_bit_fails_the_command(monkeypatch):
     def run(*args):
-        y = portable.PORTABLE.run(*args)
+        y = xla.PORTABLE.run(*args)
         return y.at[0, 0].set(jnp.nextafter(y[0, 0], jnp.inf))
 
-    monkeypatch.setattr(registry, "KERNELS", [portable.PORTABLE._replace(run=run)])
-    monkeypatch.setattr(bits, "_PRODUCTS", bits._PRODUCTS[:1])
+    monkeypatch.setattr(registry, "KERNELS", [xla.PORTABLE._replace(run=run)])
+    monkeypatch.setattr(doctor, "_PRODUCTS", doctor._PRODUCTS[:1])
     monkeypatch.setattr(doctor, "_quantizer_checks", lambda _: [])
     monkeypatch.setitem(doctor._TIMED_SHAPES, "cpu", (32, 32))
     result = CliRunner().invoke(app, ["doctor"])
@@ -42,17 +42,17 @@ def test_one_wrong_bit_fails_the_command(monkeypatch):
 
 @pytest.mark.thorough
 def test_an_accelerators_products_are_exact_in_bfloat16():
-    forms, checks = (xla_fused.ONE_ROW, xla_fused.BY_CHANNEL, portable.PORTABLE), []
-    for product in bits.exact_products("cuda", jnp.bfloat16):
+    forms, checks = (xla.ONE_ROW, xla.BY_CHANNEL, xla.PORTABLE), []
+    for product in doctor.exact_products("cuda", jnp.bfloat16):
         kernels = [kernel for kernel in trials.eligible(product.problem) if kernel in forms]
-        checks += [bits.check_product(product, kernel) for kernel in kernels]
+        checks += [doctor.check_product(product, kernel) for kernel in kernels]
     assert {(check.by, check.wrong) for check in checks} == {(form.name, 0) for form in forms}
 
 
 def test_the_quantizers_checks_can_fail(monkeypatch):
-    monkeypatch.setitem(mx_reference.ELEMENTS, "mxfp8", jnp.float8_e5m2)
-    assert bits.check_mx("xla", "mxfp8", (8, 64), 1, jnp.float32).wrong
-    assert "is unknown" in bits.check_mx("other", "mxfp4", (8, 64), 1, jnp.float32).error
+    monkeypatch.setitem(doctor.ELEMENTS, "mxfp8", jnp.float8_e5m2)
+    assert doctor.check_mx("xla", "mxfp8", (8, 64), 1, jnp.float32).wrong
+    assert "is unknown" in doctor.check_mx("other", "mxfp4", (8, 64), 1, jnp.float32).error
 
 
 @pytest.mark.thorough
@@ -60,4 +60,4 @@ def test_an_approximate_division_is_seen(monkeypatch, request):
     request.addfinalizer(jax.clear_caches)
     jax.clear_caches()
     monkeypatch.setattr(exact, "divide", lambda x, y: x * (1 / y))
-    assert bits.check_division("int8").wrong > 100
+    assert doctor.check_division("int8").wrong > 100

@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._checkpoints import manifest, nesting
+from jaxq._checkpoints import flax_state, manifest
+from jaxq._checkpoints.flax_state import CHUNKED_KEY, METADATA_KEY
 from jaxq._checkpoints.limits import MAX_HEADER_BYTES, MAX_HEADER_VALUES, MAX_RANK
-from jaxq._checkpoints.nesting import CHUNKED_KEY, METADATA_KEY
 from jaxq._checkpoints.tensor import (
     Checkpoint,
     Tensor,
@@ -76,11 +76,11 @@ def read(path: pathlib.Path) -> Checkpoint:
             ) from None
     try:
         if not isinstance(stored, dict) or METADATA_KEY not in stored:
-            return Checkpoint(nesting.restored(stored), files=(path,))
+            return Checkpoint(flax_state.restored(stored), files=(path,))
         with manifest.checking_description():
             metadata = dict(json.loads(stored.pop(METADATA_KEY)))
         description = manifest.read_description(metadata)
-        tensors = nesting.named_tensors(stored, description, state_dict=True)
+        tensors = flax_state.named_tensors(stored, description, state_dict=True)
         tree = manifest.from_tensors(tensors, description)
         return Checkpoint(tree, manifest.users_metadata(metadata), (path,))
     except ValueError as error:
@@ -199,7 +199,7 @@ def _pieces(contents: manifest.Contents) -> Iterator[bytes | Tensor]:
     packer, tensors = msgpack.Packer(), contents.tensors
 
     def pieces(node: Any) -> Iterator[bytes | Tensor]:
-        node = tensors[node.name] if isinstance(node, nesting.Slot) else node
+        node = tensors[node.name] if isinstance(node, flax_state.Slot) else node
         if isinstance(node, Tensor) and node.nbytes > _CHUNK_BYTES:
             node = _chunked(node)
         if isinstance(node, dict):
@@ -220,7 +220,7 @@ def _pieces(contents: manifest.Contents) -> Iterator[bytes | Tensor]:
         else:
             yield packer.pack(node)
 
-    state = nesting.skeleton(contents.description, state_dict=True)
+    state = flax_state.skeleton(contents.description, state_dict=True)
     is_dict = bool(contents.description.get("dict"))
     if contents.metadata or not is_dict or _loses(contents.description, state):
         state = {METADATA_KEY: json.dumps(contents.all_metadata)} | state

@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._checkpoints import manifest, nesting
+from jaxq._checkpoints import flax_state, manifest
 from jaxq._checkpoints.limits import check_header_size, read_json
 from jaxq._checkpoints.tensor import (
     DTYPES,
@@ -176,9 +176,9 @@ def _read_item(folder: pathlib.Path) -> tuple[Any, dict[str, Any]]:
             item = _Item(folder, has_every_chunk)
         metadata = _as_dict(item.listing.custom_metadata)
         if not manifest.is_described(metadata):
-            return nesting.restored(item.tree(native=True), _bare_leaves), metadata
+            return flax_state.restored(item.tree(native=True), _bare_leaves), metadata
         description = manifest.read_description(metadata)
-        tensors = nesting.named_tensors(item.tree(native=False), description, state_dict=False)
+        tensors = flax_state.named_tensors(item.tree(native=False), description, state_dict=False)
         with manifest.checking_description():
             for name, (shape, dtype) in dict(metadata.pop(EMPTY_KEY, {})).items():
                 if 0 not in shape:

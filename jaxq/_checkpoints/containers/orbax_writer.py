@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp  # type: ignore[import-untyped]
 
-from jaxq._checkpoints import manifest, nesting
+from jaxq._checkpoints import flax_state, manifest
 from jaxq._checkpoints.containers.orbax_folder import EMPTY_KEY, brief, check_location
 from jaxq._checkpoints.destination import deferring_interrupts
 from jaxq._checkpoints.processes import host_tensor, is_spread
@@ -27,7 +27,7 @@ def write(path: pathlib.Path, contents: manifest.Contents) -> None:
     check_location(path)
     alone, leaves = jax.process_count() == 1, {}
 
-    def leaf(slot: nesting.Slot) -> Any:
+    def leaf(slot: flax_state.Slot) -> Any:
         x = contents.arrays[slot.name]
         if x.size == 0:  # which Orbax refuses
             return None
@@ -38,9 +38,9 @@ def write(path: pathlib.Path, contents: manifest.Contents) -> None:
         leaves[slot.name] = host_tensor(x)
         return leaves[slot.name]
 
-    tree = nesting.fill(nesting.skeleton(contents.description, state_dict=False), leaf)
+    tree = flax_state.fill(flax_state.skeleton(contents.description, state_dict=False), leaf)
     if not jax.tree.leaves(tree):  # which it refuses too
-        tree[nesting.METADATA_KEY] = 1
+        tree[flax_state.METADATA_KEY] = 1
     own = {k: v for k, v in contents.all_metadata.items() if k not in contents.metadata}
     own[EMPTY_KEY] = {
         name: [x.shape, TAGS[x.dtype]] for name, x in contents.arrays.items() if x.size == 0

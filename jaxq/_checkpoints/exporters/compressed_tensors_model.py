@@ -10,13 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxq._checkpoints.conversion import Conversion
-from jaxq._checkpoints.exporters import hf_base, hf_experts, hf_modules, in_transformers, in_vllm
-from jaxq._checkpoints.exporters.activations import (
-    SOURCE_SCALES,
-    Inputs,
-    dynamic_inputs,
-    static_inputs,
-)
+from jaxq._checkpoints.exporters import engines, hf_base, hf_modules
 from jaxq._checkpoints.exporters.checks import (
     BUFFERS,
     check_names,
@@ -25,26 +19,33 @@ from jaxq._checkpoints.exporters.checks import (
     rows_of,
     sampled_rows,
 )
-from jaxq._checkpoints.exporters.compressed_tensors_config import config_of
-from jaxq._checkpoints.exporters.exporter import Export, Options
+from jaxq._checkpoints.exporters.engines import Layers, Objection
+from jaxq._checkpoints.exporters.exporter import (
+    SOURCE_SCALES,
+    Export,
+    Inputs,
+    Options,
+    dynamic_inputs,
+    static_inputs,
+)
 from jaxq._checkpoints.exporters.hf_base import Base
-from jaxq._checkpoints.exporters.layers import Layers, Objection
-from jaxq._checkpoints.schemes import compressed_tensors_transforms as transforms
-from jaxq._checkpoints.schemes import compressed_tensors_writer as writer
+from jaxq._checkpoints.exporters.hf_modules import config_of
+from jaxq._checkpoints.schemes import compressed_tensors as transforms
+from jaxq._checkpoints.schemes import compressed_tensors as writer
 from jaxq._checkpoints.tensor import Checkpoint, Tensor, Tensors, read_all
-from jaxq._models.shared_scales import with_shared_scales
+from jaxq._models.quantize_tree import with_shared_scales
 from jaxq._models.steps import Step
 from jaxq._ops.quantize import dequantize
 from jaxq._qarray.qarray import QArray, rotated_axis_of, unrotated
 from jaxq._trees.conventions import Role, classify
 from jaxq._trees.paths import Leaf, listed
 
-_ENGINES = {"transformers": in_transformers.objections, "vllm": in_vllm.objections}
+_ENGINES = {"transformers": engines.transformers_objections, "vllm": engines.vllm_objections}
 _CACHE_SCALES = re.compile(r"(?<!_proj)\.[qkv]_(scale|zero_point)$")
 
 
 def prepared(tree: Mapping[str, Any], base: Base) -> dict[str, Any]:
-    return hf_experts.unstacked(tree, base)
+    return hf_base.unstacked(tree, base)
 
 
 def adapted(plan: Conversion, base: Base) -> Conversion:
@@ -76,7 +77,7 @@ def adapted(plan: Conversion, base: Base) -> Conversion:
         repr(old.leaf.path)
         for old, new in zip(plan.steps, steps, strict=True)
         if old.rule and new.rule is None
-        if old.rule.pattern != "*" or hf_experts.is_stack(old.leaf.path, old.leaf.value)
+        if old.rule.pattern != "*" or hf_base.is_stack(old.leaf.path, old.leaf.value)
     ]
     if left:
         warnings.warn(
@@ -90,7 +91,7 @@ def exported(tree: Mapping[str, Any], base: Base, options: Options) -> Export:
         raise ValueError(f"unknown engine {options.engine!r}; choose from {', '.join(_ENGINES)}")
     inputs = dict(options.activations or {})
     for name, wanted in list(inputs.items()):
-        pieces = hf_experts.expert_names(name, tree[name], base)
+        pieces = hf_base.expert_names(name, tree[name], base)
         inputs |= {piece: wanted for expert in pieces for piece in expert}
     tree, scales = _without_scales(prepared(tree, base), base)
     tree = _compared(tree, base, options.source)
@@ -108,14 +109,14 @@ def exported(tree: Mapping[str, Any], base: Base, options: Options) -> Export:
     if options.activations is None:
         inputs = _inputs_of(source, weights, scales, base)
     if options.engine != "transformers":
-        inputs |= in_vllm.needed_inputs(weights, inputs)
+        inputs |= engines.needed_inputs(weights, inputs)
     schemes = {name: writer.scheme_of(name, q, inputs.get(name)) for name, q in weights.items()}
     layers = Layers(tree, linear, schemes, inputs, rotations, base)
     for engine, objections in _ENGINES.items():
         if options.engine in (None, engine) and (objection := next(objections(layers), None)):
             raise _refusal(layers, engine, objection)
     if options.engine != "transformers":
-        weights = in_vllm.watching_tensor_scales(
+        weights = engines.watching_tensor_scales(
             weights, functools.partial(_refusal, layers, "vllm")
         )
 
@@ -136,7 +137,7 @@ def exported(tree: Mapping[str, Any], base: Base, options: Options) -> Export:
         tensors |= {name + suffix: part for suffix, part in parts.items()}
         static = (inputs[name].scales if name in inputs else None) or {}
         tensors |= {hf_modules.module_of(name) + suffix: x for suffix, x in static.items()}
-    settings = in_transformers.loadable(config, layers)
+    settings = engines.loadable(config, layers)
     return hf_base.model_folder(base, tensors, settings, options.destination)
 
 
@@ -267,7 +268,7 @@ def _as_floats(tree: Mapping[str, Any]) -> Tensors:
     """Engines have no quantized form of these modules, and floats hold the same values."""
     quantized = {name: x for name, x in tree.items() if isinstance(x, QArray)}
     for name, q in quantized.items():
-        if hf_experts.is_stack(name, q):
+        if hf_base.is_stack(name, q):
             raise ValueError(
                 f"transformers loads this model's experts only as a stack, such as {name!r}, which "
                 "compressed-tensors cannot hold; leave them in floats, or write safetensors"

@@ -1,7 +1,10 @@
 """What a tensor's name says about the module that transformers and vLLM build for it."""
 
+import collections
+import json
 import re
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from typing import Any
 
 from jaxq._trees.conventions import joined_family
 
@@ -92,3 +95,49 @@ def ending_in(*ends: str) -> str:
 
 def _spans(length: int) -> Iterator[tuple[int, int]]:
     return ((i, j) for i in range(length) for j in range(i + 1, length + 1))
+
+
+Schemes = Mapping[str, dict[str, Any]]
+
+
+def config_of(schemes: Schemes, floats: Collection[str]) -> dict[str, Any]:
+    """Both are by the names of weights. `floats` are the matrices that are not quantized."""
+    modules = [*map(module_of, schemes)]
+    members = collections.defaultdict(list)
+    # transformers takes the first group that mentions experts to be theirs.
+    for name in sorted(schemes, key=lambda name: not is_expert(name)):
+        members[json.dumps(schemes[name])].append(name)
+    groups = [
+        json.loads(scheme) | {"targets": _targets(names, schemes)}
+        for scheme, names in members.items()
+    ]
+    heads = [
+        head
+        for head in (*OUTPUT_HEADS, *TASK_HEADS, *ROUTERS)
+        if not any(f".{module}".endswith(f".{head}") for module in modules)
+    ]
+    # vLLM asks about single experts, even where the checkpoint has them in a stack.
+    absent = ["experts"] * (not any("experts" in module.split(".") for module in modules))
+    ignored = patterns([*map(module_of, floats), *absent], modules)
+    formats = {group["format"] for group in groups}
+    return {
+        "quant_method": "compressed-tensors",
+        "quantization_status": "compressed",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
+        "ignore": ["lm_head"] * ("lm_head" in heads) + [ending_in(*heads), *ignored],
+        "kv_cache_scheme": None,
+        "version": "0.21.0",  # the release whose layouts these are
+    }
+
+
+def _targets(names: list[str], schemes: Collection[str]) -> list[str]:
+    """A class survives renaming. But in vLLM it outranks the names of layers that are joined."""
+    others = sorted({*schemes} - {*names})
+    has_experts = any(map(is_expert, names))
+    has_head = "lm_head" in map(head_of, names)
+    if all(is_expert(name) or head_of(name) for name in others) and not (others and has_experts):
+        return ["Linear"] + [ending_in("lm_head")] * has_head
+    dense = (module_of(name) for name in names if not is_expert(name))
+    by_name = patterns(dense, [*map(module_of, others)])
+    return [r"re:(.*\.)?experts\..*"] * has_experts + by_name

@@ -7,7 +7,7 @@ from typing import cast
 import ml_dtypes
 import numpy as np
 
-from jaxq._checkpoints.schemes import bits, common
+from jaxq._checkpoints.schemes import common
 from jaxq._checkpoints.schemes.common import FLOATS, Config, setting, take
 from jaxq._checkpoints.tensor import Tensor, Tensors
 from jaxq._qarray.qarray import QArray
@@ -68,7 +68,7 @@ def _take_4bit(tensors: Tensors, name: str, kind: str) -> QArray:
     def repack(x: np.ndarray) -> np.ndarray:
         pairs = x.reshape(-1).view(np.uint8)
         nibbles = np.stack([pairs >> 4, pairs & 15], axis=-1).reshape(-1)[:size]
-        return bits.pack(codes[nibbles].reshape(shape), width)
+        return common.pack(codes[nibbles].reshape(shape), width)
 
     def scales(x: np.ndarray) -> np.ndarray:
         return (x / np.float32(peak))[np.arange(0, size, group) // blocksize].reshape(grid)

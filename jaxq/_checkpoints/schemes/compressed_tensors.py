@@ -1,16 +1,121 @@
 """Reading the layouts of the compressed-tensors library."""
 
+import dataclasses
 import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from jaxq._checkpoints.schemes import bits, common
-from jaxq._checkpoints.schemes import compressed_tensors_transforms as transforms
-from jaxq._checkpoints.schemes.common import E4M3, E8M0, FLOATS, Config, setting, take, take_matrix
-from jaxq._checkpoints.tensor import Tensor, Tensors
+from jaxq._checkpoints.exporters.exporter import Inputs
+from jaxq._checkpoints.schemes import common
+from jaxq._checkpoints.schemes.common import (
+    E4M3,
+    E8M0,
+    FLOATS,
+    Config,
+    reciprocal,
+    setting,
+    take,
+    take_matrix,
+)
+from jaxq._checkpoints.tensor import Tensor, Tensors, in_memory
+from jaxq._formats.format import Format, element_of
+from jaxq._numerics import blocks
 from jaxq._numerics.blocks import Shape
-from jaxq._qarray.qarray import QArray
+from jaxq._numerics.hadamard import signs
+from jaxq._qarray.qarray import QArray, layout_of, leaves_of, with_rotation
+
+# compressed-tensors' `transform_config`, for the Hadamard that engines apply to a layer's input.
+#
+# Transforms of the weights alone were folded in before saving, and leave an ordinary model.
+
+_FOLDED = ["weight_input", "weight_output"]
+
+
+def module_class(module: str) -> str:
+    is_embedding = re.search(r"embed(?!.*proj)|^wte$", module.rpartition(".")[2])
+    return "Embedding" if is_embedding else "Linear"
+
+
+def matches_pattern(module: str, target: str) -> bool:
+    try:
+        return target.startswith("re:") and bool(re.match(target.removeprefix("re:"), module))
+    except re.error as error:
+        raise ValueError(f"the target {target!r:.80} is not a valid pattern: {error}") from None
+
+
+def with_rotations(
+    weights: Mapping[str, QArray], others: Tensors, config: Any
+) -> dict[str, QArray]:
+    """Takes the transforms' own matrices out of `others`."""
+    online, result = _online(config), dict(weights)
+    for group, _, _ in online:
+        for name in [name for name in others if name.endswith(f".{group}_input.weight")]:
+            matrix = others.pop(name).read().astype(np.float32)
+            if matrix.ndim != 2 or not np.array_equal(matrix, signs(max(len(matrix), 2))):
+                raise ValueError(f"the tensor {name!r} is not Sylvester's Hadamard matrix")
+    every: dict[str, Any] = {**others, **weights}
+    for name, x in every.items():
+        module = name.removesuffix(".weight")
+        for _, scheme, use in online if module != name and x.ndim == 2 else ():
+            if not _matches(module, use.get("targets")) or _matches(module, use.get("ignore")):
+                continue
+            if name not in weights or result[name].format.rotation:
+                raise ValueError(f"{name!r} is rotated twice, or stored rotated and in floats")
+            size = scheme.get("head_dim") or x.shape[1]
+            result[name] = with_rotation(weights[name], size, 1)
+            if x.shape[1] % size:
+                raise ValueError(f"the head_dim {size} does not divide the inputs of {name!r}")
+    return result
+
+
+def _online(config: Any) -> list[tuple[str, Config, Config]]:
+    """(group, its scheme, where it applies) for each transform that runs with the model."""
+    found = []
+    try:
+        for group, scheme in config["config_groups"].items():
+            for use in scheme["apply"]:
+                if setting(use, "location", ["input", *_FOLDED]) == "input":
+                    setting(scheme, "type", ["hadamard"])
+                    setting(scheme, "randomize", [False], False)
+                    setting(scheme, "requires_grad", [False], False)
+                    found.append((group, scheme, use))
+    except (AttributeError, KeyError, TypeError):
+        raise ValueError(
+            "transform_config needs config_groups, each with a list to apply"
+        ) from None
+    except ValueError as error:
+        raise ValueError(f"in transform_config, {error}") from None
+    return found
+
+
+def _matches(module: str, targets: Any) -> bool:
+    return any(
+        matches_pattern(module, target) or target in (module, module_class(module))
+        for target in map(str, [targets] if isinstance(targets, str) else targets or ())
+    )
+
+
+def written(
+    sizes: Mapping[str, int], targets_of: Callable[[list[str]], list[str]]
+) -> tuple[Config, Tensors]:
+    """The config, and the one matrix that each group shares, for these modules' rotations."""
+    groups, tensors = {}, {}
+    for size in sorted(set(sizes.values())):
+        own = [module for module in sizes if sizes[module] == size]
+        targets = targets_of(own)
+        groups[f"h{size}"] = {
+            "type": "hadamard",
+            "head_dim": size,
+            "apply": [
+                {"targets": targets, "location": "input"},
+                {"targets": targets, "location": "weight_input", "inverse": True},
+            ],
+        }
+        tensors[f"{own[0]}.h{size}_input.weight"] = in_memory(signs(size))
+    return {"config_groups": groups}, tensors
+
 
 # For each `format`, the kinds of number that it stores and the dtypes of their scales.
 _FORMATS = {
@@ -36,7 +141,7 @@ def take_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
         name = f"{module}.weight"
         found[name] = _take(tensors, name, _format(group, config), group["weights"], config)
     rotations = config.get("transform_config")
-    return transforms.with_rotations(found, tensors, rotations) if rotations else found
+    return with_rotations(found, tensors, rotations) if rotations else found
 
 
 def input_scheme(module: str, config: Config) -> Config:
@@ -69,9 +174,9 @@ def _group_of(module: str, groups: list[Config]) -> Config:
     if module in targets:
         return targets[module]
     for target in sorted(targets):
-        if transforms.matches_pattern(module, target):
+        if matches_pattern(module, target):
             return targets[target]
-    if (kind := transforms.module_class(module)) not in targets:
+    if (kind := module_class(module)) not in targets:
         raise ValueError(f"no entry of config_groups has {module!r} among its targets")
     return targets[kind]
 
@@ -104,11 +209,6 @@ def _take(tensors: Tensors, name: str, format: str, scheme: Config, config: Conf
     return q if (index == -1).all() else common.scattered(q, index, f"{name}_g_idx")
 
 
-def reciprocal(x: np.ndarray) -> np.ndarray:
-    with np.errstate(all="ignore"):
-        return np.asarray(np.float32(1) / x)
-
-
 def _block(scheme: Config) -> tuple[int, int]:
     group = scheme.get("group_size")
     implied = "tensor" if group is None else "channel" if group == -1 else "group"
@@ -134,9 +234,9 @@ def _take_integers(
         if min(shape) < 1:
             raise ValueError(f"the tensor '{name}_shape' holds {list(shape)}, which is no shape")
         _refuse_padded_words(tensors.get(f"{name}_packed"), shape, width, config.get("version"))
-        stored = (shape[0], bits.word_count(shape[1], width))
+        stored = (shape[0], common.word_count(shape[1], width))
         data = take(tensors, f"{name}_packed", ["int32"], stored).map(
-            lambda x: bits.flip_signs(bits.stream(x, width, shape[1]), width, shape[1]),
+            lambda x: common.flip_signs(common.stream(x, width, shape[1]), width, shape[1]),
             common.packed_shape(shape, width),
             np.uint8,
         )
@@ -159,7 +259,7 @@ def _refuse_padded_words(words: Tensor | None, shape: Shape, width: int, version
     if 32 % width == 0 or padded == 1 or words is None or words.shape != (shape[0], padded):
         return
     release = [int(n) for n in re.findall(r"\d{1,9}", str(version))[:2]]
-    if padded != bits.word_count(shape[1], width) or [0] <= release < [0, 21]:
+    if padded != common.word_count(shape[1], width) or [0] <= release < [0, 21]:
         raise ValueError(
             f"{width}-bit codes padded to whole words, as older releases wrote them, are not "
             "supported; compress the model again with a current compressed-tensors"
@@ -169,7 +269,7 @@ def _refuse_padded_words(words: Tensor | None, shape: Shape, width: int, version
 def _packed(values: np.ndarray, width: int, name: str) -> np.ndarray:
     if values.min() < -(1 << width - 1) or values.max() >= 1 << width - 1:
         raise ValueError(f"the tensor {name!r} has values that do not fit in {width} bits")
-    return bits.pack(values.view(np.uint8) & (1 << width) - 1, width)
+    return common.pack(values.view(np.uint8) & (1 << width) - 1, width)
 
 
 def _take_zero_point(
@@ -180,8 +280,168 @@ def _take_zero_point(
     rows, columns = scale.shape
 
     def unpack(words: np.ndarray) -> np.ndarray:
-        codes = bits.unpack(bits.stream(words.T, width, rows), width, rows).T
+        codes = common.unpack(common.stream(words.T, width, rows), width, rows).T
         return (codes - np.uint8(1 << width - 1)).view(np.int8)
 
-    words = take(tensors, name, ["int32"], (bits.word_count(rows, width), columns))
+    words = take(tensors, name, ["int32"], (common.word_count(rows, width), columns))
     return words.map(unpack, scale.shape, np.int8)
+
+
+# Writing the layouts of the compressed-tensors library.
+#
+# Integers are `pack-quantized`, except with 8 bits on both sides: only then does vLLM take
+# `int-quantized`.
+
+_MICROSCALED = {
+    "mxfp4": ("mxfp4-pack-quantized", "group", "torch.uint8"),
+    "mxfp8": ("mxfp8-quantized", "group", "torch.uint8"),
+    "nvfp4": ("nvfp4-pack-quantized", "tensor_group", "torch.float8_e4m3fn"),
+}
+CHOICES = "int2 to int8 by channel or -gN, fp8, fp8-tensor, fp8-gNxM, mxfp8, mxfp4 or nvfp4"
+
+
+def scheme_of(name: str, q: QArray, inputs: Inputs | None) -> dict[str, Any]:
+    """An entry of `config_groups`, without its targets."""
+    layout, weights = _weights(name, q, inputs is not None)
+    activations = None if inputs is None else _activations(name, q, inputs)
+    return {"format": layout, "weights": weights, "input_activations": activations}
+
+
+def _arguments(format: Format) -> dict[str, Any]:
+    element, (along, across) = element_of(format), format.block
+    arguments = {
+        "num_bits": element.bits,
+        "type": "int" if element.is_integer else "float",
+        "symmetric": not format.asymmetric,
+        "strategy": {(0, 1): "channel", (0, 0): "tensor"}.get(format.block, "group"),
+        "group_size": along if across == 1 and along else None,
+        "dynamic": False,
+    }
+    if str(format) in _MICROSCALED:
+        _, arguments["strategy"], arguments["scale_dtype"] = _MICROSCALED[str(format)]
+    return arguments
+
+
+def _weights(name: str, q: QArray, has_inputs: bool) -> tuple[str, dict[str, Any]]:
+    format, element, stored = q.format, element_of(q.format), leaves_of(q)
+    along, across = format.block
+    weights = _arguments(format) | {"symmetric": stored.zero_point is None}
+    layout, is_plain = None, format.scale_dtype in FLOATS and stored.offset is None
+    if str(format) in _MICROSCALED:
+        layout = _MICROSCALED[str(format)][0]
+    elif is_plain and has_inputs and element.name == "int8" and not along:
+        layout = "int-quantized"
+    elif is_plain and element.is_integer and element.bits > 1 and across == 1:
+        layout = "pack-quantized"
+    elif is_plain and element.name == E4M3 and (along > 0) == (across > 1):
+        layout = "float-quantized"
+        if along:
+            weights |= {"strategy": "block", "block_structure": [across, along]}
+    wide = stored.zero_point is not None and stored.zero_point.dtype.itemsize > 1
+    uncentered = not element.signed and stored.zero_point is None and not layout_of(q).centered
+    if layout is None or wide or uncentered:
+        raise ValueError(
+            f"compressed-tensors has no layout for {name!r} in {format}; use {CHOICES}"
+        )
+    if stored.input_scale is not None:
+        raise ValueError(
+            f"compressed-tensors has no input scale, and {name!r} is smoothed; drop smooth=True"
+        )
+    if stored.order is not None:
+        raise ValueError(f"compressed-tensors no longer holds act-order weights, such as {name!r}")
+    packed_axis = -1 if element.bits < 8 else None
+    if (q.block_shape, layout_of(q).packed_axis) != (
+        blocks.block_shape(q.shape, [1], format.block),
+        packed_axis,
+    ):
+        raise ValueError(f"compressed-tensors needs the blocks of {name!r} along its last axis")
+    if weights["group_size"] and q.shape[1] % along:
+        raise ValueError(
+            f"compressed-tensors needs whole groups, and {name!r} has {q.shape[1]} inputs, which "
+            f"{along} does not divide; choose another group size, or pass --rule '{name}=none'"
+        )
+    scales = stored.tensor_scale
+    if scales is not None and scales.size > 1:
+        raise ValueError(
+            f"compressed-tensors has one tensor scale for a matrix, and {name!r} was joined from "
+            "pieces that each have their own; quantize it after joining them"
+        )
+    return layout, weights
+
+
+def activation_formats(q: QArray) -> list[str]:
+    """What engines multiply this weight by. The first is the usual one."""
+    format, element = q.format, element_of(q.format)
+    if str(format) in _MICROSCALED:
+        return [str(format)]
+    if element.name == E4M3:
+        own = {(0, 1): ["fp8"], (0, 0): ["fp8-tensor", "fp8"]}
+        return own.get(format.block, [f"fp8-g{format.block[0]}"])
+    return [] if format.asymmetric else ["int8", "int8-asym"]
+
+
+def _activations(name: str, q: QArray, inputs: Inputs) -> dict[str, Any]:
+    format, is_static = inputs.format, inputs.scales is not None
+    if is_static and format.block == (0, 0):  # a static scale is one for the whole tensor anyway
+        format = dataclasses.replace(format, block=(0, 1))
+    if str(format) not in (choices := activation_formats(q)):
+        raise ValueError(
+            f"no engine multiplies {name!r}, which is {q.format}, by {format} activations; "
+            + (f"use {' or '.join(choices)}" if choices else "use symmetric weights")
+            + ", or --activations none"
+        )
+    arguments = _arguments(format)
+    if format.two_level:
+        if not is_static:
+            raise ValueError(
+                "nvfp4 activations have a fixed tensor scale in compressed-tensors; pass a "
+                "calibration to jaxq.save, or leave the activations in floats"
+            )
+        return arguments | {"dynamic": "local"}
+    if not is_static:
+        strategy = "token" if format.block == (0, 1) else arguments["strategy"]
+        return arguments | {"strategy": strategy, "dynamic": True}
+    if q.format.block[0] or element_of(q.format).bits < 8:
+        raise ValueError(
+            f"engines take static scales only with int8, fp8 or nvfp4 weights and no other groups, "
+            f"and {name!r} is {q.format}; drop the calibration for dynamic scales"
+        )
+    return arguments | {"strategy": "tensor"}
+
+
+def parts_of(q: QArray, layout: str) -> Tensors:
+    """By what follows the weight's name."""
+    if layout == "pack-quantized":
+        return _integer_parts(q)
+    stored = leaves_of(q)
+    scale = stored.scale.reshape((1,)) if q.format.block == (0, 0) else stored.scale
+    if element_of(q.format).bits == 8:
+        return {"": stored.data.view(q.format.element), "_scale": scale}
+    if stored.tensor_scale is None:
+        return {"_packed": stored.data, "_scale": scale}
+    divisor = stored.tensor_scale.reshape((1,)).map(reciprocal, (1,), np.float32)
+    return {"_packed": stored.data, "_scale": scale.view(E4M3), "_global_scale": divisor}
+
+
+def _integer_parts(q: QArray) -> Tensors:
+    """Codes and zero points are stored plus 2**(bits - 1), which unsigned ones are already."""
+    element, (rows, columns) = element_of(q.format), q.shape
+    width, stored = element.bits, leaves_of(q)
+
+    def codes(data: np.ndarray) -> np.ndarray:
+        data = data.view(np.uint8)
+        return common.words(common.flip_signs(data, width, columns) if element.signed else data)
+
+    def zero_points(points: np.ndarray) -> np.ndarray:
+        unsigned = points.view(np.uint8) + np.uint8(-element.lowest)
+        return common.words(common.pack(unsigned.T, width)).T
+
+    parts = {
+        "_packed": stored.data.map(codes, (rows, common.word_count(columns, width)), np.int32),
+        "_scale": stored.scale,
+        "_shape": in_memory(np.array(q.shape, np.int64)),
+    }
+    if stored.zero_point is not None:
+        shape = (common.word_count(rows, width), stored.scale.shape[1])
+        parts["_zero_point"] = stored.zero_point.map(zero_points, shape, np.int32)
+    return parts

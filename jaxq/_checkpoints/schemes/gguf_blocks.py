@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxq._checkpoints.schemes import bits, common
+from jaxq._checkpoints.schemes import common
 from jaxq._checkpoints.tensor import Tensor, deferred
 from jaxq._formats.element import ELEMENTS
 from jaxq._formats.format import Format, element_of, has_e4m3_scale, has_e8m0_scale
@@ -159,7 +159,7 @@ def weight(
         for start in range(0, len(blocks), _BLOCKS_AT_ONCE):
             some = slice(start, start + _BLOCKS_AT_ONCE)
             codes, *grids = kind.decode(blocks[some])
-            parts = bits.pack(codes.view(np.uint8) & (1 << width) - 1, width), *grids
+            parts = common.pack(codes.view(np.uint8) & (1 << width) - 1, width), *grids
             for result, part in zip(results, parts, strict=True):
                 result.reshape(len(blocks), -1)[some] = part
         return results
@@ -280,7 +280,7 @@ def _codes(q: QArray) -> np.ndarray:
     data, axis = leaves_of(q).data.view(np.uint8), layout_of(q).packed_axis
     if axis is None:
         return data
-    codes = bits.unpack(np.moveaxis(data, axis, -1), element_of(q.format).bits, q.shape[axis])
+    codes = common.unpack(np.moveaxis(data, axis, -1), element_of(q.format).bits, q.shape[axis])
     return np.moveaxis(codes, -1, axis)
 
 

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from jaxq._checkpoints.schemes import bits, common
+from jaxq._checkpoints.schemes import common
 from jaxq._checkpoints.schemes.common import E4M3, E8M0, FLOATS, Config, setting, take_scale
 from jaxq._checkpoints.tensor import Tensors
 from jaxq._qarray.qarray import QArray
@@ -105,7 +105,7 @@ def _take(tensors: Tensors, module: str, config: Config) -> QArray:
         )
     shape, block = (*words.shape[:-1], inputs), (group, 1)
     data = words.map(
-        lambda x: bits.stream(x, width, inputs), common.packed_shape(shape, width), np.uint8
+        lambda x: common.stream(x, width, inputs), common.packed_shape(shape, width), np.uint8
     )
     dtypes = FLOATS if mode == "affine" else ["uint8"]
     scale = take_scale(tensors, f"{module}.scales", dtypes, shape, block)

@@ -9,14 +9,11 @@ import numpy as np
 
 from jaxq._checkpoints.limits import read_json
 from jaxq._checkpoints.schemes import (
-    autoawq,
-    autogptq,
     bitsandbytes,
     compressed_tensors,
-    fp8,
-    gpt_oss,
+    gptq_awq,
     mlx,
-    modelopt,
+    narrow_floats,
 )
 from jaxq._checkpoints.schemes.common import Config, setting
 from jaxq._checkpoints.tensor import Tensor, Tensors
@@ -24,15 +21,15 @@ from jaxq._qarray.leaves import WIDE_FLOATS
 from jaxq._qarray.qarray import QArray
 
 _SCHEMES: dict[str, Callable[[Tensors, Config], dict[str, QArray]]] = {
-    "awq": autoawq.take_weights,
+    "awq": gptq_awq.take_awq_weights,
     "bitsandbytes": bitsandbytes.take_weights,
     "compressed-tensors": compressed_tensors.take_weights,
-    "fp8": fp8.take_weights,
-    "gptq": autogptq.take_weights,
-    "mistral": fp8.take_mistral_weights,
+    "fp8": narrow_floats.take_fp8_weights,
+    "gptq": gptq_awq.take_gptq_weights,
+    "mistral": narrow_floats.take_mistral_weights,
     "mlx": mlx.take_weights,
-    "modelopt": modelopt.take_weights,
-    "mxfp4": gpt_oss.take_weights,
+    "modelopt": narrow_floats.take_modelopt_weights,
+    "mxfp4": narrow_floats.take_gpt_oss_weights,
 }
 # Older exports keep their settings in a file of their own, whose name tells the method.
 OWN_FILES = {

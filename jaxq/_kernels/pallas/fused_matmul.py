@@ -16,11 +16,17 @@ from jax import lax
 from jaxq._formats.format import element_of, has_e8m0_scale
 from jaxq._kernels.decode import e8m0_factors, raw_unit, raw_values
 from jaxq._kernels.operations import Problem
-from jaxq._kernels.pallas import matmul_operands
-from jaxq._kernels.pallas.backends import Backend, backend_for, has_triton
+from jaxq._kernels.pallas import backends
+from jaxq._kernels.pallas.backends import (
+    Backend,
+    Program,
+    Tiled,
+    backend_for,
+    has_triton,
+    power_of_two_tile,
+)
 from jaxq._kernels.pallas.launch import launch
-from jaxq._kernels.pallas.tiled import Program, Tiled, power_of_two_tile
-from jaxq._numerics import blocks, elements, packing
+from jaxq._numerics import blocks, coding, packing
 from jaxq._numerics.scales import scale_value
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, layout_of, leaves_of, with_dtype
@@ -41,7 +47,7 @@ class Tiling(NamedTuple):
 def why_not(problem: Problem) -> str | None:
     if problem.platform == "cuda" and not has_triton():
         return f"JAX {jax.__version__} has no Triton"
-    return matmul_operands.why_not(problem)
+    return backends.why_not(problem)
 
 
 def run(problem: Problem, x: jax.Array, w: QArray, backend: Backend | None = None) -> jax.Array:
@@ -49,7 +55,7 @@ def run(problem: Problem, x: jax.Array, w: QArray, backend: Backend | None = Non
     tiling = problem.tiling or tilings(problem, backend)[0]
     w = with_dtype(w, problem.weight_dtype)
     form = functools.partial(_fused_dot, backend, tiling, _precision(problem), op.dtype)
-    return matmul_operands.for_each_matrix(form, problem, x.astype(problem.operand_dtype), w)
+    return backends.for_each_matrix(form, problem, x.astype(problem.operand_dtype), w)
 
 
 def _precision(problem: Problem) -> lax.Precision:
@@ -149,7 +155,7 @@ def _weights(
         values, unit = raw_values(top.astype(jnp.int8), element), raw_unit(element)
     else:
         codes = packing.run_field(data, place * element.bits, element.bits)
-        values, unit = elements.decode(codes & (1 << element.bits) - 1, element), 1.0
+        values, unit = coding.decode(codes & (1 << element.bits) - 1, element), 1.0
     grids = {name: part[:, None] for name, part in parts.items()}
     w = values.reshape(len(parts["scale"]), -1, values.shape[1])
     if layout_of(q).centered:
@@ -174,7 +180,7 @@ def tilings(problem: Problem, backend: Backend | None = None) -> list[Tiling]:
 
 
 def _default_tiling(problem: Problem, backend: Backend) -> Tiling:
-    rows, length, channels, group = matmul_operands.sizes(problem)
+    rows, length, channels, group = backends.sizes(problem)
     run = packing.codes_per_run(element_of(problem.w.format).bits)
     itemsize = problem.operand_dtype.itemsize
     if backend.name == "tpu":  # each stored tile must be a multiple of (8, 128)

@@ -7,8 +7,7 @@ A body sees integers as int32, and zeros beyond an array's edge.
 import jax
 from jax.experimental import pallas as pl
 
-from jaxq._kernels.pallas.backends import Backend
-from jaxq._kernels.pallas.tiled import Program
+from jaxq._kernels.pallas.backends import Backend, Program
 from jaxq._numerics.meshes import match_varying_axes, varying_as
 
 

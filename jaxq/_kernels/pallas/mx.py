@@ -16,16 +16,21 @@ from jax.interpreters import mlir
 from jaxq._formats.format import Format, element_of, is_mx
 from jaxq._kernels.operations import why_not_by_shard
 from jaxq._kernels.pallas import mosaic_mx
-from jaxq._kernels.pallas.backends import Backend, on_each_platform
+from jaxq._kernels.pallas.backends import (
+    Backend,
+    Program,
+    Tiled,
+    on_each_platform,
+    power_of_two_tile,
+)
 from jaxq._kernels.pallas.launch import launch
 from jaxq._kernels.pallas.mx_tiles import BLOCK, dequantize_tile, quantize_tile
-from jaxq._kernels.pallas.tiled import Program, Tiled, power_of_two_tile
 from jaxq._kernels.per_shard import per_shard
 from jaxq._numerics import blocks, exact, packing
 from jaxq._numerics.blocks import Shape
+from jaxq._numerics.coding import saturated
 from jaxq._numerics.meshes import is_distributed, is_in_shard_map, mesh_shape_of, with_mesh_of
 from jaxq._numerics.platforms import PLATFORMS
-from jaxq._numerics.scaled import saturated
 from jaxq._numerics.scales import Scaling
 from jaxq._qarray import structure
 from jaxq._qarray.layout import Layout

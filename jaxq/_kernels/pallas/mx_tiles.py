@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxq._formats.format import Format, element_of
-from jaxq._numerics import elements, packing
-from jaxq._numerics.scaled import apply_scale, remove_scale, saturated
+from jaxq._numerics import coding, packing
+from jaxq._numerics.coding import apply_scale, remove_scale, saturated
 from jaxq._numerics.scales import Scaling, e8m0_codes
 from jaxq.dtypes import _float32 as f32
 
@@ -19,13 +19,13 @@ BLOCK = 32
 
 def mx_codes(x: jax.Array, scale: jax.Array, format: Format) -> jax.Array:
     scaled = remove_scale(x, scale, None, format, by_reciprocal=False)
-    return elements.encode(scaled, element_of(format), balanced=True)
+    return coding.encode(scaled, element_of(format), balanced=True)
 
 
 def mx_values(codes: jax.Array, scale: jax.Array, format: Format, dtype: jnp.dtype) -> jax.Array:
     """As float32 within the range of `dtype`. The bits above a code are ignored."""
     element = element_of(format)
-    values = elements.decode(codes & (1 << element.bits) - 1, element)
+    values = coding.decode(codes & (1 << element.bits) - 1, element)
     return saturated(apply_scale(values, scale, None, format), values, element, dtype)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from jaxq._kernels.pallas.tiled import Program, Tiled, widened
+from jaxq._kernels.pallas.backends import Program, Tiled, widened
 
 
 def as_kernel(program: Program) -> tuple[Callable[..., None], dict[str, Any]]:

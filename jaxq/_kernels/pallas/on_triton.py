@@ -9,7 +9,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 
-from jaxq._kernels.pallas.tiled import Program, Tiled, widened
+from jaxq._kernels.pallas.backends import Program, Tiled, widened
 
 
 def as_kernel(program: Program) -> tuple[Callable[..., None], dict[str, Any]]:

@@ -11,11 +11,15 @@ from jax import lax
 
 from jaxq._formats.element import Element
 from jaxq._formats.format import element_of, has_e8m0_scale
-from jaxq._kernels.stablehlo import constants
+from jaxq._kernels.operations import Conv, Dot, Problem
+from jaxq._kernels.registry import Implementation, choose
+from jaxq._kernels.stablehlo import values
 from jaxq._kernels.stablehlo.values import has_native_types, look_up, scale_of, values_of, widened
+from jaxq._kernels.xla import on_floats
 from jaxq._numerics import blocks, tables
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.by_export import Value, composite, emit
+from jaxq._numerics.meshes import shape_of
 from jaxq._numerics.scales import with_tensor_scale
 from jaxq._qarray.layout import Layout
 from jaxq._qarray.qarray import (
@@ -29,6 +33,7 @@ from jaxq._qarray.qarray import (
     transformed_back,
     unsorted,
     untransformed_float32,
+    with_dtype,
     with_leaves,
 )
 from jaxq.dtypes import _float32 as f32
@@ -47,7 +52,7 @@ def dequantize(ctx: Any, q: QArray, written: Shape | None = None) -> Value:
         return emit(ctx, to_array.plain, q)
     if is_transformed(q):
         return emit(ctx, transformed_back, dequantize(ctx, untransformed_float32(q)), q)
-    if (order := constants.transposition(leaves_of(q).data.ir)) is None:
+    if (order := values.transposition(leaves_of(q).data.ir)) is None:
         return _dequantize(ctx, q, written)
     # Transposing the floats instead lets a tied weight be stored once.
     stored = emit(ctx, lambda q: q.transpose(np.argsort(order).tolist()), q)
@@ -61,9 +66,7 @@ def _dequantize(ctx: Any, q: QArray, written: Shape | None) -> Value:
     equation = functools.partial(_equation, layout_of(q), _may_leave_range(q))
 
     # XLA and IREE would fold these into float32 as they compile.
-    narrow = {
-        n for n, x in operands.items() if constants.is_constant(x.ir) and x.dtype != "float32"
-    }
+    narrow = {n for n, x in operands.items() if values.is_constant(x.ir) and x.dtype != "float32"}
 
     def decomposition(*arrays: jax.Array) -> jax.Array:
         named = zip(operands, arrays, strict=True)
@@ -103,7 +106,7 @@ def _attributes(q: QArray) -> dict[str, Any]:
 def _may_leave_range(q: QArray) -> bool:
     """Whether a result may overflow, or be an MX subnormal. Constants usually show that none is."""
     element, leaves = element_of(q.format), leaves_of(as_stored(q)).side
-    side = {name: constants.known(leaf.ir) for name, leaf in leaves.items()}
+    side = {name: values.known(leaf.ir) for name, leaf in leaves.items()}
     entries = {name: x for name, x in side.items() if x is not None}
     if len(entries) < len(side):
         return True
@@ -192,3 +195,22 @@ def _saturated(x: jax.Array, values: jax.Array, element: Element, dtype: np.dtyp
 
 
 to_array.exported = dequantize
+
+
+def exported_product(
+    ctx: Any, op: Dot | Conv, x: Value | QArray, w: QArray, implementation: Implementation
+) -> Value:
+    def multiply(x: jax.Array, w: jax.Array) -> jax.Array:
+        return on_floats(op, x, w).astype(op.dtype)
+
+    platforms = ctx.module_context.platforms
+    platform = "cpu" if "cpu" in platforms else platforms[0]
+    problem = Problem(op, shape_of(x), shape_of(w), platform, exported=True)
+    if implementation is not None:
+        choose(problem, implementation)  # a Tuning warns that it does not apply
+    x = dequantize(ctx, x) if isinstance(x, QArray) else x
+    written = None
+    if isinstance(op, Conv):  # IREE is some 50 times slower with any other kernel, or a fused one
+        outputs, inputs, *window = op.numbers.rhs_spec
+        written = (*window, inputs, outputs)
+    return emit(ctx, multiply, x, dequantize(ctx, with_dtype(w, problem.weight_dtype), written))

@@ -14,8 +14,7 @@ from jaxq._kernels.stablehlo.values import has_native_types, is_native, native_d
 from jaxq._numerics import blocks, exact
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.by_export import Exportable, Value, emit
-from jaxq._numerics.coding import Coder
-from jaxq._numerics.scaled import remove_float_scale
+from jaxq._numerics.coding import Coder, remove_float_scale
 from jaxq._numerics.scales import ScaleOps, Scales, choose_scales, store_scale
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, leaves_of, with_leaves

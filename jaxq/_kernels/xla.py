@@ -13,13 +13,61 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxq._formats.format import element_of
-from jaxq._kernels.decode import affine, raw_values, rounded_to, scaled_by_both
-from jaxq._kernels.matrices import abstract_stack, as_matrices, row_count, why_not_one_table
-from jaxq._kernels.operations import Kernel, Problem
+from jaxq._kernels.decode import affine, raw_values, rounded_to, scaled_by_both, weights
+from jaxq._kernels.operations import (
+    Conv,
+    Dot,
+    Kernel,
+    Problem,
+    abstract_stack,
+    as_matrices,
+    row_count,
+    why_not_one_table,
+)
 from jaxq._numerics import blocks, packing, tables
+from jaxq._numerics.meshes import whole_along
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray, leaves_of
+from jaxq._qarray.qarray import QArray, leaves_of, to_array, with_dtype
 from jaxq.dtypes import _float32 as f32
+
+
+def on_floats(op: Dot | Conv, x: jax.Array, w: jax.Array) -> jax.Array:
+    if isinstance(op, Dot):  # accumulate in at least float32
+        op = op._replace(dtype=jnp.promote_types(op.dtype, jnp.float32))
+    return op.on_floats(x, w)
+
+
+def _for_each_entry(grid: jax.Array, w: QArray) -> jax.Array:
+    """Short last blocks are indexed: to cut off their padding, XLA would move the result."""
+    block = list(w.block_shape)
+    for axis, (length, extent) in enumerate(zip(w.shape, w.block_shape, strict=True)):
+        if length > extent and length % extent:
+            index, block[axis] = jnp.arange(length) // extent, 1
+            grid = whole_along(grid, axis).take(index, axis, mode="clip")
+    return blocks.spread(grid, tuple(block), w.shape)
+
+
+def _run(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
+    op, w = problem.op, with_dtype(w, problem.weight_dtype)
+    if isinstance(op, Dot):
+        x = x.astype(problem.operand_dtype)
+    if not w.size or any(map(jax.export.is_symbolic_dim, w.shape)):
+        return on_floats(op, x, to_array(w))
+    if not problem.partitioned:
+        return on_floats(op, x, weights(w, affine(w)).astype(w.dtype))
+    # Blocks may straddle shards. To cut the codes into blocks, XLA would then move them.
+    grids = affine(w).map(lambda grid: _for_each_entry(grid, w))
+    entries = structure.with_extents(w, dict.fromkeys(range(w.ndim), 1))
+    # Shards' sums cross the network in the result's dtype, as those of floats do.
+    return op.on_floats(x, weights(entries, grids).astype(w.dtype))
+
+
+PORTABLE = Kernel("portable", (None, "xla"), None, lambda _: None, _run, (Dot, Conv))
+
+
+# Products in forms that XLA compiles for an accelerator without writing the float weight.
+#
+# XLA fuses neither the interleaving of codes nor any scale into a matmul.
 
 # With this few, a product waits for memory, and twice the arithmetic costs nothing.
 _FEW_ROWS = 64

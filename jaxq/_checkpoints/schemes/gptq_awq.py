@@ -1,10 +1,10 @@
-"""GPTQ, as AutoGPTQ and GPTQModel write it: [in, out], with codes packed along the inputs."""
+"""AWQ's GEMM variant: [in, out], with codes interleaved along the outputs."""
 
 import re
 
 import numpy as np
 
-from jaxq._checkpoints.schemes import bits, common
+from jaxq._checkpoints.schemes import common
 from jaxq._checkpoints.schemes.common import FLOATS, Config, setting, take
 from jaxq._checkpoints.tensor import Tensors
 from jaxq._qarray.qarray import QArray
@@ -19,7 +19,7 @@ _WORD_OFFSETS = {
 }
 
 
-def take_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
+def take_gptq_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
     key = "checkpoint_format" if config.get("checkpoint_format") else "format"
     version = setting(config, key, ["gptq", "gptq_v2"], "gptq")
     setting(config, "is_marlin_format", [False], False)
@@ -28,12 +28,12 @@ def take_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
     if any(not str(pattern).startswith("-:") for pattern in config.get("dynamic") or ()):
         raise ValueError("`dynamic` settings for single layers are not supported")
     return {
-        f"{prefix}.weight": _take(tensors, prefix, config, version)
+        f"{prefix}.weight": _take_gptq(tensors, prefix, config, version)
         for prefix in common.prefixes(tensors, ".qweight", ".qzeros")
     }
 
 
-def _take(tensors: Tensors, prefix: str, config: Config, version: str) -> QArray:
+def _take_gptq(tensors: Tensors, prefix: str, config: Config, version: str) -> QArray:
     width = setting(config, "bits", [2, 3, 4, 8])
     group = common.group_size(config.get("group_size"))
     words = common.take_matrix(tensors, f"{prefix}.qweight", ["int32"])
@@ -45,7 +45,9 @@ def _take(tensors: Tensors, prefix: str, config: Config, version: str) -> QArray
         inputs = len(group_index)
     groups = -(-inputs // (group or inputs))
     scale = take(tensors, f"{prefix}.scales", FLOATS, (groups, outputs))
-    zeros = take(tensors, f"{prefix}.qzeros", ["int32"], (groups, bits.word_count(outputs, width)))
+    zeros = take(
+        tensors, f"{prefix}.qzeros", ["int32"], (groups, common.word_count(outputs, width))
+    )
 
     def zero_points(stored: np.ndarray) -> np.ndarray:
         release = _gptqmodel_release(config)
@@ -54,7 +56,7 @@ def _take(tensors: Tensors, prefix: str, config: Config, version: str) -> QArray
             stored, offset = stored.view(np.uint32) + offsets, 0
         else:
             offset = version == "gptq"
-        points = bits.unpack(stored.view(np.uint8), width, outputs).T.astype(np.int32) + offset
+        points = common.unpack(stored.view(np.uint8), width, outputs).T.astype(np.int32) + offset
         return points % (1 << width) if release else points
 
     points = zero_points(zeros.read())
@@ -63,7 +65,7 @@ def _take(tensors: Tensors, prefix: str, config: Config, version: str) -> QArray
     zero_point = zeros.map(lambda x: zero_points(x).astype(dtype), points.shape, dtype)
     shape = (outputs, inputs)
     data = words.map(
-        lambda x: bits.stream(x.T, width, inputs), common.packed_shape(shape, width), np.uint8
+        lambda x: common.stream(x.T, width, inputs), common.packed_shape(shape, width), np.uint8
     )
     q = common.weight(
         f"uint{width}",
@@ -80,3 +82,43 @@ def _take(tensors: Tensors, prefix: str, config: Config, version: str) -> QArray
 def _gptqmodel_release(config: Config) -> tuple[int, int] | None:
     match = re.search(r"gptqmodel(?::(\d{1,9})\.(\d{1,9}))?", str(config.get("meta")).lower())
     return (int(match[1] or 0), int(match[2] or 0)) if match else None
+
+
+_NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
+
+
+def take_awq_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
+    for key in ("version", "format"):
+        setting(config, key, ["gemm"], "gemm")
+    setting(config, "bits", [4], config.get("w_bit"))
+    setting(config, "zero_point", [True], True)
+    if config.get("backend") == "llm-awq":
+        raise ValueError("backend 'llm-awq' is not supported")
+    group = common.group_size(config.get("group_size", config.get("q_group_size")))
+    prefixes = common.prefixes(tensors, ".qweight", ".qzeros")
+    return {f"{prefix}.weight": _take_awq(tensors, prefix, group) for prefix in prefixes}
+
+
+def _take_awq(tensors: Tensors, prefix: str, group: int) -> QArray:
+    words = common.take_matrix(tensors, f"{prefix}.qweight", ["int32"])
+    inputs, outputs = words.shape[0], 8 * words.shape[1]
+    groups, shape = -(-inputs // (group or inputs)), (outputs, inputs)
+    scale = take(tensors, f"{prefix}.scales", FLOATS, (groups, outputs))
+    zeros = take(tensors, f"{prefix}.qzeros", ["int32"], (groups, words.shape[1]))
+    return common.weight(
+        "uint4",
+        (group, 1),
+        shape,
+        words.map(lambda x: common.pack(_codes(x), 4), common.packed_shape(shape, 4), np.uint8),
+        scale.transpose((1, 0)),
+        zero_point=zeros.map(_codes, (outputs, groups), np.uint8),
+    )
+
+
+def _codes(words: np.ndarray) -> np.ndarray:
+    """From [n, outputs / 8] words to [outputs, n] bytes."""
+    columns = np.ascontiguousarray(words.T)
+    codes = np.empty((len(columns), 8, len(words)), np.uint8)
+    for output, nibble in enumerate(_NIBBLE_OF_OUTPUT):
+        codes[:, output] = (columns >> 4 * nibble) & 15
+    return codes.reshape(-1, len(words))

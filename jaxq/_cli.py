@@ -1,35 +1,185 @@
 """The commands and their options."""
 
+import contextlib
 import enum
 import functools
 import json
+import logging
 import pathlib
+import shlex
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
+import jax
 import numpy as np
 import typer
+from rich import progress
 from rich.console import Console
 
 from jaxq._checkpoints import convert as conversion
-from jaxq._checkpoints.conversion import unboxed
+from jaxq._checkpoints.conversion import Conversion, unboxed
 from jaxq._checkpoints.destination import Destination
+from jaxq._checkpoints.exporters.exporter import Exporter
 from jaxq._checkpoints.hub import open_named
 from jaxq._checkpoints.rules_file import load_rules, save_rules
 from jaxq._checkpoints.source import refuse_bare_leaves
 from jaxq._checkpoints.target import KINDS, target_of
-from jaxq._cli.advice import advice_for
-from jaxq._cli.budget import within_budget
-from jaxq._cli.exits import errors_as_one_line, exiting_on_signals, warnings_as_lines
-from jaxq._cli.watcher import Watcher
+from jaxq._checkpoints.tensor import nbytes_of, read_all
 from jaxq._formats.format import Format
-from jaxq._report.build import report
-from jaxq._report.catalog import catalog, catalog_text
-from jaxq._report.report import MAX_ROWS, Report, as_plain_data, table_of
-from jaxq._trees.rules import Rule
+from jaxq._models.plan import DEFAULT_FORMATS, choose_formats
+from jaxq._qarray.qarray import QArray, is_qarray
+from jaxq._report.build import estimate_powers, measure_powers, report, summarize
+from jaxq._report.report import MAX_ROWS, Report, as_plain_data, printable, table_of
+from jaxq._report.table import catalog, catalog_text
+from jaxq._trees.conventions import Role
+from jaxq._trees.paths import Leaf
+from jaxq._trees.rules import Rule, Rules
 from jaxq._tuning.doctor import as_text, examine
 from jaxq._version import __version__
+
+_WORTH_MENTIONING = 0.15  # of the result's bytes
+
+
+def advice_for(plan: Conversion, result: Any) -> str | None:
+    """A bare format leaves embeddings alone, and in a small model they are most of what is left."""
+    total = nbytes_of(result)
+    tables = [
+        step.leaf
+        for step in plan.steps
+        if step.kind.role is Role.EMBEDDING and step.rule is None
+        if not is_qarray(step.leaf.value)
+        if step.leaf.value.nbytes > _WORTH_MENTIONING * total
+    ]
+    if not tables or not any(step.quantizes for step in plan.steps):
+        return None
+    share = sum(leaf.value.nbytes for leaf in tables) / total
+    rules = " ".join(f"--rule {shlex.quote(printable(leaf.path) + '=int8')}" for leaf in tables)
+    return f"Embeddings in floats are {share:.0%} of the result. To quantize them, add {rules}"
+
+
+def within_budget(
+    plan_for: Callable[[Rules], Conversion], made: list[Any], bits: float, exporter: Exporter | None
+) -> list[Rule]:
+    """Reads each weight once, to measure its error in every format."""
+    names = exporter.budget_formats if exporter else DEFAULT_FORMATS
+    formats = list(map(Format.parse, names))
+    steps = plan_for([*made, formats[0]]).steps
+    columns = progress.TextColumn("Planning"), progress.BarColumn(), progress.DownloadColumn()
+    console = Console(stderr=True)  # in a log, even a transient bar leaves a line
+    hidden = not console.is_terminal
+    with progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
+        task = bar.add_task("", total=sum(s.leaf.value.nbytes for s in steps if s.quantizes))
+
+        def read(x: Any) -> Any:
+            bar.advance(task, x.nbytes)
+            return read_all(x)
+
+        family = exporter.family if exporter else str
+        return choose_formats(steps, bits, formats, made, "mse", {}, read, family)
+
+
+@contextlib.contextmanager
+def exiting_on_signals() -> Iterator[Callable[[], None]]:
+    """Unwinding removes the unfinished draft, which may be large.
+
+    Python drops an exception that a signal raises inside a garbage collector's callback, such as
+    JAX's. The function that is yielded raises it again.
+    """
+    received: list[int] = []
+
+    def exit_if_signalled() -> None:
+        if received:
+            sys.exit(128 + received[0])
+
+    def receive(number: int, _: object) -> None:
+        received.append(number)
+        exit_if_signalled()
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) is not signal.SIG_IGN:
+                    stack.callback(signal.signal, number, signal.signal(number, receive))
+        yield exit_if_signalled
+
+
+@contextlib.contextmanager
+def errors_as_one_line() -> Iterator[None]:
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it also raises
+    try:
+        yield
+    except BrokenPipeError:  # as after `| head`, which Typer ends quietly
+        raise
+    except (ImportError, MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
+        sys.unraisablehook = lambda _: None  # reads that Orbax abandoned would each complain
+        typer.echo(f"error: {_one_line(error) or 'out of memory'}", err=True)
+        raise typer.Exit(1) from None
+
+
+@contextlib.contextmanager
+def warnings_as_lines() -> Iterator[None]:
+    """Shown once each, and only on success, so that an error stands alone."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for text in dict.fromkeys(_one_line(warning.message) for warning in caught):
+        typer.echo(f"warning: {text}", err=True)
+
+
+def _one_line(message: object) -> str:
+    """A name from a file may hold escape codes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(str(message).split()))
+
+
+_MOST_VALUES_MEASURED = 1 << 25
+
+
+class Watcher:
+    def __init__(self, plan: Conversion, on_advance: Callable[[], None]) -> None:
+        self._on_advance = on_advance
+        self._plan, self._total = plan, nbytes_of(plan.source.tree)
+        self._powers: dict[tuple[str, ...], np.ndarray] = {}
+        sizes = (step.leaf.value.size for step in plan.steps if step.quantizes)
+        self._samples = sum(sizes) > _MOST_VALUES_MEASURED
+        self._bar = progress.Progress(
+            *progress.Progress.get_default_columns(),
+            progress.DownloadColumn(),
+            console=Console(stderr=True),
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("Converting", total=self._total)
+
+    def quantized(self, leaf: Leaf, q: QArray, original: jax.Array) -> None:
+        powers = estimate_powers if self._samples else measure_powers
+        self._powers[leaf.keys] = powers(q, original)
+
+    def advanced(self, source_bytes: int) -> None:
+        self._on_advance()
+        self._bar.advance(self._task, source_bytes)
+
+    @contextlib.contextmanager
+    def showing_progress(self) -> Iterator[None]:
+        self._bar.live.transient = True  # so that an error stands alone
+        with self._bar.live:
+            yield
+            self._bar.update(self._task, completed=self._total)
+        self._bar.console.print(self._bar)
+
+    def report(self, tree: Any) -> Report:
+        plan = self._plan
+        notes = {
+            s.leaf.keys: f"from {s.leaf.value.format}" for s in plan.steps if plan.dequantizes(s)
+        }
+        return summarize(unboxed(tree), self._powers, self._total, notes)
+
+    @property
+    def estimated(self) -> bool:
+        return self._samples and bool(self._powers)
+
 
 app = typer.Typer(help="Quantize checkpoints for JAX.", no_args_is_help=True, add_completion=False)
 

@@ -1,3 +1,0 @@
-"""The `jaxq` command."""
-
-from jaxq._cli.commands import app as app
