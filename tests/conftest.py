@@ -39,6 +39,7 @@ def pytest_collection_modifyitems(config, items):
     # Tests with fewer cases than the stride are sampled by name, so that a new one moves no other.
     kept = [each for name, each in cases.items() if zlib.crc32(name.encode()) % stride < len(each)]
     items[:] = [item for each in kept for item in each[::stride]]
+    items.sort(key=is_unoptimized)  # so that no compiled program has to be thrown away
 
 
 def pytest_configure(config):
@@ -51,12 +52,15 @@ def pytest_configure(config):
         script["build_library"]()
 
 
-@pytest.fixture(scope="module")
-def unoptimized():
-    """Compiles faster, for modules whose subject is not what the optimizer does to the numerics."""
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", False)
+def is_unoptimized(item):
+    return bool(item.get_closest_marker("unoptimized")) and not item.get_closest_marker("optimized")
+
+
+@pytest.hookimpl(tryfirst=True)  # before any fixture compiles
+def pytest_runtest_setup(item):
+    if jax.config.read("jax_disable_most_optimizations") and not is_unoptimized(item):
+        jax.clear_caches()  # the option is no part of their keys
+    jax.config.update("jax_disable_most_optimizations", is_unoptimized(item))
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from support import assert_close, normal
 
 import jaxq
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 BATCHES = [normal(5, 8, seed=1), normal(3, 8, seed=2)]
 ROWS = np.concatenate(BATCHES)

@@ -8,7 +8,7 @@ from support import assert_same_bits, floats, normal, sampled
 
 import jaxq
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 W = {"kernel": normal(80, 24)}
 # Correlated inputs of unequal variance, as a model's are.

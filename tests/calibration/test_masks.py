@@ -10,7 +10,7 @@ from support import assert_close, normal
 
 import jaxq
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 # As many examples as tokens and features, so that no shape tells the axes apart.
 SIZE = 8

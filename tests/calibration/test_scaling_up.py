@@ -9,7 +9,7 @@ from support import assert_close, assert_same_bits, normal
 
 import jaxq
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 PARAMS = {
     name: {"kernel": normal(32, n, seed=n)} for name, n in zip("qkvo", (32, 8, 16, 4), strict=True)

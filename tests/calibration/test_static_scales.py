@@ -10,7 +10,7 @@ from support import assert_close, assert_same_bits, floats, kernels_of, normal, 
 
 import jaxq
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 
 def linear(params, x):

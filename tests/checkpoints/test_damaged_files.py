@@ -35,7 +35,7 @@ from jaxq._checkpoints.source import open_checkpoint
 from jaxq._checkpoints.tensor import read_all
 from jaxq._qarray.qarray import check_leaves
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 GGUF = (PUBLISHED / "gguf-kquants" / "model.gguf").read_bytes()
 MSGPACK = (DATA / "version1.msgpack").read_bytes()

@@ -12,7 +12,7 @@ from support import VARIED, assert_same_bits, floats, normal
 
 import jaxq
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 VERSION_1 = DATA / "version1.safetensors"
 each_container = pytest.mark.parametrize("to", CONTAINERS)

@@ -20,7 +20,7 @@ from support import assert_same_bits, normal, sampled
 import jaxq
 from jaxq._checkpoints.containers import msgpack_file
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 PARAMS = {"dense": {"kernel": normal(32, 8), "bias": normal(8)}, "norm": {"scale": normal(8)}}
 

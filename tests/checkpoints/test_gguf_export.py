@@ -13,7 +13,7 @@ from support import floats, normal, sampled
 import jaxq
 from jaxq._checkpoints.source import open_checkpoint
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 Type = gguf.GGMLQuantizationType
 Q, K, UP = (f"model.layers.0.{x}_proj.weight" for x in ("self_attn.q", "self_attn.k", "mlp.up"))

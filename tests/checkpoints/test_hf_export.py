@@ -14,7 +14,7 @@ from support import assert_same_bits, floats, is_qarray, normal
 import jaxq
 from jaxq._qarray.qarray import with_input_scale
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 EXPORT = "--to compressed-tensors"
 Q, K, V, DOWN = (f"model.layers.0.{m}_proj.weight" for m in ("a.q", "a.k", "a.v", "mlp.down"))

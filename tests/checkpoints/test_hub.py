@@ -15,7 +15,7 @@ from support import assert_same_bits, normal
 import jaxq
 from jaxq._checkpoints.hub import model_files, open_named
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 TENSORS = {"a.weight": normal(4, 8), "b.weight": normal(4, 8, seed=1)}
 

@@ -13,7 +13,7 @@ from support import floats, normal
 
 import jaxq
 
-pytestmark = [pytest.mark.llama_cpp, pytest.mark.usefixtures("unoptimized")]
+pytestmark = [pytest.mark.llama_cpp, pytest.mark.unoptimized]
 
 CONFIG = llama_model.Config(vocabulary=259, width=64, hidden=128, heads=4, kv_heads=2, layers=1)
 SPECIAL = ["<unk>", "<s>", "</s>"]

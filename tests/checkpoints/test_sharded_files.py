@@ -17,7 +17,7 @@ from support import assert_same_bits, normal
 import jaxq
 from jaxq._checkpoints import tensor
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 SPECS = {"rows": P("model", "data"), "columns": P(None, ("data", "model")), "bias": P("model")}
 FLOATS = {"rows": normal(128, 16), "columns": normal(32, 16), "bias": normal(16)}

@@ -15,7 +15,7 @@ from jaxq import _cli
 from jaxq._checkpoints import tensor
 from jaxq._cli import app
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 TENSORS = {
     "h.0.attn.c_attn.weight": normal(32, 96),

@@ -11,7 +11,7 @@ from support import assert_close, floats, normal
 from jaxq._numerics.kmeans import cluster
 from jaxq.compat.coreai import palettize_weights
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 STORED = dict(np.load(DATA / "palettes.npz"))
 WEIGHT = STORED.pop("weight")
 

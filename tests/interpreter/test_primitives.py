@@ -10,7 +10,7 @@ from support import assert_close, assert_stays_packed, normal
 import jaxq
 from jaxq import with_qarrays
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 
 def assert_as_on_floats(fn, *args, tolerance=0):

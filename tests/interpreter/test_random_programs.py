@@ -13,7 +13,7 @@ from support import assert_close, floats, sampled
 import jaxq
 from jaxq import Rule, with_qarrays
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 FORMATS = ["int4-g16-asym", "nvfp4", "int8", "mxfp6", "fp8-tensor", "uint3-g8"]
 each_seed = pytest.mark.parametrize("seed", sampled(range(12), 6))

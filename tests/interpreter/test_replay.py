@@ -12,7 +12,7 @@ from support import assert_close, assert_stays_packed, is_qarray, normal, sample
 import jaxq
 from jaxq import with_qarrays
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 X, IDS = normal(3, 64, seed=1), np.array([3, 0, 99, -1])
 

@@ -11,7 +11,7 @@ from support import assert_close, assert_same_bits, normal
 
 import jaxq
 
-pytestmark = [pytest.mark.iree, pytest.mark.usefixtures("unoptimized")]
+pytestmark = [pytest.mark.iree, pytest.mark.unoptimized]
 
 
 def compiled(fn, *args):

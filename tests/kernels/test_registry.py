@@ -48,7 +48,7 @@ def problems():
     yield Conv(tuple(eqn.params.items()), x.dtype), x, w
 
 
-@pytest.mark.usefixtures("unoptimized")
+@pytest.mark.unoptimized
 @pytest.mark.parametrize(
     "kernel", [k for k in KERNELS if k is not MOSAIC_MATMUL], ids=lambda kernel: kernel.name
 )

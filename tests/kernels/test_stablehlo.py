@@ -22,7 +22,7 @@ from support import (
 import jaxq
 from jaxq._qarray.qarray import layout_of
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 COMPOSITE = re.compile(r'composite "jaxq\.dequantize".* : \(tensor<(?:\d+x)*(\w+)>')
 # JAX's own masks, as of a gather's bounds, are boolean.

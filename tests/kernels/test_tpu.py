@@ -21,7 +21,7 @@ from jaxq._numerics import platforms
 from jaxq._tuning import doctor, trials
 from jaxq.compat import coreai, hipdnn, kleidiai, rocke
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 P, TPU = jax.P, platforms.PLATFORMS["tpu"]
 # Each kind of element, scale, block and transform.

@@ -9,7 +9,7 @@ from support import assert_close, floats, normal, sampled, sqnr_db
 import jaxq
 from jaxq import Rule, with_qarrays
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 X, W = normal(2, 3, 80, seed=1) + 0.5, normal(80, 8)
 

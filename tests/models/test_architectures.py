@@ -10,7 +10,7 @@ from support import assert_close, assert_same_bits, assert_stays_packed, normal,
 
 import jaxq
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 KEY, X = jax.random.key(0), normal(4, 16, 32)
 

@@ -9,7 +9,7 @@ from support import assert_close, assert_stays_packed, kernels_of, normal, sampl
 
 import jaxq
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 LAYERS = {
     "plain": nn.Conv(6, (3, 3), use_bias=False),

@@ -10,7 +10,7 @@ from support import assert_close, assert_same_bits, floats, normal
 
 import jaxq
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 
 class Positions(nn.Module):

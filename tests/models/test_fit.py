@@ -12,7 +12,7 @@ from support import assert_close, assert_same_bits, floats, is_qarray, normal, s
 import jaxq
 from jaxq import Rule, with_qarrays
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 WIDTH, LAYERS, FORMAT = 32, 3, "int3-g16"
 MIXING = np.eye(WIDTH, dtype="f4") + normal(WIDTH, WIDTH, seed=9) / 4

@@ -11,7 +11,7 @@ from support import assert_close, assert_stays_packed, normal, sampled, temporar
 import jaxq
 from jaxq import Rule, with_qarrays
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 KEY, X, IMAGE = jax.random.key(0), normal(2, 5, 64), normal(1, 6, 6, 32)
 

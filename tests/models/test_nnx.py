@@ -10,7 +10,7 @@ from support import assert_close, assert_stays_packed, floats, is_qarray, normal
 import jaxq
 from jaxq import Rule, with_qarrays
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 KEY, X = jax.random.key(0), normal(2, 5, 64)
 

@@ -12,7 +12,7 @@ from support import assert_close, floats, normal
 import jaxq
 from jaxq import Rule, with_qarrays
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 X, W = normal(4, 32, seed=1), normal(32, 32)
 Q = jaxq.quantize(W, "int8", axis=0)

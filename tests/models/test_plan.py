@@ -9,7 +9,7 @@ import jaxq
 from jaxq import Rule
 from jaxq._models.plan import best_choices
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 FORMATS = ["int3-g32-bf16", "int4-g32-bf16", "int5-g32-bf16"]
 PARAMS = {

@@ -23,7 +23,7 @@ from support import (
 import jaxq
 from jaxq import QArray, rearrange
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 HEADS, SIZE, WIDTH = 4, 32, 128
 ROTARY = np.arange(WIDTH).reshape(HEADS, SIZE // 2, 2).swapaxes(1, 2).ravel()

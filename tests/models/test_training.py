@@ -8,7 +8,7 @@ from support import assert_same_bits, floats, normal, spread
 import jaxq
 from jaxq import Rule
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 PARAMS = {"kernel": normal(64, 16), "bias": normal(16)}
 

@@ -29,7 +29,7 @@ import jaxq
 from jaxq import Format, Rule, quantize, with_qarrays
 from jaxq._numerics import slabs
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 
 def turned(x, size, axis=-1):

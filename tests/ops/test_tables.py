@@ -27,7 +27,7 @@ import jaxq
 from jaxq._numerics import kmeans, slabs
 from jaxq._numerics.kmeans import cluster
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 
 def heavy(*shape, seed=0):

@@ -12,7 +12,7 @@ from support import normal, sqnr_db
 import jaxq
 from jaxq._report.build import estimate_powers
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 PARAMS = {
     "a": {"kernel": normal(64, 8), "bias": normal(8)},

@@ -13,7 +13,7 @@ from support import assert_close, floats, kernels_of, normal, sampled, sqnr_db
 
 import jaxq
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 X, W, G = normal(256, 128), normal(128, 160, seed=1), normal(256, 160, seed=2)
 KEY = jax.random.key(0)

@@ -15,7 +15,7 @@ from jaxq._trees import rules
 from jaxq._trees.conventions import Role, classify
 from jaxq._trees.paths import flatten
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 
 def formats(tree):

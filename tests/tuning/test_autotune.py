@@ -13,7 +13,7 @@ from jaxq._numerics.meshes import shape_of
 from jaxq._tuning import trials
 from jaxq._tuning.trials import sample
 
-pytestmark = pytest.mark.usefixtures("unoptimized")
+pytestmark = pytest.mark.unoptimized
 
 X = normal(3, 64)
 PARAMS = jaxq.quantize_tree({name: {"kernel": normal(64, 64)} for name in "ab"}, "int4-g32")
