@@ -20,7 +20,7 @@ from jaxq._checkpoints.tensor import (
     nbytes_of,
     read_all,
 )
-from jaxq._models.steps import Step, steps_for
+from jaxq._models.leaf_plan import LeafPlan, plan_leaves
 from jaxq._ops.quantize import dequantize
 from jaxq._qarray.qarray import QArray, is_qarray, with_leaves
 from jaxq._trees.conventions import is_optimizer_state
@@ -41,10 +41,10 @@ class Conversion:
 
     source: Checkpoint
     structure: Structure
-    steps: list[Step]
+    steps: list[LeafPlan]
     float_dtype: np.dtype | None
 
-    def dequantizes(self, step: Step) -> bool:
+    def dequantizes(self, step: LeafPlan) -> bool:
         return self.float_dtype is not None and step.rule is None and is_qarray(step.leaf.value)
 
 
@@ -60,7 +60,7 @@ def conversion_of(
     leaves, structure = flatten(unboxed(source.tree))[0], flatten(source.tree)[1]
     steps = [
         dataclasses.replace(step, rule=None) if is_optimizer_state(step.leaf.keys) else step
-        for step in steps_for(leaves, structure, rules, None)
+        for step in plan_leaves(leaves, rules)
     ]
     return Conversion(source, structure, steps, float_dtype)
 
@@ -118,7 +118,7 @@ def converted_tree(plan: Conversion, observer: Observer, pool: concurrent.future
 
         def quantize() -> QArray:
             original = jax.device_put(reader.read(index))
-            q = step.holding(original).apply()
+            q = step.with_value(original).apply()
             # Such a value makes the scale of its block NaN, and the scales are far fewer to read.
             hint = f", or keep it as it is with --rule {leaf.path + '=none'!r}"
             check_finite(leaf.path, with_leaves(q, data=None), hint)
@@ -129,7 +129,7 @@ def converted_tree(plan: Conversion, observer: Observer, pool: concurrent.future
         if step.quantizes:
             signature = (step.kind, id(step.rule), x.shape, x.dtype) if leaf.is_array else index
             if signature not in planned:
-                planned[signature] = step.planned()
+                planned[signature] = step.eval_shape()
             return deferred(planned[signature], quantize)
         if step.format:
             step.apply()  # refuses a QArray in another format

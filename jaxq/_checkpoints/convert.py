@@ -15,7 +15,7 @@ from jaxq._checkpoints.schemes.select import refuse_loose_parts
 from jaxq._checkpoints.source import refuse_bare_leaves
 from jaxq._checkpoints.target import Target
 from jaxq._checkpoints.tensor import Checkpoint
-from jaxq._models.steps import warn_of_guesses
+from jaxq._models.leaf_plan import warn_of_guesses
 from jaxq._trees.rules import Rules
 
 

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxq._formats.format import element_of
-from jaxq._models.steps import keyed, steps_for, warn_of_guesses
+from jaxq._interpreter.survey import survey_tree
+from jaxq._models.leaf_plan import keyed, plan_leaves, warn_of_guesses
 from jaxq._numerics import blocks
 from jaxq._numerics.scales import total_scale
 from jaxq._ops.derivatives import with_derivative_of
@@ -51,7 +52,8 @@ def fake_quantize_tree(
     Array([[1., 0.]], dtype=float32)
     """
     leaves, structure = flatten(tree)
-    values, steps = [], steps_for(leaves, structure, rules, trace)
+    findings = None if trace is None else survey_tree(trace, leaves, structure)
+    values, steps = [], plan_leaves(leaves, rules, findings)
     warn_of_guesses(steps)
     for step, step_key in keyed(steps, key):
         x, q = step.leaf.value, step.apply(step_key)

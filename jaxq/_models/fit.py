@@ -39,8 +39,8 @@ from jaxq._models.activations import (
     rounded_floats,
     settings_for,
 )
+from jaxq._models.leaf_plan import LeafPlan, plan_leaves, warn_of_guesses
 from jaxq._models.quantize_tree import with_shared_scales
-from jaxq._models.steps import Step, steps_from, warn_of_guesses
 from jaxq._models.with_qarrays import with_qarrays
 from jaxq._numerics.blocks import Shape, normalize_axes
 from jaxq._numerics.meshes import replicated, row_sharding, with_auto_axes
@@ -107,7 +107,7 @@ class Fitter:
         unseen: The leaves with a matrix that saw no data.
     """
 
-    steps: Sequence[Step]
+    steps: Sequence[LeafPlan]
     geometry: Mapping[int, Geometry]
     serving: Serving
     rows: tuple[Rows, Rows]
@@ -207,10 +207,10 @@ class Fitter:
         if not hessians.one_pass.any():
             self.unseen.add(matrix[0])
         geometry, target = self.geometry[matrix[0]], _shaped_like(value, target, axes, "float32")
-        return _both(step.holding(value), geometry, target, hessians)
+        return _both(step.with_value(value), geometry, target, hessians)
 
 
-def fitted_at_once(step: Step, geometry: Geometry, seen: Sequence[Statistics]) -> Fits:
+def fitted_at_once(step: LeafPlan, geometry: Geometry, seen: Sequence[Statistics]) -> Fits:
     """A weight that cannot be fitted in turn, from its inputs in the fitting and tuning rows.
 
     Their Hessians may be of the inputs and the rounded ones together, as `Recorder` makes them.
@@ -232,7 +232,7 @@ def fitted_at_once(step: Step, geometry: Geometry, seen: Sequence[Statistics]) -
     return _both(step, geometry, target, Fits(hessian, fitting.exact + tuning.exact))
 
 
-def _both(step: Step, geometry: Geometry, target: jax.Array, hessians: Fits) -> Fits:
+def _both(step: LeafPlan, geometry: Geometry, target: jax.Array, hessians: Fits) -> Fits:
     def gptq(w: Any, hessian: jax.Array) -> QArray:
         unused = jnp.zeros(())
         seen = Statistics(
@@ -245,17 +245,17 @@ def _both(step: Step, geometry: Geometry, target: jax.Array, hessians: Fits) -> 
             hessian,
             groups=geometry.groups,
         )
-        return with_dtype(step.holding(w, statistics=seen).apply(), step.leaf.value.dtype)
+        return with_dtype(step.with_value(w, statistics=seen).apply(), step.leaf.value.dtype)
 
     return Fits(*map(gptq, (target, step.leaf.value), hessians))
 
 
-def rounded_by_matrix(step: Step, geometry: Geometry) -> QArray:
+def rounded_by_matrix(step: LeafPlan, geometry: Geometry) -> QArray:
     each = (_matrix_of(step, geometry.stack, m) for m in range(geometry.matrices))
-    return _stacked(step, geometry.stack, [step.holding(x).apply() for x in each])
+    return _stacked(step, geometry.stack, [step.with_value(x).apply() for x in each])
 
 
-def _matrix_of(step: Step, stack: Shape, index: int) -> jax.Array:
+def _matrix_of(step: LeafPlan, stack: Shape, index: int) -> jax.Array:
     value = step.leaf.value
     for axis, place in zip(
         stack, np.unravel_index(index, [value.shape[a] for a in stack]), strict=True
@@ -264,7 +264,7 @@ def _matrix_of(step: Step, stack: Shape, index: int) -> jax.Array:
     return jnp.asarray(value)
 
 
-def _stacked(step: Step, stack: Shape, parts: list[Any]) -> QArray:
+def _stacked(step: LeafPlan, stack: Shape, parts: list[Any]) -> QArray:
     value = step.leaf.value
 
     def joined(parts: list[Any]) -> Any:
@@ -432,7 +432,7 @@ class _Model:
         findings = survey_arrays(self._jaxpr, arrays, *inputs)
         self._steps, self._geometry = _steps(leaves, rules, findings)
         # Planning also makes a bad rule fail before the work.
-        planned = {i: s.planned() for i, s in enumerate(self._steps) if s.quantizes}
+        planned = {i: s.eval_shape() for i, s in enumerate(self._steps) if s.quantizes}
         inputs_rules = _activation_rules(self._steps, activations)
         served = survey_arrays(self._jaxpr, arrays | planned, *inputs) if inputs_rules else {}
         self._serving, self._activations = Serving(inputs_rules, served), activations
@@ -557,8 +557,8 @@ class _Model:
 
 def _steps(
     leaves: list[Leaf], rules: Rules, findings: dict[int, Findings]
-) -> tuple[list[Step], dict[int, Geometry]]:
-    geometry, steps = geometry_of(findings, leaves), steps_from(leaves, rules, findings)
+) -> tuple[list[LeafPlan], dict[int, Geometry]]:
+    geometry, steps = geometry_of(findings, leaves), plan_leaves(leaves, rules, findings)
     geometry = {i: each for i, each in geometry.items() if steps[i].quantizes}
     for i, each in geometry.items():
         steps[i] = dataclasses.replace(steps[i], kind=LeafKind(steps[i].kind.role, each.axes))
@@ -583,7 +583,7 @@ def _alike(batches: Iterable[Any]) -> list[Any]:
     return copies
 
 
-def _activation_rules(steps: Sequence[Step], rules: Rules | None) -> dict[int, Rule]:
+def _activation_rules(steps: Sequence[LeafPlan], rules: Rules | None) -> dict[int, Rule]:
     """For the leaves whose activations are rounded."""
     weights = {i: s.leaf for i, s in enumerate(steps) if s.quantizes or is_qarray(s.leaf.value)}
     if rules is None:
@@ -593,7 +593,7 @@ def _activation_rules(steps: Sequence[Step], rules: Rules | None) -> dict[int, R
     return {i: each.rule for i, each in zip(weights, settings, strict=True) if each.rule}
 
 
-def _is_by_matrix(step: Step, geometry: Geometry) -> bool:
+def _is_by_matrix(step: LeafPlan, geometry: Geometry) -> bool:
     """Whether the rule's blocks run within the matrices of a stack."""
     axis = step.rule.axis if step.rule else None
     return axis is None or not {*normalize_axes(axis, geometry.ranges.shape)} & {*geometry.stack}

@@ -16,7 +16,7 @@ import numpy as np
 from jaxq._calibration.sensitivity import fisher_diagonal
 from jaxq._calibration.statistics import Calibration, check_calibration, statistics_for
 from jaxq._formats.format import Format
-from jaxq._models.steps import Step, steps_for
+from jaxq._models.leaf_plan import LeafPlan, plan_leaves
 from jaxq._numerics.blocks import Shape, normalize_axes, stack_axes
 from jaxq._numerics.scales import Scaling
 from jaxq._ops.quantize import fake_quantize, quantize
@@ -75,7 +75,7 @@ def plan(
         raise ValueError("formats is empty; name some, such as ['int4-g64-bf16', 'int8']")
     if not all(isinstance(rule, Rule) for rule in made):
         raise TypeError("rules must all be Rules; a bare format would leave nothing to plan")
-    steps = steps_for(leaves, structure, [*made, candidates[0]], None)
+    steps = plan_leaves(leaves, [*made, candidates[0]])
     fisher: dict[int, jax.Array] = {}
     if calibration is not None:
         steps = [_with_seen_axes(step, calibration) for step in steps]
@@ -84,7 +84,7 @@ def plan(
 
 
 def choose_formats(
-    steps: Sequence[Step],
+    steps: Sequence[LeafPlan],
     bits_per_weight: float,
     formats: Sequence[Format],
     made: Sequence[Any],
@@ -133,7 +133,7 @@ def choose_formats(
     return planned
 
 
-def _fitting(format: Format, step: Step) -> Format:
+def _fitting(format: Format, step: LeafPlan) -> Format:
     """With a smaller rotation, or none, where its own does not divide the weight's inputs."""
     shape = step.leaf.value.shape
     sizes = (math.gcd(format.rotation, shape[a]) for a in normalize_axes(step.kind.axes, shape))
@@ -141,21 +141,23 @@ def _fitting(format: Format, step: Step) -> Format:
     return dataclasses.replace(format, rotation=size if size > 1 else 0)
 
 
-def _with_seen_axes(step: Step, calibration: Calibration) -> Step:
+def _with_seen_axes(step: LeafPlan, calibration: Calibration) -> LeafPlan:
     seen = step.leaf.is_array and statistics_for(calibration, step.leaf.path, step.leaf.value.shape)
-    return Step(step.leaf, LeafKind(step.kind.role, seen.axes), step.rule, seen) if seen else step
+    return (
+        LeafPlan(step.leaf, LeafKind(step.kind.role, seen.axes), step.rule, seen) if seen else step
+    )
 
 
-def _ends_quantized(step: Step) -> bool:
+def _ends_quantized(step: LeafPlan) -> bool:
     return is_qarray(step.leaf.value) or step.quantizes
 
 
-def _open(steps: Sequence[Step], made: Any) -> list[int]:
+def _open(steps: Sequence[LeafPlan], made: Any) -> list[int]:
     settled = set(map(id, as_entries(made)))
     return [i for i, step in enumerate(steps) if step.quantizes and id(step.rule) not in settled]
 
 
-def _nbytes(step: Step, format: Format | None) -> int:
+def _nbytes(step: LeafPlan, format: Format | None) -> int:
     x, rule = step.leaf.value, step.rule
     if rule is None or format is None or is_qarray(x):
         return x.nbytes
@@ -169,7 +171,7 @@ def _stored_bytes(shape: Shape, format: Format, axes: Shape) -> int:
 
 
 def _losses(
-    step: Step, x: Any, fisher: Any, formats: Sequence[Format], scaling: Scaling | None
+    step: LeafPlan, x: Any, fisher: Any, formats: Sequence[Format], scaling: Scaling | None
 ) -> list[float]:
     """What each format is expected to cost, from its error on a sample of the channels.
 

@@ -18,7 +18,7 @@ from jaxq._calibration.statistics import (
 )
 from jaxq._formats.format import Format
 from jaxq._interpreter.survey import Findings, survey_tree
-from jaxq._models.steps import Step, keyed, steps_from, warn_of_guesses
+from jaxq._models.leaf_plan import LeafPlan, keyed, plan_leaves, warn_of_guesses
 from jaxq._numerics.meshes import replicated
 from jaxq._ops.quantize import quantize
 from jaxq._qarray.qarray import leaves_of
@@ -31,10 +31,10 @@ _MOST_RATIO = 256
 
 
 def with_shared_scales(
-    steps: Sequence[Step],
+    steps: Sequence[LeafPlan],
     findings: Mapping[int, Findings] | None,
     read: Callable[[Any], Any] = lambda x: x,
-) -> list[Step]:
+) -> list[LeafPlan]:
     """A family is what a trace shows to read one input, with whatever engines join by name."""
     families: dict[int, set[int]] = {}
     firsts: dict[Hashable, int] = {}
@@ -117,7 +117,7 @@ def quantize_tree(
         )
     leaves, structure = flatten(tree)
     findings = None if trace is None else survey_tree(trace, leaves, structure)
-    steps = steps_from(leaves, rules, findings)
+    steps = plan_leaves(leaves, rules, findings)
     if calibration is not None:
         steps = _with_statistics(steps, calibration, method == "gptq", smooth)
     if share_scales:
@@ -131,8 +131,8 @@ def quantize_tree(
 
 
 def _with_statistics(
-    steps: Sequence[Step], calibration: Calibration, uses_gptq: bool, smooths: bool
-) -> list[Step]:
+    steps: Sequence[LeafPlan], calibration: Calibration, uses_gptq: bool, smooths: bool
+) -> list[LeafPlan]:
     calibrated, unseen = [], []
     for step in steps:
         if step.quantizes:
@@ -142,7 +142,7 @@ def _with_statistics(
             if uses_gptq and seen is not None and seen.second_moments is None:
                 raise ValueError("GPTQ needs Hessians; calibrate without hessians=False")
             if seen is not None:
-                step = Step(
+                step = LeafPlan(
                     step.leaf,
                     LeafKind(step.kind.role, seen.axes),
                     step.rule,

@@ -17,7 +17,7 @@ from jaxq._interpreter.sites import Event, FloatOp, Handler, Multiply, Phase, Si
 from jaxq._interpreter.survey import Findings
 from jaxq._interpreter.weight import Weight
 from jaxq._kernels.operations import Conv, Dot
-from jaxq._models.steps import Step, steps_from
+from jaxq._models.leaf_plan import LeafPlan, plan_leaves
 from jaxq._numerics.meshes import in_current_mesh
 from jaxq._qarray.qarray import as_floats, is_cache, is_qarray
 from jaxq._training.product import (
@@ -121,7 +121,7 @@ def _first(leaves: Sequence[Leaf], i: int) -> int:
 
 def _steps(
     leaves: dict[int, Leaf], exclude: Sequence[Rule], findings: dict[int, Findings], rule: Any
-) -> dict[int, Step]:
+) -> dict[int, LeafPlan]:
     """By leaf, for the weights that `quantize_tree` would take, and for frozen ones."""
     places = {number: place for place, number in enumerate(leaves)}
     flat = [
@@ -131,7 +131,7 @@ def _steps(
         for i, x in leaves.items()
     ]
     # Any bare format takes the weights.
-    steps = steps_from(flat, [*exclude, "int8"], {places[i]: findings[i] for i in leaves})
+    steps = plan_leaves(flat, [*exclude, "int8"], {places[i]: findings[i] for i in leaves})
     taken = {
         i: step
         for i, step in zip(leaves, steps, strict=True)
@@ -146,7 +146,7 @@ class _Train(Handler):
 
     recipe: Recipe
     key: jax.Array | None
-    steps: dict[int, Step] = dataclasses.field(default_factory=dict)
+    steps: dict[int, LeafPlan] = dataclasses.field(default_factory=dict)
     met: bool = False
 
     holds_arrays = takes_ragged = True

@@ -33,8 +33,8 @@ from jaxq._checkpoints.exporters.hf_modules import config_of
 from jaxq._checkpoints.schemes import compressed_tensors as transforms
 from jaxq._checkpoints.schemes import compressed_tensors as writer
 from jaxq._checkpoints.tensor import Checkpoint, Tensor, Tensors, read_all
+from jaxq._models.leaf_plan import LeafPlan
 from jaxq._models.quantize_tree import with_shared_scales
-from jaxq._models.steps import Step
 from jaxq._ops.quantize import dequantize
 from jaxq._qarray.qarray import QArray, rotated_axis_of, unrotated
 from jaxq._trees.conventions import Role, classify
@@ -58,7 +58,7 @@ def adapted(plan: Conversion, base: Base) -> Conversion:
     if wanted and not linear:
         raise _no_linear_layers()
 
-    def adapt(step: Step) -> Step:
+    def adapt(step: LeafPlan) -> LeafPlan:
         name, rule = step.leaf.path, step.rule
         if not step.quantizes or rule is None:
             return step

@@ -26,7 +26,7 @@ from jaxq._checkpoints.schemes.common import FLOATS
 from jaxq._checkpoints.schemes.gguf_blocks import BLOCK, FORMAT_CHOICES
 from jaxq._checkpoints.tensor import DTYPES, TAGS, Tensor, abstract, deferred, in_memory, read_all
 from jaxq._formats.format import Format, element_of
-from jaxq._models.steps import Step
+from jaxq._models.leaf_plan import LeafPlan
 from jaxq._numerics.blocks import Shape
 from jaxq._ops.quantize import dequantize
 from jaxq._qarray.qarray import QArray, leaves_of, with_leaves
@@ -418,7 +418,7 @@ def adapted(plan: Conversion, base: Base) -> Conversion:
     return dataclasses.replace(plan, source=source, structure=flatten(tree)[1], steps=steps)
 
 
-def _adapted(step: Step, name: str, source: Source, base: Base) -> Step:
+def _adapted(step: LeafPlan, name: str, source: Source, base: Base) -> LeafPlan:
     rule, format, shape = step.rule, step.format, step.leaf.value.shape
     if rule is None or format is None or not step.quantizes:
         return step
@@ -441,7 +441,7 @@ def _adapted(step: Step, name: str, source: Source, base: Base) -> Step:
         )
     kind = LeafKind(step.kind.role, (axis,))
     if format.asymmetric and element_of(format).bits <= 5:
-        return _MinimumStep(step.leaf, kind, _unsigned(rule))
+        return _MinimumPlan(step.leaf, kind, _unsigned(rule))
     return dataclasses.replace(step, kind=kind)
 
 
@@ -452,7 +452,7 @@ def _unsigned(rule: Rule) -> Rule:
     return dataclasses.replace(rule, format=dataclasses.replace(format, element=element))
 
 
-class _MinimumStep(Step):
+class _MinimumPlan(LeafPlan):
     """Quantizes to Q4_1 or Q5_1, whose blocks have a float16 minimum and no zero point."""
 
     def apply(self, key: jax.Array | None = None) -> Any:

@@ -13,18 +13,18 @@ from jaxq._calibration.gptq import gptq
 from jaxq._calibration.statistics import Statistics
 from jaxq._formats.format import Format
 from jaxq._interpreter.jaxprs import OPAQUE_CALLS
-from jaxq._interpreter.survey import Findings, survey_tree
+from jaxq._interpreter.survey import Findings
 from jaxq._numerics.blocks import normalize_axes
 from jaxq._ops.quantize import check_range, float_array, quantize
 from jaxq._qarray.qarray import QArray, relayout, with_dtype, with_input_scale
 from jaxq._qarray.sharding import named_sharding, sharded_as
 from jaxq._trees.conventions import LeafKind, Role, classify, is_declared_state
-from jaxq._trees.paths import Leaf, Structure, check_parameters, listed
+from jaxq._trees.paths import Leaf, check_parameters, listed
 from jaxq._trees.rules import Rule, Rules, assign_rules, format_of
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class LeafPlan:
     """What is to become of one leaf."""
 
     leaf: Leaf
@@ -47,16 +47,16 @@ class Step:
     def axes(self) -> Any:
         return self.kind.axes if self.rule is None or self.rule.axis is None else self.rule.axis
 
-    def planned(self) -> QArray:
+    def eval_shape(self) -> QArray:
         """With abstract leaves. It raises whatever `apply` would for a shape or a dtype."""
         x, alone = self.leaf.value, dataclasses.replace(self, tensor_scale=None)
         if not self.leaf.is_array:
             return self.apply()
         return jax.eval_shape(
-            lambda x: alone.holding(x).apply(), jax.ShapeDtypeStruct(x.shape, x.dtype)
+            lambda x: alone.with_value(x).apply(), jax.ShapeDtypeStruct(x.shape, x.dtype)
         )
 
-    def holding(self, value: Any, **changes: Any) -> "Step":
+    def with_value(self, value: Any, **changes: Any) -> "LeafPlan":
         return dataclasses.replace(
             self, leaf=dataclasses.replace(self.leaf, value=value), **changes
         )
@@ -110,35 +110,29 @@ class Step:
         if self.uses_gptq:
             hessians = smoothing.smoothed_hessians(seen, factors)
             seen = dataclasses.replace(seen, second_moments=hessians)
-        stored = self.holding(x.astype("float32") / factors, statistics=seen, smooths=False).apply(
-            key
-        )
+        stored = self.with_value(
+            x.astype("float32") / factors, statistics=seen, smooths=False
+        ).apply(key)
         q = with_input_scale(with_dtype(stored, x.dtype), factors)
         return sharded_as(named_sharding(x), lambda q: q, q)
 
 
-def keyed(steps: Sequence[Step], key: jax.Array | None) -> list[tuple[Step, jax.Array | None]]:
+def keyed(
+    steps: Sequence[LeafPlan], key: jax.Array | None
+) -> list[tuple[LeafPlan, jax.Array | None]]:
     return [(s, None if key is None else jax.random.fold_in(key, i)) for i, s in enumerate(steps)]
 
 
-def steps_for(
-    leaves: Sequence[Leaf], structure: Structure, rules: Rules, trace: Callable[[Any], Any] | None
-) -> list[Step]:
-    return steps_from(
-        leaves, rules, None if trace is None else survey_tree(trace, leaves, structure)
-    )
-
-
-def steps_from(
-    leaves: Sequence[Leaf], rules: Rules, findings: dict[int, Findings] | None
-) -> list[Step]:
+def plan_leaves(
+    leaves: Sequence[Leaf], rules: Rules, findings: dict[int, Findings] | None = None
+) -> list[LeafPlan]:
     check_parameters(leaves)
     kinds = classify(leaves)
     if findings is not None:
         kinds = [_refined(kind, findings[i], leaves[i]) for i, kind in enumerate(kinds)]
     assigned = assign_rules(rules, leaves, [kind.role for kind in kinds])
     return [
-        Step(leaf, kind, rule if leaf.shares is None else None)
+        LeafPlan(leaf, kind, rule if leaf.shares is None else None)
         for leaf, kind, rule in zip(leaves, kinds, assigned, strict=True)
     ]
 
@@ -160,7 +154,7 @@ def _refined(kind: LeafKind, found: Findings, leaf: Leaf) -> LeafKind:
     return LeafKind(role, axes[0] if axes else found.lookup_axes or (-1,), len(set(axes)) > 1)
 
 
-def warn_of_guesses(steps: Sequence[Step], depth: int = 0) -> None:
+def warn_of_guesses(steps: Sequence[LeafPlan], depth: int = 0) -> None:
     """`depth` counts the calls between the public function and this one."""
     guessed = [
         f"{step.leaf.path!r} (axes {list(step.kind.axes)} of {list(step.leaf.value.shape)})"
