@@ -15,7 +15,7 @@ from jaxq._extras import EXTRAS, import_extra
 
 ROOT = pathlib.Path(__file__).parent.parent
 LAYERS = [
-    *("_version", "_extras"),
+    *("_version", "_extras", "_jax_internals"),
     *("dtypes", "_formats", "_numerics", "_qarray", "_trees", "_kernels", "_ops", "_interpreter"),
     *(
         "_calibration",

@@ -17,12 +17,12 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from jaxq import _jax_internals as internals
 from jaxq._kernels import native
 from jaxq._kernels.operations import Conv, Dimensions, Dot, Problem
 from jaxq._kernels.per_shard import per_shard
 from jaxq._kernels.registry import Implementation, choose, for_derivative, is_named
-from jaxq._kernels.stablehlo.dequantize import exported_product
-from jaxq._numerics.by_export import UNCACHED, is_exporting, operands_of
+from jaxq._kernels.xla import on_floats
 from jaxq._numerics.meshes import (
     is_distributed,
     is_in_shard_map,
@@ -32,25 +32,33 @@ from jaxq._numerics.meshes import (
 )
 from jaxq._numerics.platforms import platform_named
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray, as_floats, is_qarray, to_array, with_stored_dtypes
+from jaxq._qarray.export.lowering import Value, emit, operands_of
+from jaxq._qarray.qarray import (
+    QArray,
+    as_floats,
+    export_floats,
+    is_qarray,
+    to_array,
+    with_dtype,
+    with_stored_dtypes,
+)
 from jaxq._qarray.views import View
 
 
 def lower(
     platform: str | None, ctx: Any, *args: Any, tree: Any, op: Any, implementation: Any
 ) -> Any:
-    module = ctx.module_context
-    count = getattr(module.axis_context, "num_devices", 1)  # shard_map's context has none
+    count = internals.device_count(ctx)
     x, _, w, _ = shape_of(tree.unflatten(ctx.avals_in))
-    platform, exported = platform or module.platforms[0], module.lowering_parameters.for_export
+    platform, exported = platform or internals.platforms_of(ctx)[0], internals.is_exporting(ctx)
     if isinstance(op, Dot):
         op = op._replace(precision=platform_named(platform).precision(op.precision))
     problem = Problem(op, x, w, platform, count > 1, exported)
-    devices = _devices(problem, module.backend, count)
+    on_mesh = _runs_per_shard(problem) and internals.with_device_assignment(ctx)
 
     def run(*leaves: jax.Array) -> jax.Array:
         x, unrounded, w, view = tree.unflatten(leaves)
-        if devices:
+        if on_mesh:
             shape = mesh_shape_of(leaves)
             shape = shape if math.prod(shape) == count else (count,)
             return _on_mesh(problem, implementation, shape, x, w)
@@ -58,24 +66,17 @@ def lower(
         kernel = choose(whole, implementation)
         return kernel.solve(whole._replace(view=view, unrounded=unrounded), x, w).astype(op.dtype)
 
-    if devices and module.axis_context.device_assignment is None:
-        # `custom_partitioning` needs one, and JAX supplies it only if it sees that in the jaxpr.
-        # There it would rule out `jax.export`, `vmap`, and programs with two meshes.
-        axis_context = dataclasses.replace(module.axis_context, device_assignment=devices)
-        ctx = ctx.replace(module_context=module.replace(axis_context=axis_context))
-    return mlir.lower_fun(run, multiple_results=False)(ctx, *args)
+    return mlir.lower_fun(run, multiple_results=False)(on_mesh or ctx, *args)
 
 
-def _devices(problem: Problem, backend: Any, count: int) -> tuple[Any, ...]:
-    """Stand-ins for the mesh's devices, of which only positions matter, if it can run by shard."""
-    if count == 1 or problem.exported or backend is None or not isinstance(problem.op, Dot):
-        return ()
+def _runs_per_shard(problem: Problem) -> bool:
+    """Whether each device can run a kernel of its own. Otherwise XLA partitions the product."""
+    if not problem.partitioned or problem.exported or not isinstance(problem.op, Dot):
+        return False
     if not platform_named(problem.platform).custom_partitioning:
-        return ()
-    if problem._replace(partitioned=False).why_not_local or backend.device_count() < count:
-        return ()
-    has_work = all(x.ndim and x.size for x in (problem.x, problem.w))
-    return tuple(backend.devices()[:count]) if has_work else ()
+        return False
+    has_concrete_shapes = not problem._replace(partitioned=False).why_not_local
+    return has_concrete_shapes and all(x.ndim and x.size for x in (problem.x, problem.w))
 
 
 def _on_mesh(
@@ -151,16 +152,37 @@ def _result_type(*avals: Any, tree: Any, op: Dot | Conv, implementation: Impleme
 
 
 def _lower(ctx: Any, *args: Any, tree: Any, op: Any, implementation: Implementation) -> Any:
-    if is_exporting(ctx) and not is_named(implementation):
+    if internals.is_exporting(ctx) and not is_named(implementation):
         x, _, w, _ = operands_of(ctx, args, tree)
-        return [exported_product(ctx, op, x, w, implementation).ir]
+        return [_export(ctx, op, x, w, implementation).ir]
     kernel = functools.partial(_kernel_p.bind, tree=tree, op=op, implementation=implementation)
     return mlir.lower_fun(kernel, multiple_results=False)(ctx, *args)
 
 
+def _export(
+    ctx: Any, op: Dot | Conv, x: Value | QArray, w: QArray, implementation: Implementation
+) -> Value:
+    """An export has no kernel: it dequantizes, and multiplies floats."""
+
+    def multiply(x: jax.Array, w: jax.Array) -> jax.Array:
+        return on_floats(op, x, w).astype(op.dtype)
+
+    platforms = internals.platforms_of(ctx)
+    platform = "cpu" if "cpu" in platforms else platforms[0]
+    problem = Problem(op, shape_of(x), shape_of(w), platform, exported=True)
+    if implementation is not None:
+        choose(problem, implementation)  # a Tuning warns that it does not apply
+    x = export_floats(ctx, x) if isinstance(x, QArray) else x
+    written = None
+    if isinstance(op, Conv):  # IREE is some 50 times slower with any other kernel, or a fused one
+        outputs, inputs, *window = op.numbers.rhs_spec
+        written = (*window, inputs, outputs)
+    return emit(ctx, multiply, x, export_floats(ctx, with_dtype(w, problem.weight_dtype), written))
+
+
 product_p.def_abstract_eval(_result_type)
 _kernel_p.def_abstract_eval(_result_type)
-mlir.register_lowering(product_p, _lower, **UNCACHED)
+internals.register_uncached_lowering(product_p, _lower)
 for _platform in (None, "cpu", "cuda", "tpu"):
     mlir.register_lowering(_kernel_p, functools.partial(lower, _platform), _platform)
 

@@ -1,7 +1,6 @@
 """Between float32 values and codes, given scales that broadcast against them."""
 
 import dataclasses
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -82,13 +81,7 @@ def remove_scale(
     """
     if has_e8m0_scale(format):
         return exact.divide_by_power_of_two(x, scale.astype(jnp.int32) - f32.BIAS)
-    return remove_float_scale(x, scale_value(scale, format), tensor_scale, by_reciprocal)
-
-
-def remove_float_scale(
-    x: jax.Array, scale: jax.Array, tensor_scale: jax.Array | None, by_reciprocal: bool
-) -> jax.Array:
-    """`remove_scale`, for a scale that is float32 by now."""
+    scale = scale_value(scale, format)
     if not by_reciprocal:
         return exact.divide(x, _nonzero(with_tensor_scale(scale, tensor_scale)))
     numerator = 1.0 if tensor_scale is None else exact.divide(1.0, tensor_scale)
@@ -169,17 +162,11 @@ class Coder:
             noise=noise,
         )
 
-    def marking_nan(
-        self,
-        x: jax.Array,
-        scales: Scales,
-        block: Shape,
-        block_max: Callable[[jax.Array, Shape], jax.Array] = blocks.block_max,
-    ) -> Scales:
+    def marking_nan(self, x: jax.Array, scales: Scales, block: Shape) -> Scales:
         """Scales that were given become NaN where `x` has one that its code will not show."""
         if self.scaling or (self.element.holds_nan and not has_e8m0_scale(self.format)):
             return scales
-        has_nan = block_max(jnp.isnan(x).astype(jnp.int32), block) > 0
+        has_nan = blocks.block_max(jnp.isnan(x).astype(jnp.int32), block) > 0
         return scales._replace(scale=jnp.where(has_nan, nan_scale(self.format), scales.scale))
 
     def decode(self, codes: jax.Array, scales: Scales) -> jax.Array:

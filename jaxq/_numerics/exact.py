@@ -94,18 +94,14 @@ def divide_by_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:
 
     A result below 2**-126 is only known to be that small.
     """
-    bits = divided_magnitude(f32.magnitude_bits(x), exponent << f32.MANTISSA_BITS)
-    return f32.from_bits(bits | (f32.to_bits(x) & f32.SIGN))
-
-
-def divided_magnitude(magnitude: jax.Array, shift: jax.Array) -> jax.Array:
-    """`divide_by_power_of_two` on bits with no sign. `shift` is the exponent, in its field."""
+    magnitude, shift = f32.magnitude_bits(x), exponent << f32.MANTISSA_BITS
     overflow = f32.INF + jnp.minimum(shift, 0)
     moved = jnp.minimum(jnp.maximum(magnitude, shift), overflow) - shift
     # Moving a subnormal's exponent gave it a leading one. This takes that off, and is only
     # smaller than `moved` if x was subnormal. A TPU has no unsigned minimum.
     leading_one = f32.from_bits(jnp.where(shift < 0, (1 << f32.MANTISSA_BITS) - shift, 0))
-    return jnp.minimum(moved, f32.to_bits(2 * f32.from_bits(moved) - leading_one))
+    bits = jnp.minimum(moved, f32.to_bits(2 * f32.from_bits(moved) - leading_one))
+    return f32.from_bits(bits | (f32.to_bits(x) & f32.SIGN))
 
 
 def multiply_by_power_of_two(x: jax.Array, exponent: jax.Array) -> jax.Array:

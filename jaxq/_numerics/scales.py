@@ -101,16 +101,7 @@ def _tensor_scale(spans: jax.Array, steps: float) -> jax.Array:
     return jnp.maximum(exact.divide(widest, steps * _E4M3.largest), 2.0**-119)
 
 
-def _exponent(bits: jax.Array) -> jax.Array:
-    return bits >> f32.MANTISSA_BITS
-
-
-def e8m0_codes(
-    amax: jax.Array,
-    element: Element,
-    scaling: Scaling,
-    exponent: Callable[[jax.Array], jax.Array] = _exponent,
-) -> jax.Array:
+def e8m0_codes(amax: jax.Array, element: Element, scaling: Scaling) -> jax.Array:
     """The E8M0 code for a block, from the float32 bits of its largest magnitude."""
     emax = math.floor(math.log2(element.peak))
     precision = element.floating.mantissa_bits if element.floating else max(element.bits - 2, 0)
@@ -123,7 +114,7 @@ def e8m0_codes(
         "rceil": f32.MANTISSA - peak_mantissa,
         "range": f32.MANTISSA - peak_mantissa,
     }[scaling]
-    codes = jnp.clip(exponent(amax + carry) - emax, 0, codec.E8M0_NAN - 1)
+    codes = jnp.clip(((amax + carry) >> f32.MANTISSA_BITS) - emax, 0, codec.E8M0_NAN - 1)
     return jnp.where(amax >= f32.INF, codec.E8M0_NAN, codes)
 
 
@@ -188,40 +179,27 @@ def with_tensor_scale(scale: jax.Array, tensor_scale: jax.Array | None) -> jax.A
     return scale if tensor_scale is None else f32.opaque(tensor_scale.astype(jnp.float32) * scale)
 
 
-class ScaleOps(typing.NamedTuple):
-    """The steps of `choose_scales` that shift and mask, which `jax.export` takes in other ways."""
-
-    block_amax: Callable[[jax.Array, Shape], jax.Array]
-    block_range: Callable[[jax.Array, Shape], tuple[jax.Array, jax.Array]]
-    exponent: Callable[[jax.Array], jax.Array]
-    store_scale: Callable[[jax.Array, Format], jax.Array]
-    scale_value: Callable[[jax.Array, Format], jax.Array]
-    encode_integer: Callable[[jax.Array, int, int], jax.Array]
-
-
-ON_BITS = ScaleOps(
-    block_amax, block_range, _exponent, store_scale, scale_value, codec.encode_integer
-)
-
-
 def choose_scales(
     x: jax.Array,
     format: Format,
     block: Shape,
     scaling: Scaling,
-    ops: ScaleOps = ON_BITS,
     tensor_scale: jax.Array | None = None,
+    largest: Callable[..., typing.Any] | None = None,
 ) -> Scales:
-    """Fits each block of float32 `x`. One that holds NaN or Inf gets a NaN scale."""
-    element = element_of(format)
+    """Fits each block of float32 `x`. One that holds NaN or Inf gets a NaN scale.
+
+    `largest(reduce, block)` stands in for `reduce(x, block)`, for an array that is read in slabs.
+    """
+    element, largest = element_of(format), largest or (lambda reduce, block: reduce(x, block))
     if format.asymmetric:
-        low, high = ops.block_range(x, block)
+        low, high = largest(block_range, block)
         finite = jnp.isfinite(low) & jnp.isfinite(high)
         span, steps = high - low, float(element.highest - element.lowest)
     else:
-        span, steps = ops.block_amax(x, block), element.peak
+        span, steps = largest(block_amax, block), element.peak
         if has_e8m0_scale(format):
-            codes = e8m0_codes(f32.to_bits(span), element, scaling, ops.exponent)
+            codes = e8m0_codes(f32.to_bits(span), element, scaling)
             return Scales(codes.astype(jnp.uint8))
         finite = jnp.isfinite(span)
 
@@ -238,12 +216,10 @@ def choose_scales(
     # NVFP4 keeps its floor. An element that has no zero needs a zero scale.
     if not has_e4m3_scale(format) or element.bits == 1 or element.learned:
         ideal = jnp.where(span < f32.SMALLEST_NORMAL, 0, ideal)
-    scale = ops.store_scale(jnp.where(finite, ideal, jnp.nan), format)
+    scale = store_scale(jnp.where(finite, ideal, jnp.nan), format)
     if not format.asymmetric:
         return Scales(scale, None, tensor_scale)
 
-    steps_below = exact.divide(
-        -low, with_tensor_scale(ops.scale_value(scale, format), tensor_scale)
-    )
-    zero_point = element.lowest + ops.encode_integer(steps_below, 0, int(steps))
+    steps_below = exact.divide(-low, total_scale(scale, tensor_scale, format))
+    zero_point = element.lowest + codec.encode_integer(steps_below, 0, int(steps))
     return Scales(scale, zero_point.astype(zero_point_dtype(element)), tensor_scale)

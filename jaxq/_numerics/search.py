@@ -15,10 +15,8 @@ from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import Coder
 from jaxq._numerics.kmeans import with_table
 from jaxq._numerics.scales import (
-    ON_BITS,
     Scales,
     Scaling,
-    block_amax,
     block_range,
     choose_scales,
     representable,
@@ -57,10 +55,6 @@ def fit_scales(
     each squared error in a search.
     """
     slabs = x if isinstance(x, Slabs) else Slabs(x)
-    ops = ON_BITS._replace(
-        block_amax=lambda _, block: slabs.largest(block_amax, block),
-        block_range=lambda _, block: slabs.largest(block_range, block),
-    )
 
     def learn(scales: Scales) -> Scales:
         return with_table(slabs, scales, format, block, stack, importance)
@@ -69,7 +63,7 @@ def fit_scales(
         return _searched(x, scales, format, block, dtype, importance)
 
     rule = resolve_scaling(None, format) if scaling == "mse" else scaling
-    default = choose_scales(slabs.source, format, block, rule, ops, tensor_scale)
+    default = choose_scales(slabs.source, format, block, rule, tensor_scale, slabs.largest)
     if scaling != "mse":
         return learn(default)
     if element_of(format).learned and not has_e8m0_scale(format):

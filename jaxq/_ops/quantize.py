@@ -15,7 +15,6 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxq._formats.format import Format, element_of, has_e4m3_scale, without_rotation
 from jaxq._kernels.registry import Implementation, wants_pallas
-from jaxq._kernels.stablehlo.quantize import exportable
 from jaxq._numerics import blocks, hadamard
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import Coder
@@ -303,12 +302,7 @@ def _quantize(
 ) -> QArray:
     def encode(x: jax.Array, given: Scales | None, key: Any, tensor_scale: Any) -> QArray:
         coder = Coder(recipe.format, None if given else scaling)
-        plain = functools.partial(
-            _encode, key=key, tensor_scale=tensor_scale, recipe=recipe, coder=coder
-        )
-        if recipe.rounding != "nearest_even" or tensor_scale is not None or recipe.cut:
-            return plain(*lax.stop_gradient((x, given)))
-        return exportable(plain, coder, recipe.axes, recipe.block)(*lax.stop_gradient((x, given)))
+        return _encode(*lax.stop_gradient((x, given)), key, tensor_scale, recipe, coder)
 
     return sharded_as(recipe.sharding, encode, x, given, key, lax.stop_gradient(tensor_scale))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxq import _jax_internals as internals
 from jaxq._formats.format import Format, element_of
 from jaxq._numerics.blocks import Shape
 
@@ -115,9 +116,7 @@ class Layout:
         if not shape or shape == self.stored:
             return self
         last = -(self.packed_axis or 0)
-        is_within = getattr(data, "batch_dim", None) in range(
-            len(self.stored) - last, len(self.stored)
-        )
+        is_within = internals.mapped_axis(data) in range(len(self.stored) - last, len(self.stored))
         change = len(shape) - len(self.stored)
         if (abs(change) == 1 and shape[-last:] != self.stored[-last:]) or (
             change == -1 and is_within

@@ -12,15 +12,18 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxq import _jax_internals as internals
 from jaxq._formats.format import Format, element_of, without_rotation
 from jaxq._numerics import blocks, coding, exact, hadamard, packing, tables
 from jaxq._numerics.blocks import Shape
-from jaxq._numerics.by_export import Exportable
 from jaxq._numerics.coding import apply_scale, saturated
 from jaxq._numerics.meshes import divisible_sharding, with_auto_axes
 from jaxq._numerics.platforms import where_possible
 from jaxq._numerics.scales import Scales, zero_point_dtype
 from jaxq._qarray import leaves, parts
+from jaxq._qarray.export import constants
+from jaxq._qarray.export.dequantize import emit_dequantize, has_native_types, unpacked_to_bytes
+from jaxq._qarray.export.lowering import Value, emit, with_export_rule
 from jaxq._qarray.layout import Layout
 from jaxq._qarray.leaves import Leaves
 from jaxq.dtypes import _float32 as f32
@@ -361,11 +364,7 @@ def _refuse_training(layout: Layout, stored: Leaves) -> None:
         and data.ndim == np.ndim(stored.scale) >= max(len(layout.block), 1)
     ):
         problem = f"became {data.dtype}, as under an optimizer or a cast"
-    elif (
-        data is None
-        and isinstance(stored.scale, jax.core.Tracer)
-        and hasattr(stored.scale, "tangent")
-    ):
+    elif data is None and internals.is_differentiated(stored.scale):
         problem = "were filtered out and its scales are differentiated, which would train those"
     else:
         return
@@ -604,7 +603,15 @@ def codes_of(q: QArray) -> jax.Array:
     return packing.unpack(q._leaves.data, element_of(q.format).bits, axis, q.shape[axis])
 
 
-@Exportable
+def _export_code_bytes(ctx: Any, q: QArray) -> Value:
+    bits, axis = element_of(q.format).bits, q._layout.packed_axis
+    if axis is None or bits not in (2, 4):
+        return emit(ctx, lambda q: codes_of(q).astype(jnp.uint8), q)
+    where = np.dtype(f"uint{bits}"), axis + q.ndim, q.shape[axis]
+    return emit(ctx, lambda data: unpacked_to_bytes(data, *where), q._leaves.data)
+
+
+@with_export_rule(_export_code_bytes)
 def code_bytes(q: QArray) -> jax.Array:
     """`codes_of`, one to a byte."""
     return codes_of(q).astype(jnp.uint8)
@@ -670,12 +677,28 @@ def values_as(dtype: DType, q: QArray) -> jax.Array:
     return values.astype(dtype)
 
 
-@Exportable
+def export_floats(ctx: Any, q: QArray, written: Shape | None = None) -> Value:
+    """`to_array` in `jax.export`, where the leaves are `Value`s. See `emit_dequantize`."""
+    if 0 in q.shape:
+        return emit(ctx, lambda data: jnp.zeros_like(data, q.dtype, q.shape), q._leaves.data)
+    if not has_native_types(ctx, q.format):
+        return emit(ctx, to_array.__wrapped__, q)  # type: ignore[attr-defined]
+    if is_transformed(q):
+        return emit(ctx, transformed_back, export_floats(ctx, untransformed_float32(q)), q)
+    if order := constants.transposition(q._leaves.data.ir):
+        # Transposing the floats instead lets a tied weight be stored once.
+        stored = emit(ctx, lambda q: q.transpose(np.argsort(order).tolist()), q)
+        written = written and tuple(order[axis] for axis in written)
+        return emit(ctx, lambda x: x.transpose(order), export_floats(ctx, stored, written))
+    return emit(ctx, unsorted, emit_dequantize(ctx, q._layout, as_stored(q)._leaves, written), q)
+
+
+@with_export_rule(export_floats)
 @_sharded_like_data
 def to_array(q: QArray) -> jax.Array:
     """The equation in float32, rounded once to `q.dtype`. Overflow saturates."""
     if is_transformed(q):
-        return transformed_back(to_array.plain(untransformed_float32(q)), q)
+        return transformed_back(to_array.__wrapped__(untransformed_float32(q)), q)  # type: ignore
     element, values = element_of(q.format), values_by_block(q)
     if (zero_point := implied_zero_point(q)) is not None:
         values -= blocks.per_block(zero_point).astype(jnp.float32)

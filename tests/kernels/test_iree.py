@@ -64,9 +64,10 @@ def test_a_convolution_between_a_lookup_and_its_tied_head(format):
     np.testing.assert_allclose(run(ids), tied(jaxq.dequantize(params), ids), atol=1e-3)
 
 
-def test_quantized_activations():
-    x, q = normal(4, 64), jaxq.quantize(normal(64, 32), "int4-g32", axis=0)
-    apply = functools.partial(jaxq.with_qarrays(lambda w, x: x @ w, activations="int8"), q)
+@pytest.mark.parametrize("format", ["int8", "fp8", "uint4-g32-asym", "mxfp4", "nvfp4"])
+def test_quantized_activations(format):
+    x, q = normal(3, 64), jaxq.quantize(normal(64, 32), "int4-g32", axis=0)
+    apply = functools.partial(jaxq.with_qarrays(lambda w, x: x @ w, activations=format), q)
     assert_close(compiled(apply, x)[1](x), apply(x))
 
 

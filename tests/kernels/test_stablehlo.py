@@ -48,9 +48,9 @@ def export(fn, *args, **options):
     return exported.mlir_module(), jax.export.deserialize(exported.serialize()).call
 
 
-def assert_readable(text, types, loops=0):
+def assert_readable(text, types, loops=0, quantizes=False):
     assert COMPOSITE.findall(text) == types
-    assert not BIT_OPERATION.search(text)
+    assert quantizes or not BIT_OPERATION.search(text)
     assert set(re.findall(r"custom_call @(\w+)", text)) <= {"shape_assertion"}
     assert text.count("stablehlo.while") == loops
 
@@ -251,7 +251,7 @@ def test_quantized_activations(format, kind):
     q, x = jaxq.quantize(normal(64, 24), "int4-g32", axis=0), normal(3, 64)
     apply = jaxq.with_qarrays(lambda w, x: x @ w, activations=format)
     text, run = export(lambda x: apply(q, x), x)
-    assert_readable(text, [kind, "i4"])
+    assert_readable(text, [kind, "i4"], quantizes=True)
     assert large_constants(text, q.size // 2) == ["i4"]
     scaling = {"mxfp4": "even", "mxfp8": "rceil", "mxbfp8": "rceil"}.get(format)
     assert_close(run(x), floats(jaxq.quantize(x, format, scaling=scaling)) @ floats(q))
@@ -277,7 +277,7 @@ def test_an_exported_quantizer_has_the_same_bits(format, options):
         return jax.vmap(lambda x: jaxq.quantize(x, format, **options))(x.reshape(2, -1, 75))
 
     text, run = export(quantize, x)
-    assert_readable(text, [])
+    assert_readable(text, [], quantizes=True)
     assert_same_bits(run(x), quantize(x))
 
 

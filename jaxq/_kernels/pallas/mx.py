@@ -13,6 +13,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import mlir
 
+from jaxq import _jax_internals as internals
 from jaxq._formats.format import Format, element_of, is_mx
 from jaxq._kernels.operations import why_not_by_shard
 from jaxq._kernels.pallas import mosaic_mx
@@ -89,7 +90,7 @@ def _refuse_mesh(platform: str | None) -> NoReturn:
 # Every platform's branch is traced, so this waits until its own is lowered.
 _refused_p = core.Primitive("refused_on_a_mesh")
 _refused_p.def_abstract_eval(lambda x: x)
-mlir.register_lowering(_refused_p, lambda ctx, _: _refuse_mesh(ctx.module_context.platforms[-1]))
+mlir.register_lowering(_refused_p, lambda ctx, _: _refuse_mesh(internals.platforms_of(ctx)[-1]))
 
 
 def _blocked_axis(format: Format, shape: Shape, block: Shape) -> int:

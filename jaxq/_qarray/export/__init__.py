@@ -1,0 +1,1 @@
+"""QArrays in `jax.export`: StableHLO's own narrow types, for compilers other than XLA to read."""
