@@ -53,7 +53,7 @@ def test_layers_import_downwards_and_use_only_public_jax():
 
 
 def test_only_qarray_reads_its_private_fields():
-    private = {"_layout", "_leaves", "_transposed"}
+    private = {"_layout", "_leaves", "_source"}
     readers = {
         source.parent.name
         for source in (ROOT / "jaxq").rglob("*.py")

@@ -17,15 +17,16 @@ from jax import lax
 from jaxq._calibration.rows import AsRows, Part
 from jaxq._calibration.statistics import Statistics
 from jaxq._formats.format import Format, without_rotation
-from jaxq._numerics import blocks, exact, hadamard
+from jaxq._numerics import blocks, exact
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import Coder
 from jaxq._numerics.meshes import is_explicitly_sharded, replicated, with_sharding
 from jaxq._numerics.scales import Scales, Scaling
 from jaxq._numerics.search import fit_scales
 from jaxq._qarray.layout import Layout
-from jaxq._qarray.qarray import QArray, assemble, with_dtype, with_rotation
+from jaxq._qarray.qarray import QArray, assemble, with_dtype, with_transforms
 from jaxq._qarray.sharding import named_sharding, sharded_as
+from jaxq._qarray.transforms import Rotation
 from jaxq.dtypes import _float32 as f32
 
 _DAMPING = 0.01  # of the Hessian's mean diagonal entry, added to each
@@ -100,8 +101,8 @@ def _compiled(w: Any, hessians: Any, tensor_scale: Any, recipe: _Recipe, shardin
 
 def _gptq(w: jax.Array, hessians: jax.Array, tensor_scale: Any, recipe: _Recipe) -> QArray:
     stack, inputs, format, axes, scaling, groups = recipe
-    if format.rotation:
-        return _rotated_gptq(w, hessians, tensor_scale, recipe)
+    if rotation := Rotation.asked_by(format, w.shape, recipe.axes):
+        return _rotated_gptq(w, hessians, tensor_scale, recipe, rotation)
     coder, dtype, x = Coder(format, scaling), w.dtype, f32.widen(lax.stop_gradient(w))
     block = blocks.block_shape(x.shape, axes, format.block)
     matrices, length = (
@@ -134,17 +135,18 @@ def _gptq(w: jax.Array, hessians: jax.Array, tensor_scale: Any, recipe: _Recipe)
     )
 
 
-def _rotated_gptq(w: jax.Array, hessians: jax.Array, tensor_scale: Any, recipe: _Recipe) -> QArray:
-    size, inputs = recipe.format.rotation, recipe.inputs
-    axis = hadamard.rotated_axis(w.shape, recipe.axes, size) + w.ndim
+def _rotated_gptq(
+    w: jax.Array, hessians: jax.Array, tensor_scale: Any, recipe: _Recipe, rotation: Rotation
+) -> QArray:
+    axis, inputs = rotation.axis + w.ndim, recipe.inputs
     if axis in inputs:
         lengths = [w.shape[a] for a in inputs]
         hessians, place = hessians.reshape(-1, *lengths, *lengths), 1 + inputs.index(axis)
         for side in (place, place + len(inputs)):
-            hessians = hadamard.rotate_activations(hessians, size, side)
+            hessians = rotation.along(side).apply(hessians)
     plain = recipe._replace(format=without_rotation(recipe.format))
-    stored = _gptq(hadamard.rotate(w, size, axis), hessians, tensor_scale, plain)
-    return with_rotation(with_dtype(stored, w.dtype), size, axis)
+    stored = _gptq(rotation.to_stored(w), hessians, tensor_scale, plain)
+    return with_transforms(with_dtype(stored, w.dtype), rotation)
 
 
 def _solve(

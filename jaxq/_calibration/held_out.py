@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq._calibration.rows import Part
-from jaxq._interpreter import jaxprs
+from jaxq._interpreter.flow import product_depths
 from jaxq._interpreter.jaxprs import AnyJaxpr
-from jaxq._interpreter.primitives import PRODUCTS
 from jaxq._numerics.meshes import replicated
 
 _LEAST_ENTRIES = 16  # in a result that can be judged by; a loss alone cannot
@@ -37,26 +36,13 @@ class Rows(NamedTuple):
 
 def judged_result(jaxpr: AnyJaxpr, count: int) -> int | None:
     """Of the first `count` results, the array of floats that the most products lead to in a row."""
-    depths = _depths(jaxpr, [])
+    depths = product_depths(jaxpr)
     arrays = [
         place
         for place, y in enumerate(jaxpr.out_avals[:count])
         if jnp.issubdtype(y.dtype, jnp.floating) and y.size >= _LEAST_ENTRIES and depths[place]
     ]
     return max(arrays, key=depths.__getitem__, default=None)
-
-
-def _depths(closed: AnyJaxpr, args: Sequence[int]) -> list[int]:
-    jaxpr = jaxprs.open_jaxpr(closed)[0]
-    known = dict(zip(map(id, reversed(jaxpr.invars)), reversed(args), strict=False))
-    for eqn in jaxpr.eqns:
-        operands = [known.get(id(x), 0) for x in eqn.invars]
-        inner = [_depths(body, operands) for _, body in jaxprs.bodies_of(eqn)]
-        own = max(operands, default=0) + (eqn.primitive.name in PRODUCTS)
-        each = zip(*(x for x in inner if len(x) == len(eqn.outvars)), strict=True)
-        results = [*map(max, each)] or [own] * len(eqn.outvars)
-        known.update(zip(map(id, eqn.outvars), results, strict=True))
-    return [known.get(id(x), 0) for x in jaxpr.outvars]
 
 
 @functools.partial(jax.jit, static_argnums=3)

@@ -22,14 +22,10 @@ from jaxq._interpreter.equations import Scope, evaluate, sites_of
 from jaxq._interpreter.jaxprs import INLINABLE, AnyJaxpr, Equation
 from jaxq._interpreter.replay import interpret, replay
 from jaxq._interpreter.sites import Handler, Multiply, Site, padding_p
+from jaxq._interpreter.walk import results_list, walk
 from jaxq._interpreter.weight import Weight, is_weight
 from jaxq._kernels.operations import Conv, Dot
 from jaxq._qarray.qarray import float_type
-
-# Activations of the float and the quantized model on every batch, computed only when asked for.
-#
-# The operations since the last request are compiled together, so nothing between two products is
-# stored for all the batches, and equal layers share one compilation.
 
 
 @dataclasses.dataclass(eq=False)
@@ -78,6 +74,12 @@ class _Operation:
 
 
 class Streams:
+    """Activations of both models on every batch, computed only when they are asked for.
+
+    The operations since the last request are compiled together, so nothing between two products is
+    stored for all the batches, and equal layers share one compilation.
+    """
+
     def __init__(self, batches: int) -> None:
         self._batches = batches
         self._compiled = functools.cache(lambda *plan: jax.jit(functools.partial(_run, *plan)))
@@ -195,30 +197,13 @@ class Lockstep:
         return self._streams.exact([y.floats() if is_weight(y) else y for y in results], shown)
 
     def _walk(self, closed: AnyJaxpr, args: list[Any]) -> list[Any]:
-        jaxpr, consts = jaxprs.open_jaxpr(closed)
-        outvars = jaxpr.outvars
-        last_uses = {id(x): i for i, eqn in enumerate(jaxpr.eqns) for x in eqn.invars}
-        last_uses |= {id(x): -1 for x in outvars}
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-        args.clear()
+        jaxpr = jaxprs.open_jaxpr(closed)[0]
+        used = {id(x) for x in (*jaxpr.outvars, *(x for eqn in jaxpr.eqns for x in eqn.invars))}
 
-        def read(atom: Any) -> Any:
-            return atom.val if isinstance(atom, core.Literal) else values[atom]
+        def step(_: int, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
+            return self._equation(eqn, operands, [id(y) in used for y in eqn.outvars])
 
-        def step(index: int, eqn: Equation) -> None:
-            operands, wanted = (
-                list(map(read, eqn.invars)),
-                [id(y) in last_uses for y in eqn.outvars],
-            )
-            for atom in eqn.invars:
-                if last_uses[id(atom)] == index and not isinstance(atom, core.Literal):
-                    values.pop(atom, None)
-            results = zip(eqn.outvars, self._equation(eqn, operands, wanted), wanted, strict=True)
-            values.update({var: y for var, y, is_wanted in results if is_wanted})
-
-        for index, eqn in enumerate(jaxpr.eqns):
-            step(index, eqn)
-        return list(map(read, outvars))
+        return walk(closed, args, step)
 
     def _equation(self, eqn: Equation, operands: list[Any], wanted: list[bool]) -> Sequence[Any]:
         if not any(map(is_weight, operands)):
@@ -229,12 +214,12 @@ class Lockstep:
         if is_scan and any(map(is_weight, operands[sum(jaxprs.scan_counts(eqn)) :])):
             return self._unrolled(eqn, operands, wanted)
         sites = sites_of(eqn, operands)
-        for side, site in sites.items():
+        for site in sites:
             is_plain = isinstance(site.op, Dot) or (
                 isinstance(site.op, Conv) and site.op.groups == 1
             )
-            if isinstance(operands[1 - side], Stream) and is_plain:
-                return self._product(site, side, operands)
+            if isinstance(operands[1 - site.side], Stream) and is_plain:
+                return self._product(site, operands)
         is_shared = not any(isinstance(x, Stream | Pair) for x in operands)
         if is_shared and primitives.rearrangement_of(eqn):
             return self._rearranged(eqn, operands)
@@ -243,7 +228,8 @@ class Lockstep:
                 self._visitor.escaped(w)
         return self._plain(eqn, [x.floats() if is_weight(x) else x for x in operands])
 
-    def _product(self, site: Site, side: int, operands: list[Any]) -> Sequence[Any]:
+    def _product(self, site: Site, operands: list[Any]) -> Sequence[Any]:
+        side = site.side
         if operands[1 - side].arrays is None:
             self._visitor.settle()
             self._streams.compute()
@@ -256,8 +242,8 @@ class Lockstep:
         """Compiled, so that the labels are never as large as the weight."""
         move = functools.partial(evaluate, eqn, Scope(Multiply()))
         with jaxprs.context_of(eqn):
-            result = self._moves.setdefault(id(eqn), jax.jit(move))(operands)
-        return result if eqn.primitive.multiple_results else [result]
+            result = self._moves.setdefault(id(eqn), jax.jit(move))(*operands)
+        return results_list(eqn, result)
 
     def _plain(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         has_stream = any(isinstance(x, Stream) for x in operands)
@@ -268,8 +254,9 @@ class Lockstep:
                     result = interpret(eqn, Scope(self._serving), operands)
                 else:
                     result = jaxprs.bind(eqn, operands)
-            results = result if eqn.primitive.multiple_results else [result]
-            return [y.floats() if is_weight(y) and has_stream else y for y in results]
+            return [
+                y.floats() if is_weight(y) and has_stream else y for y in results_list(eqn, result)
+            ]
 
         if has_stream:
             operands = list(map(_compiled_in, eqn.invars, operands))
@@ -330,13 +317,8 @@ class Lockstep:
     def _layer(self, x: Any, index: int) -> Any:
         if not is_weight(x):
             return self._applied("layer", _indexed, [x, np.int32(index)], 1)[0]
-        axes = [[a] for a in range(1, x.value.ndim)]
-        return dataclasses.replace(
-            x,
-            value=_indexed(x.value, index)[0],
-            labels={name: y[min(index, len(y) - 1)] for name, y in x.labels.items()},
-            origins=tuple(origin.moved(axes) for origin in x.origins),
-        )
+        labels = {name: y[min(index, len(y) - 1)] for name, y in x.labels.items()}
+        return x.moved(_indexed(x.value, index)[0], labels, [[a] for a in range(1, x.value.ndim)])
 
 
 def _compiled_in(atom: Any, x: Any) -> Any:

@@ -12,12 +12,13 @@ from jax import lax
 
 from jaxq._calibration.ranges import Ranges, histogram, joins_inputs, widen
 from jaxq._calibration.rows import ALL, AsRows, Labels, Part, flat_labels
-from jaxq._interpreter.sites import Handler, Multiply, Phase, Site
+from jaxq._interpreter.replay import Observer
+from jaxq._interpreter.sites import Handler, Phase, Site
 from jaxq._interpreter.weight import Weight
 from jaxq._kernels.operations import Conv, Dot
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.meshes import is_explicitly_sharded, replicated
-from jaxq._ops.smoothed import as_multiplied
+from jaxq._ops.matmul import as_multiplied
 from jaxq._qarray.qarray import as_floats
 
 
@@ -65,22 +66,17 @@ Rounding = Callable[[Site, jax.Array, int], jax.Array]
 
 
 @dataclasses.dataclass(eq=False)
-class Recorder(Handler):
+class Recorder(Observer):
     """With `rounding`, each Hessian is that of the inputs and the rounded ones, side by side."""
 
     targets: dict[int, Target]
     part: Part = ALL
     rounding: Rounding | None = None
 
-    observes = True
-
     def observe(self, site: Site, x: Any, w: Weight) -> None:
         is_forward = site.phase in (Phase.FORWARD, Phase.JVP)
         if is_forward and w.labels and isinstance(site.op, Dot | Conv) and x.size and w.value.size:
             self._record(site, replicated(jnp.asarray(as_floats(x))), w)
-
-    def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
-        return Multiply().product(site, x, w)
 
     def fork(self, leaves: Sequence[int]) -> tuple[Handler, Callable[[], Any]]:
         targets = {}

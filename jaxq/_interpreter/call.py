@@ -63,7 +63,9 @@ def run_call(
     places = (place for place, x in enumerate(leaves) if is_qarray(x))
     numbers = {place: number for number, place in enumerate(places)} | dict(floats)
     if not nodes:
-        return _run(lambda call: (_invoke(call, converts), None), call, numbers, prepare)[0]
+        return _run(lambda call: (_invoke(call, converts), None), call, numbers, prepare, converts)[
+            0
+        ]
     from flax import nnx
 
     untouched, join_result = False, join
@@ -85,7 +87,7 @@ def run_call(
         moved = {
             i: numbers[place] for i, place in enumerate(_places(call, state)) if place in numbers
         }
-        rest, after = _run(pure, (state, others), moved, prepare)
+        rest, after = _run(pure, (state, others), moved, prepare, converts)
         if untouched:  # an enclosing jit or grad may forbid writing, even of the same values
             return join_result([], rest)
         with nnx.merge_context(_TAG, False) as context:
@@ -108,7 +110,11 @@ def _invoke(call: Any, converts: bool) -> Any:
 
 
 def _run(
-    function: Callable[[Any], Any], inputs: Any, numbers: Mapping[int, int], prepare: Prepare
+    function: Callable[[Any], Any],
+    inputs: Any,
+    numbers: Mapping[int, int],
+    prepare: Prepare,
+    converts: bool,
 ) -> tuple[Any, Any]:
     """Traces `function` with floats for the leaves in `numbers`, and replays it with them."""
     leaves, structure = jax.tree.flatten(inputs, is_leaf=is_qarray)
@@ -141,7 +147,7 @@ def _run(
         y = results.pop()
         outputs[i] = handler.returned(y) if is_weight(y) else jnp.asarray(y)
     result, state = jax.tree.unflatten(output_structure, outputs)
-    if handler.converts:
+    if converts:
         return result, state
     return jax.tree.map(
         lambda y: y if id(y) in given or is_cache(y) else as_floats(y), result, is_leaf=is_qarray

@@ -1,10 +1,8 @@
 """Runs one array equation that has a weight among its operands."""
 
 import dataclasses
-import functools
 import math
-import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,18 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq._interpreter import jaxprs, primitives, rotations
+from jaxq._interpreter import jaxprs, primitives
 from jaxq._interpreter.jaxprs import Equation
 from jaxq._interpreter.primitives import Rearrangement, with_traced_shardings
-from jaxq._interpreter.sites import FloatOp, Handler, Phase, Site
-from jaxq._interpreter.uniform import Uniform
-from jaxq._interpreter.views import views_after
+from jaxq._interpreter.sites import PRODUCTS, FloatOp, Handler, Phase, Site
+from jaxq._interpreter.walk import results_list
 from jaxq._interpreter.weight import Weight, holds_cache, is_weight
-from jaxq._interpreter.writes import is_write, write
+from jaxq._interpreter.writes import Uniform, is_write, write
 from jaxq._kernels.operations import Dot
 from jaxq._numerics.meshes import match_varying_axes, replicated
 from jaxq._ops.quantize import tied_axes
-from jaxq._qarray.qarray import is_cache, layout_of
+from jaxq._qarray.qarray import is_cache, layout_of, rounded_once
 
 
 class Scope(NamedTuple):
@@ -46,42 +43,38 @@ class Scope(NamedTuple):
         return self._replace(position=(*self.position, index))
 
 
-def evaluate(eqn: Equation, scope: Scope, operands: Sequence[Any]) -> Any:
-    if sites := sites_of(eqn, operands):
-        return _product(scope, sites, operands)
-    if row := primitives.rearrangement_of(eqn):
-        moved = operands if row.join_axis else operands[:1]
-        if all(map(is_weight, moved)) and len(set(map(holds_cache, moved))) == 1:
-            return _rearrange(eqn, scope.handler, row, moved, operands[len(moved) :])
-    if is_write(eqn, operands) and not scope.handler.converts:
-        if all(scope.kept):
-            return write(eqn, operands, scope.uniform)
-        return _only_read(eqn, scope, operands)
-    if scope.handler.converts and _overwrites_all(eqn) and is_weight(operands[2]):
-        return operands[2]
+def on_floats(eqn: Equation, scope: Scope, *operands: Any) -> Any:
     return jaxprs.bind(eqn, to_floats(operands, eqn, scope))
 
 
-def _only_read(eqn: Equation, scope: Scope, operands: Sequence[Any]) -> Any:
-    """What would be a write into a cache, if it were stored. As it is not, nothing is rounded."""
+def _write_or_floats(eqn: Equation, scope: Scope, *operands: Any) -> Any:
+    if not is_write(eqn, operands):
+        return on_floats(eqn, scope, *operands)
+    if all(scope.kept):
+        return write(eqn, operands, scope.uniform)
+    # The result is only read, and not stored, so nothing is rounded.
     for w in filter(holds_cache, operands):
         scope.handler.note("dequantized", w, eqn)
-    floats = to_floats([x.floats() if holds_cache(x) else x for x in operands], eqn, scope)
-    if eqn.primitive.name in ("dynamic_update_slice", "scatter") and not scope.handler.observes:
-        jaxprs.warn_at(
+    if eqn.primitive.name in ("dynamic_update_slice", "scatter"):
+        scope.handler.warn(
             eqn,
             f"{operands[0].value!r} is written to and not returned, so it is turned into floats "
             "and the new entries are not rounded; return the cache",
         )
-    return jaxprs.bind(eqn, floats)
+    return on_floats(eqn, scope, *(x.floats() if holds_cache(x) else x for x in operands))
 
 
-def _overwrites_all(eqn: Equation) -> bool:
-    """As NNX's `param[...] = value` does."""
-    if eqn.primitive.name != "scatter":
-        return False
-    target, indices, update = (jaxprs.operand_of(eqn, i) for i in range(3))
-    return indices.shape == (0,) and update.shape == target.shape
+def evaluate(
+    eqn: Equation, scope: Scope, *operands: Any, otherwise: Callable[..., Any] = _write_or_floats
+) -> Any:
+    """As a product, or else as a rearrangement, or else by `otherwise`."""
+    if sites := sites_of(eqn, operands):
+        return multiply(scope, sites[0], operands)
+    if row := primitives.rearrangement_of(eqn):
+        moved = operands if row.join_axis else operands[:1]
+        if all(map(is_weight, moved)) and len(set(map(holds_cache, moved))) == 1:
+            return _rearrange(eqn, scope.handler, row, moved, operands[len(moved) :])
+    return otherwise(eqn, scope, *operands)
 
 
 def to_floats(values: Sequence[Any], eqn: Equation, scope: Scope) -> list[Any]:
@@ -97,11 +90,11 @@ def dequantized(values: Sequence[Any], eqn: Equation, scope: Scope) -> list[Any]
 def _dequantized(w: Weight, eqn: Equation, handler: Handler) -> jax.Array:
     if w.is_packed:
         handler.note("dequantized", w, eqn)
-    if holds_cache(w) and not handler.observes and _has_every_token(w):
-        warnings.warn(
+    if holds_cache(w) and _has_every_token(w):
+        handler.warn(
+            eqn,
             f"{eqn.primitive.name} turns all of {w.value!r} into floats; read a cache with "
             "matmuls, and write with dynamic_update_slice, .at[].set or jnp.where",
-            stacklevel=2,
         )
     return w.floats()
 
@@ -118,12 +111,12 @@ def _has_every_token(w: Weight) -> bool:
     return math.prod(kept) >= lengths[tokens]
 
 
-def sites_of(eqn: Equation, operands: Sequence[Any]) -> dict[int, Site]:
-    """By the side that holds a weight, with the right one first."""
-    row = primitives.PRODUCTS.get(eqn.primitive.name)
+def sites_of(eqn: Equation, operands: Sequence[Any]) -> list[Site]:
+    """One for each operand of a product that is a weight, the right one first."""
+    row = PRODUCTS.get(eqn.primitive.name)
     if row is None or not jnp.issubdtype(jaxprs.result_of(eqn).dtype, jnp.floating):
-        return {}
-    sites = {}
+        return []
+    sites = []
     for side in (1, 0):
         w, other = operands[side], operands[1 - side]
         if not is_weight(w) or (site := row(eqn, side, *operands[2:])) is None:
@@ -132,64 +125,42 @@ def sites_of(eqn: Equation, operands: Sequence[Any]) -> dict[int, Site]:
         is_contracted = not set(origin.gathered).isdisjoint(origin.sources(site.contracted))
         meets_weight = is_weight(other) and not other.is_lookup
         if not w.is_lookup or (not meets_weight and (side == 1 or is_contracted)):
-            sites[side] = site
+            sites.append(site._replace(side=side))
     return sites
 
 
-def _product(scope: Scope, sites: dict[int, Site], operands: Sequence[Any]) -> jax.Array:
-    handler, results = scope.handler, []
-    for side, site in list(sites.items())[: 2 if handler.observes else 1]:
-        x, w, eqn, op = operands[1 - side], operands[side], site.eqn, site.op
-        site = site._replace(
-            phase=scope.phase, position=scope.position, side=side, padding=scope.padding
-        )
-        if is_weight(x):
-            x = (
-                x.operand
-                if isinstance(op, Dot) and x.master is None
-                else _dequantized(x, eqn, handler)
-            )
-        if isinstance(op, FloatOp) and w.master is None:
-            w = w.holding(_dequantized(w, eqn, handler))
-        handler.observe(site, x, w)
+def multiply(scope: Scope, site: Site, operands: Sequence[Any]) -> jax.Array:
+    handler, eqn, op = scope.handler, site.eqn, site.op
+    site = site._replace(phase=scope.phase, position=scope.position, padding=scope.padding)
+    x, w = operands[1 - site.side], operands[site.side]
+    if is_weight(x):
+        stays_packed = isinstance(op, Dot) and x.master is None
+        x = rounded_once(x.value) if stays_packed else _dequantized(x, eqn, handler)
+    if isinstance(op, FloatOp) and w.master is None:
+        w = w.holding(_dequantized(w, eqn, handler))
+    handler.observe(site, x, w)
 
-        def run(x: Any, w: Weight, side: int = side, site: Site = site) -> jax.Array:
-            y = handler.product(site, x, w)
-            if side == 0 and isinstance(site.op, Dot):
-                return y.transpose(site.op.dims.swapped.unswap(w.value.ndim, x.ndim))
-            return y
+    def run(x: Any, w: Weight) -> jax.Array:
+        y = handler.product(site, x, w)
+        if site.side == 0 and isinstance(op, Dot):
+            return y.transpose(op.dims.swapped.unswap(w.value.ndim, x.ndim))
+        return y
 
-        is_plain = isinstance(op, FloatOp)
-        results.append(run(x, w) if is_plain else with_traced_shardings(run, eqn, (x, w)))
-    return results[0]
+    return run(x, w) if isinstance(op, FloatOp) else with_traced_shardings(run, eqn, (x, w))
 
 
 def _rearrange(
     eqn: Equation, handler: Handler, row: Rearrangement, moved: Sequence[Weight], others: Any
 ) -> Any:
-    first, result = moved[0], None
-    if handler.converts:
-        result = handler.move(eqn, moved, others)
-    elif all(w.is_packed and w.casts == first.casts for w in moved):
-        packed = functools.partial(rotations.moved, eqn, row, row.packed)
-        result = with_traced_shardings(packed, eqn, [[w.value for w in moved], others])
-    is_operand, casts = (
-        result is not None and not handler.converts,
-        () if result is None else first.casts,
-    )
-    if result is None:
+    first = moved[0]
+    if (result := handler.move(eqn, row, moved, others)) is None:
         result = jaxprs.bind(eqn, [*(_dequantized(w, eqn, handler) for w in moved), *others])
-    elif is_operand and (dtype := jaxprs.result_of(eqn).dtype) != jaxprs.operand_of(eqn).dtype:
-        casts += (dtype,)
     masters = [None] * len(eqn.outvars)
     if any(w.master is not None for w in moved):
-        masters = jaxprs.bind(
-            eqn, [*(w.floats() if w.master is None else w.master for w in moved), *others]
-        )
-        masters = masters if eqn.primitive.multiple_results else [masters]
+        floats = (w.floats() if w.master is None else w.master for w in moved)
+        masters = results_list(eqn, jaxprs.bind(eqn, [*floats, *others]))
     if row.axes is None:
-        return dataclasses.replace(first, value=result, casts=casts, master=masters[0])
-    views = views_after(eqn, first, row.axes(eqn), others) if is_operand else None
+        return dataclasses.replace(first, value=result, master=masters[0])
 
     origins = [origin for w in moved for origin in w.origins]
     if eqn.primitive.name == "gather":
@@ -202,15 +173,8 @@ def _rearrange(
         if all(name in w.labels for w in moved)
     }
     weights = [
-        Weight(
-            value,
-            {name: each[i] for name, each in labels.items()},
-            tuple(origins),
-            casts,
-            views[i] if views else None,
-            masters[i],
-        )
-        for i, value in enumerate(result if eqn.primitive.multiple_results else [result])
+        Weight(value, {name: each[i] for name, each in labels.items()}, tuple(origins), masters[i])
+        for i, value in enumerate(results_list(eqn, result))
     ]
     if weights[0].is_lookup and not first.is_lookup:
         handler.note("lookup", weights[0], eqn)
@@ -232,7 +196,7 @@ def moved_label(eqn: Equation, row: Rearrangement, labels: list[Any], others: An
         lax.slice(
             y, [0] * y.ndim, [n if v else min(n, 1) for n, v in zip(y.shape, varies, strict=True)]
         )
-        for y in map(replicated, moved if eqn.primitive.multiple_results else [moved])
+        for y in map(replicated, results_list(eqn, moved))
     ]
 
 
@@ -240,14 +204,19 @@ def _are_equal(a: Any, b: Any) -> bool:
     return isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and np.array_equal(a, b)
 
 
-def bare(values: Sequence[Any], eqn: Equation, scope: Scope, residuals: bool = False) -> list[Any]:
-    """Arrays, and a QArray for each cache. Residuals are for backward products only."""
+def unwrap(
+    values: Sequence[Any], eqn: Equation, scope: Scope, residuals: bool = False
+) -> list[Any]:
+    """What may leave a body: arrays, and a QArray for each cache.
+
+    Residuals are only for backward products, so they do not count as lost.
+    """
     convert = dequantized if residuals else to_floats
-    return [x.settled if holds_cache(x) else convert([x], eqn, scope)[0] for x in values]
+    return [x.value if holds_cache(x) else convert([x], eqn, scope)[0] for x in values]
 
 
-def followed(values: Sequence[Any], operands: Sequence[Any], scope: Scope) -> list[Any]:
-    """Undoes `bare`. Each cache counts as one of the equation's operands, if possible its own."""
+def wrap_caches(values: Sequence[Any], operands: Sequence[Any], scope: Scope) -> list[Any]:
+    """Undoes `unwrap`. Each cache counts as one of the equation's operands, if possible its own."""
 
     def follow(q: Any, own: Any) -> Weight:
         leaf = next(filter(holds_cache, [own, *operands])).leaves[0]
@@ -258,17 +227,17 @@ def followed(values: Sequence[Any], operands: Sequence[Any], scope: Scope) -> li
     return [follow(x, own) if is_cache(x) else x for x, own in pairs]
 
 
-def carried(new: Sequence[Any], old: Sequence[Any], eqn: Equation, scope: Scope) -> list[Any]:
-    """A loop's next state, with the types of the bare state `old`."""
+def next_carry(new: Sequence[Any], old: Sequence[Any], eqn: Equation, scope: Scope) -> list[Any]:
+    """A loop's next state, with the types of the unwrapped state `old`."""
 
     def like(x: Any, before: Any) -> Any:
         if not is_cache(before):
             return to_floats([x], eqn, scope)[0]
-        if not holds_cache(x) or layout_of(x.settled) != layout_of(before):
+        if not holds_cache(x) or layout_of(x.value) != layout_of(before):
             raise ValueError(
                 f"a {eqn.primitive.name} computes {before!r} anew at each step, which would round "
                 "old entries again; write with dynamic_update_slice, .at[].set or jnp.where"
             )
-        return x.settled
+        return x.value
 
     return list(map(like, new, old))

@@ -1,4 +1,4 @@
-"""What the data flow between products shows: shared inputs, one-hot lookups and routers."""
+"""What the data flow between products shows: shared inputs, lookups, routers and depth."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from jaxq._interpreter import jaxprs
 from jaxq._interpreter.jaxprs import AnyJaxpr, Equation
-from jaxq._interpreter.primitives import PRODUCTS
+from jaxq._interpreter.sites import PRODUCTS
+from jaxq._interpreter.walk import walk
 
 Position = tuple[int, ...]
 
@@ -48,20 +49,16 @@ class Flow:
         self.inputs: dict[int, set[tuple[Any, str]]] = collections.defaultdict(set)
         self.routers: set[int] = set()
         self._products = products
-        self._walk(jaxpr, (), [])
+        inputs = jaxprs.open_jaxpr(jaxpr)[0].invars
+        self._walk(jaxpr, (), [_Tags((id(var), "input")) for var in inputs])
 
-    def _walk(self, closed: AnyJaxpr, position: Position, args: Sequence[_Tags]) -> list[_Tags]:
-        jaxpr = jaxprs.open_jaxpr(closed)[0]
-        # Any operands that a call keeps for itself come first.
-        known = dict(zip(map(id, reversed(jaxpr.invars)), reversed(args), strict=False))
-
-        def read(atom: Any) -> _Tags:
-            return known.get(id(atom)) or _Tags(((position, id(atom)), "input"))
-
-        for index, eqn in enumerate(jaxpr.eqns):
-            results = self._equation(eqn, (*position, index), list(map(read, eqn.invars)))
-            known.update(zip(map(id, eqn.outvars), results, strict=True))
-        return list(map(read, jaxpr.outvars))
+    def _walk(self, jaxpr: AnyJaxpr, position: Position, args: Sequence[_Tags]) -> list[_Tags]:
+        return walk(
+            jaxpr,
+            list(args),
+            lambda index, eqn, operands: self._equation(eqn, (*position, index), operands),
+            lambda atom, _: _Tags(((position, id(atom)), "input")),
+        )
 
     def _equation(self, eqn: Equation, position: Position, operands: list[_Tags]) -> list[_Tags]:
         name = eqn.primitive.name
@@ -85,3 +82,14 @@ class Flow:
         if name in _KEEPS_VALUES:
             return operands
         return [_Tags(((position, i), name), scores, choices) for i in range(len(eqn.outvars))]
+
+
+def product_depths(jaxpr: AnyJaxpr, given: Sequence[int] | None = None) -> list[int]:
+    """For each result, the most products in a row that lead to it."""
+
+    def step(_: int, eqn: Equation, operands: list[int]) -> list[int]:
+        if bodies := [product_depths(body, operands) for _, body in jaxprs.bodies_of(eqn)]:
+            return [max(depths) for depths in zip(*bodies, strict=True)]
+        return [max(operands, default=0) + (eqn.primitive.name in PRODUCTS)] * len(eqn.outvars)
+
+    return walk(jaxpr, [0] * len(jaxpr.in_avals) if given is None else [*given], step, lambda *_: 0)

@@ -14,14 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
 from jax.sharding import NamedSharding
 
 from jaxq._interpreter import jaxprs
 from jaxq._interpreter.equations import moved_label
 from jaxq._interpreter.jaxprs import AnyJaxpr, Equation, operand_of, result_of, results_of
-from jaxq._interpreter.primitives import PRODUCTS, REARRANGEMENTS
-from jaxq._interpreter.sites import padding_p
+from jaxq._interpreter.primitives import REARRANGEMENTS
+from jaxq._interpreter.sites import PRODUCTS, padding_p
+from jaxq._interpreter.walk import results_list, walk
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.meshes import match_varying_axes, replicated
 from jaxq._qarray.leaves import broadcasts
@@ -81,32 +81,26 @@ def _seed(kinds: jax.Array, shape: Shape) -> _Shadow | None:
     return None
 
 
-def _walk(closed: AnyJaxpr, args: Sequence[Any], given: Shadows) -> tuple[list[Any], list[Any]]:
-    jaxpr, consts = jaxprs.open_jaxpr(closed)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-    shadows = dict(zip(map(id, jaxpr.invars), given, strict=True))
+def _walk(jaxpr: AnyJaxpr, args: Sequence[Any], given: Shadows) -> tuple[list[Any], list[Any]]:
+    """The results, and their shadows."""
     marked: dict[Any, jax.Array] = {}  # so that products which share an input still do
 
-    def read(atoms: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        found = [x.val if isinstance(x, core.Literal) else values[x] for x in atoms]
-        return found, [shadows.get(id(x)) for x in atoms]
-
-    for eqn in jaxpr.eqns:
-        (operands, before), name = read(eqn.invars), eqn.primitive.name
+    def step(_: int, eqn: Equation, pairs: list[Any]) -> list[Any]:
+        operands, before = [x for x, _ in pairs], [shadow for _, shadow in pairs]
         with jaxprs.context_of(eqn):
             if any(before) and jaxprs.bodies_of(eqn):
-                results, after = _CALLS.get(name, _inline)(eqn, operands, before)
+                results, after = _CALLS.get(eqn.primitive.name, _inline)(eqn, operands, before)
             else:
                 after = _after(eqn, operands, before) if any(before) else [None] * len(eqn.outvars)
                 for side, axes, padding in _paddings(eqn, before, after):
                     if (key := (id(eqn.invars[side]), axes)) not in marked:
                         marked[key] = padding_p.bind(operands[side], padding)
                     operands[side] = marked[key]
-                results = jaxprs.bind(eqn, operands)
-                results = results if eqn.primitive.multiple_results else [results]
-        values.update(zip(eqn.outvars, results, strict=True))
-        shadows.update(zip(map(id, eqn.outvars), after, strict=True))
-    return read(jaxpr.outvars)
+                results = results_list(eqn, jaxprs.bind(eqn, operands))
+        return list(zip(results, after, strict=True))
+
+    pairs = walk(jaxpr, list(zip(args, given, strict=True)), step, lambda _, x: (x, None))
+    return [y for y, _ in pairs], [shadow for _, shadow in pairs]
 
 
 def _paddings(eqn: Equation, before: Shadows, after: Shadows) -> list[tuple[int, Any, jax.Array]]:

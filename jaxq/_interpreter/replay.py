@@ -1,4 +1,4 @@
-"""The jaxpr walker: replays what was traced on floats, with `Weight`s for some of the inputs."""
+"""Replays what was traced on floats, with `Weight`s for some of the inputs."""
 
 import dataclasses
 import functools
@@ -9,32 +9,37 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
 from jax.sharding import NamedSharding, Sharding
 
 from jaxq._interpreter import jaxprs, ragged
 from jaxq._interpreter.equations import (
     Scope,
-    bare,
-    carried,
     dequantized,
     evaluate,
-    followed,
+    multiply,
+    next_carry,
     sites_of,
     to_floats,
+    unwrap,
+    wrap_caches,
 )
 from jaxq._interpreter.jaxprs import INLINABLE, AnyJaxpr, Equation
 from jaxq._interpreter.primitives import with_traced_shardings
-from jaxq._interpreter.sites import Handler, Multiply, Phase, padding_p
-from jaxq._interpreter.uniform import uniform_operands
-from jaxq._interpreter.views import can_view
+from jaxq._interpreter.sites import Handler, Multiply, Phase, Site, padding_p
+from jaxq._interpreter.walk import results_list, walk
 from jaxq._interpreter.weight import Weight, holds_cache, is_weight
-from jaxq._interpreter.writes import kept_results, kept_values
-from jaxq._numerics.meshes import divisible_sharding, is_explicitly_sharded, replicated
+from jaxq._interpreter.writes import kept_results, kept_values, uniform_operands
+from jaxq._numerics.meshes import (
+    divisible_sharding,
+    is_distributed,
+    is_explicitly_sharded,
+    replicated,
+)
 from jaxq._ops.derivatives import with_derivative_of
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import float_type, rotated_axis_of
+from jaxq._qarray.qarray import float_type, layout_of, with_source
 from jaxq._qarray.sharding import leaf_shardings, whole_blocks_per_shard
+from jaxq._qarray.transforms import runs_in
 from jaxq._qarray.views import view_of
 
 
@@ -44,70 +49,37 @@ def replay(jaxpr: AnyJaxpr, args: Sequence[Any], handler: Handler) -> list[Any]:
 
 
 def _replay(closed: AnyJaxpr, outer: Scope, *args: Any) -> list[Any]:
-    jaxpr, consts = jaxprs.open_jaxpr(closed)
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *args], strict=True))
-
-    def read(atom: Any) -> Any:
-        return atom.val if isinstance(atom, core.Literal) else values[atom]
-
-    @functools.cache
-    def transposes() -> int:
-        return max(_backward_passes(jaxprs.transforms_of(eqn)) for eqn in jaxpr.eqns)
-
+    jaxpr, paddings = jaxprs.open_jaxpr(closed)[0], dict[int, Any]()
+    # Most jaxprs need none of these.
     kept = functools.cache(lambda: kept_values(jaxpr, outer.kept))
-    paddings: dict[int, Any] = {}
+    uniform = functools.cache(lambda: uniform_operands(closed, outer.uniform))
+    transposes = functools.cache(
+        lambda: max(_backward_passes(jaxprs.transforms_of(eqn)) for eqn in jaxpr.eqns)
+    )
 
-    converts = outer.handler.converts
-    order = jaxprs.depth_first(jaxpr) if converts else range(len(jaxpr.eqns))
-    last_uses = {id(atom): index for index in order for atom in jaxpr.eqns[index].invars}
-    last_uses |= {id(atom): -1 for atom in jaxpr.outvars}
-    for index in order:
-        eqn = jaxpr.eqns[index]
-        operands = [read(atom) for atom in eqn.invars]
+    def step(index: int, eqn: Equation, operands: list[Any]) -> list[Any]:
         if eqn.primitive is padding_p:
             paddings[id(eqn.outvars[0])] = operands[1]
         with jaxprs.context_of(eqn):
             if not any(map(is_weight, operands)):
-                result = (_fold_indices if converts else jaxprs.bind)(eqn, operands)
-            else:
-                scope = _scope_of(eqn, outer.at(index), transposes)
-                scope = scope._replace(
-                    uniform=_uniform(jaxpr, outer, eqn, operands),
-                    kept=kept_results(eqn, kept()) if any(map(holds_cache, operands)) else (),
-                    padding=next((paddings[id(x)] for x in eqn.invars if id(x) in paddings), None),
-                )
-                result = interpret(eqn, scope, operands)
-        results = result if eqn.primitive.multiple_results else [result]
-        values.update(zip(eqn.outvars, results, strict=True))
-        for atom in eqn.invars:  # outside `jit`, this frees its memory
-            if last_uses[id(atom)] == index and not isinstance(atom, core.Literal):
-                values.pop(atom, None)
-    return [read(atom) for atom in jaxpr.outvars]
+                return results_list(eqn, outer.handler.bind(eqn, operands))
+            has_cache = any(map(holds_cache, operands))
+            # A masked write needs to know, and so do calls that hand their operands on unchanged.
+            may_select = has_cache and eqn.primitive.name in ("select_n", *INLINABLE)
+            scope = _scope_of(eqn, outer.at(index), transposes)._replace(
+                uniform=uniform()[index] if may_select else (),
+                kept=kept_results(eqn, kept()) if has_cache else (),
+                padding=next((paddings[id(x)] for x in eqn.invars if id(x) in paddings), None),
+            )
+            return results_list(eqn, interpret(eqn, scope, operands))
+
+    return walk(closed, list(args), step, order=outer.handler.order(jaxpr))
 
 
 def interpret(eqn: Equation, scope: Scope, operands: Sequence[Any]) -> Any:
     """One equation that has a weight among its operands."""
-    call = _CALLS.get(eqn.primitive.name)
-    return call(eqn, scope, *operands) if call else evaluate(eqn, scope, operands)
-
-
-def _uniform(jaxpr: Any, outer: Scope, eqn: Equation, operands: Sequence[Any]) -> tuple[Any, ...]:
-    """Only a masked write needs it, and the calls that hand their operands on unchanged."""
-    is_needed = eqn.primitive.name == "select_n" or eqn.primitive.name in INLINABLE
-    if not is_needed or not any(map(holds_cache, operands)):
-        return ()
-    return uniform_operands(jaxpr, outer.uniform, eqn)
-
-
-def _fold_indices(eqn: Equation, operands: Sequence[Any]) -> Any:
-    """Constant indices stay concrete under `jit`, so that results have the same layout there."""
-    is_constant = not eqn.effects and not any(isinstance(x, jax.core.Tracer) for x in operands)
-    if is_constant and all(
-        getattr(y.dtype, "kind", "") in ("b", "i", "u") for y in jaxprs.results_of(eqn)
-    ):
-        with jax.ensure_compile_time_eval():
-            return jaxprs.bind(eqn, operands)
-    return jaxprs.bind(eqn, operands)
+    rule = scope.handler.rule(eqn) or CALLS.get(eqn.primitive.name, evaluate)
+    return rule(eqn, scope, *operands)
 
 
 def _scope_of(eqn: Equation, scope: Scope, transposes: Callable[[], int]) -> Scope:
@@ -152,37 +124,34 @@ def _put_back(outputs: list[Any], inputs: Sequence[Any]) -> list[Any]:
     return [inputs[y.index] if isinstance(y, _PassedThrough) else y for y in outputs]
 
 
-def _replay_as_floats(eqn: Equation, body: AnyJaxpr, scope: Scope, *args: Any) -> list[Any]:
+def _body_as_floats(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     """Under `grad`, a weight that a body returns is a residual, for backward products only."""
     convert = dequantized if scope.is_differentiated else to_floats
-    return convert(_replay(body, scope, *args), eqn, scope)
+    return convert(_replay(jaxprs.body_of(eqn), scope, *args), eqn, scope)
 
 
 _COMPILED: "weakref.WeakKeyDictionary[AnyJaxpr, Callable[..., Any]]" = weakref.WeakKeyDictionary()
 
 
+def inline_jit(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
+    shardings = eqn.params.get("in_shardings"), eqn.params.get("out_shardings")
+    if any(isinstance(each, Sharding) for each in jax.tree.leaves(shardings)):
+        _note_placed(eqn, scope, args)
+    return _inline(jaxprs.body_of(eqn), scope, shardings, args)
+
+
 def _jit(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     """Inlined into an enclosing trace. Otherwise it is compiled, once, as the user asked."""
-    body = jaxprs.body_of(eqn)
-    shardings = eqn.params.get("in_shardings"), eqn.params.get("out_shardings")
-    if scope.handler.converts and any(
-        isinstance(each, Sharding) for each in jax.tree.leaves(shardings)
-    ):
-        _note_placed(eqn, scope, args)
-    if (
-        scope.handler.observes
-        or scope.handler.converts
-        or scope.handler.holds_arrays
-        or isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer)
-    ):
-        return _inline(body, scope, shardings, args)
-    if body not in _COMPILED:
+    if isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer):
+        return inline_jit(eqn, scope, *args)
+    if (body := jaxprs.body_of(eqn)) not in _COMPILED:
         reference = weakref.ref(body)
 
         def run(scope: Scope, shardings: Any, args: Any) -> list[Any]:
             return _withhold(_inline(reference(), scope, shardings, args), args)
 
         _COMPILED[body] = jax.jit(run, static_argnums=(0, 1))
+    shardings = eqn.params.get("in_shardings"), eqn.params.get("out_shardings")
     return _put_back(_COMPILED[body](scope, shardings, args), args)
 
 
@@ -224,9 +193,6 @@ def _device_put(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
 
 
 def _remat(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
-    if scope.handler.observes:
-        return _replay(jaxprs.body_of(eqn), scope, *args)
-
     def body(*args: Any) -> list[Any]:
         return _withhold(_replay(jaxprs.body_of(eqn), scope, *args), args)
 
@@ -247,43 +213,44 @@ def _scan(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     views = {
         i: view
         for i, w in enumerate(args[first_x:])
-        if is_weight(w) and can_view(xs[i]) and w.value.ndim > 2
-        if (view := view_of(w.value, w.view, 1, lambda index: index))
+        if is_weight(w) and xs[i].is_packed and w.value.ndim > 2 and not is_distributed(w.value)
+        if (view := view_of(w.value, 1, lambda index: index))
     }
 
     def step(carry: list[Any], layer: Any) -> tuple[list[Any], list[Any]]:
         x, indices = list(layer[0]), layer[1]
         for i, index in indices.items():
-            x[i] = x[i].holding(x[i].value, dataclasses.replace(views[i], index=index))
-        outputs = _replay(jaxprs.body_of(eqn), scope, *consts, *followed(carry, start, scope), *x)
-        return carried(outputs[:carry_count], carry, eqn, scope), _withhold(
+            x[i] = x[i].holding(with_source(x[i].value, dataclasses.replace(views[i], index=index)))
+        outputs = _replay(
+            jaxprs.body_of(eqn), scope, *consts, *wrap_caches(carry, start, scope), *x
+        )
+        return next_carry(outputs[:carry_count], carry, eqn, scope), _withhold(
             outputs[carry_count:], x
         )
 
     options = {name: eqn.params[name] for name in ("length", "reverse", "unroll")}
     layers = xs, {i: view.index for i, view in views.items()}
-    carry, ys = lax.scan(step, bare(start, eqn, scope), layers, **options)
+    carry, ys = lax.scan(step, unwrap(start, eqn, scope), layers, **options)
     ys = _put_back([_stacked(y) if is_weight(y) else y for y in ys], args[first_x:])
-    return followed(carry, start, scope) + ys
+    return wrap_caches(carry, start, scope) + ys
 
 
 def _scannable(w: Weight, eqn: Equation, scope: Scope) -> Weight:
     """Ready for `scan` to slice its leaves."""
-    if w.is_packed and rotated_axis_of(w.value) == 0:
+    if w.is_packed and -w.value.ndim in runs_in(layout_of(w.value)):
         w = w.holding(*dequantized([w], eqn, scope))
     length, ndim = w.value.shape[0], w.value.ndim
-    return dataclasses.replace(
-        w.holding(structure.split_blocks(w.value, [0]) if w.is_packed else w.value),
-        labels={name: jnp.broadcast_to(x, (length, *x.shape[1:])) for name, x in w.labels.items()},
-        origins=tuple(origin.moved([[a] for a in range(1, ndim)]) for origin in w.origins),
+    return w.moved(
+        structure.split_blocks(w.value, [0]) if w.is_packed else w.value,
+        {name: jnp.broadcast_to(x, (length, *x.shape[1:])) for name, x in w.labels.items()},
+        [[a] for a in range(1, ndim)],
     )
 
 
 def _stacked(w: Weight) -> Weight:
     """`scan` has given its leaves a new first axis."""
     axes = [(), *([a] for a in range(w.value.ndim - 1))]
-    origins = tuple(origin.moved(axes) for origin in w.origins)
-    return dataclasses.replace(w, origins=origins, view=None)
+    return w.moved(with_source(w.value, None), w.labels, axes)
 
 
 def _shard_map(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
@@ -292,7 +259,7 @@ def _shard_map(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     for x, spec in zip(args, options.pop("in_specs"), strict=True):
         if is_weight(x):
             sharding = NamedSharding(options["mesh"], spec)
-            whole = whole_blocks_per_shard(x.value, sharding)
+            whole = whole_blocks_per_shard(with_source(x.value, None), sharding)
             x = x.holding(dequantized([x], eqn, scope)[0] if whole is None else whole)
             each = jax.tree.map(lambda leaf, s=sharding: divisible_sharding(s, leaf.shape), x)
             x = jax.reshard(x, each) if sharding.mesh.explicit_axes else x
@@ -304,12 +271,12 @@ def _shard_map(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
         handler, state = scope.handler.fork([i for w in filter(is_weight, args) for i in w.leaves])
         inner = scope._replace(handler=handler)
         results = _replay(jaxprs.body_of(eqn), inner, *args)
-        return tuple(bare(results, eqn, inner, scope.is_differentiated)), state()
+        return tuple(unwrap(results, eqn, inner, scope.is_differentiated)), state()
 
     options["out_specs"] = tuple(options["out_specs"]), jax.P()
     results, state = jax.shard_map(body, in_specs=tuple(specs), **options)(*operands)
     scope.handler.join(state)
-    return followed(results, args, scope)
+    return wrap_caches(results, args, scope)
 
 
 def _while(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
@@ -317,7 +284,7 @@ def _while(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     body, body_end = eqn.params["body_jaxpr"], test_end + eqn.params["body_nconsts"]
 
     def opened(carry: list[Any]) -> list[Any]:
-        return followed(carry, args[body_end:], scope)
+        return wrap_caches(carry, args[body_end:], scope)
 
     def test(carry: list[Any]) -> jax.Array:
         inner = scope.at(0)._replace(kept=())
@@ -332,12 +299,12 @@ def _while(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
             )
 
         new = _replay(body, scope.at(1), *args[test_end:body_end], *opened(old))
-        new = carried(new, old, eqn, scope)
+        new = next_carry(new, old, eqn, scope)
         if running.ndim:  # under `vmap`, each example stops on its own
             new = jax.tree.map(kept_running, new, old)
         return test(new), new
 
-    carry = bare(args[body_end:], eqn, scope)
+    carry = unwrap(args[body_end:], eqn, scope)
     return opened(lax.while_loop(lambda state: jnp.any(state[0]), step, (test(carry), carry))[1])
 
 
@@ -350,7 +317,7 @@ def _cond(eqn: Equation, scope: Scope, index: jax.Array, *args: Any) -> list[Any
         results = [
             to_floats([y], eqn, scope)[0] if j in mixed else y for j, y in enumerate(results)
         ]
-        return bare(results, eqn, scope, scope.is_differentiated)
+        return unwrap(results, eqn, scope, scope.is_differentiated)
 
     def branches() -> list[Callable[..., list[Any]]]:
         return [functools.partial(run, i) for i in range(len(bodies))]
@@ -360,64 +327,95 @@ def _cond(eqn: Equation, scope: Scope, index: jax.Array, *args: Any) -> list[Any
         mixed = {j for j, each in enumerate(zip(*kinds, strict=True)) if len(set(each)) > 1}
     platforms = eqn.params.get("branches_platforms")
     if platforms is None:
-        return followed(lax.switch(index, branches(), *args), args, scope)
+        return wrap_caches(lax.switch(index, branches(), *args), args, scope)
     by_platform = {
         name: branch
         for names, branch in zip(platforms, branches(), strict=True)
         for name in names or ["default"]
     }
-    return followed(lax.platform_dependent(*args, **by_platform), args, scope)
+    return wrap_caches(lax.platform_dependent(*args, **by_platform), args, scope)
 
 
 def _custom_derivative(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     """The value always takes the quantized path. A derivative takes the user's rule, on floats."""
-    if scope.handler.observes:
-        return _replay_as_floats(eqn, jaxprs.body_of(eqn), scope, *args)
 
     def on_floats(*args: Any) -> list[Any]:
         return list(jaxprs.bind(eqn, [x.floats() if is_weight(x) else x for x in args]))
 
-    quantized = functools.partial(_replay_as_floats, eqn, jaxprs.body_of(eqn), scope)
+    quantized = functools.partial(_body_as_floats, eqn, scope)
     return with_derivative_of(on_floats, quantized)(*args)
 
 
-def _ragged_dot(eqn: Equation, scope: Scope, *args: Any) -> Any:
-    handler, w = scope.handler, args[1]
-    is_frozen = is_weight(w) and w.is_packed and w.master is None
-    is_followed = is_weight(w) and not handler.converts and (is_frozen or not handler.takes_ragged)
-    if not is_followed or not sites_of(eqn, args) or (dots := ragged.as_dots(eqn)) is None:
-        return evaluate(eqn, scope, args)
-
+def ragged_dot(
+    eqn: Equation, scope: Scope, *args: Any, with_shardings: Any = with_traced_shardings
+) -> Any:
+    """As the gathers and dots of `ragged.py`."""
+    if not is_weight(args[1]) or not sites_of(eqn, args) or (dots := ragged.as_dots(eqn)) is None:
+        return evaluate(eqn, scope, *args)
     if (padding := scope.padding) is not None:  # rows of zeros are no data
         scope = scope._replace(padding=None)
-        _ragged_dot(eqn, scope, jnp.where(padding, 0, args[0]), *args[1:])
-        return _ragged_dot(eqn, scope._replace(handler=Multiply()), *args)
+        interpret(eqn, scope, [jnp.where(padding, 0, args[0]), *args[1:]])
+        return ragged_dot(eqn, scope._replace(handler=Multiply()), *args)
 
     def run(*args: Any) -> jax.Array:
-        types = (float_type(x.value if is_weight(x) else x) for x in args)
-        dtypes = (jaxprs.operand_of(eqn, i).dtype for i in range(3))  # a weight may have been cast
-        jaxpr = jax.make_jaxpr(dots)(*map(_with_dtype, types, dtypes))
+        jaxpr = jax.make_jaxpr(dots)(*(float_type(x.value if is_weight(x) else x) for x in args))
         return _replay(jaxpr, scope, *args)[0]
 
-    if handler.observes and is_explicitly_sharded(args):  # its references cannot meet Auto axes
-        return jax.reshard(run(*jax.tree.map(replicated, args)), jaxprs.result_of(eqn).sharding)
-    return with_traced_shardings(run, eqn, args)
+    return with_shardings(run, eqn, args)
 
 
-def _with_dtype(x: Any, dtype: Any) -> Any:
-    return jax.eval_shape(lambda x: lax.convert_element_type(x, dtype), x)
-
+JITS = ("jit", "closed_call")
+_REMATS = ("remat2", "checkpoint")
+_CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
 # The primitives that hold or become a jaxpr, or pass several operands through.
-_CALLS: dict[str, Callable[..., list[Any]]] = {
-    **dict.fromkeys(["jit", "closed_call"], _jit),
-    **dict.fromkeys(["remat2", "checkpoint"], _remat),
-    **dict.fromkeys(["custom_jvp_call", "custom_vjp_call"], _custom_derivative),
+CALLS: dict[str, Callable[..., list[Any]]] = {
+    **dict.fromkeys(JITS, _jit),
+    **dict.fromkeys(_REMATS, _remat),
+    **dict.fromkeys(_CUSTOM_DERIVATIVES, _custom_derivative),
     "device_put": _device_put,
     "scan": _scan,
     "while": _while,
     "cond": _cond,
     "shard_map": _shard_map,
-    "ragged_dot_general": _ragged_dot,
+    "ragged_dot_general": ragged_dot,
     "optimization_barrier": lambda eqn, scope, *args: list(lax.optimization_barrier(args)),
+}
+
+
+class Observer(Handler):
+    """A handler that only watches, and may write what it sees into references."""
+
+    def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
+        return Multiply().product(site, x, w)
+
+    def rule(self, eqn: Equation) -> Callable[..., Any] | None:
+        return _OBSERVING.get(eqn.primitive.name)
+
+    def warn(self, eqn: Equation, text: str) -> None:
+        """Running the model will."""
+
+
+def _each_side(eqn: Equation, scope: Scope, *args: Any) -> jax.Array:
+    """A product of two weights is shown once for each."""
+    result = evaluate(eqn, scope, *args)
+    for site in sites_of(eqn, args)[1:]:
+        multiply(scope, site, args)
+    return result
+
+
+def _replicated_if_explicit(run: Callable[..., Any], eqn: Equation, args: Any) -> jax.Array:
+    """References cannot meet Auto mesh axes."""
+    if not is_explicitly_sharded(args):
+        return run(*args)
+    return jax.reshard(run(*jax.tree.map(replicated, args)), jaxprs.result_of(eqn).sharding)
+
+
+# Calls are inlined, since `remat` and custom derivatives refuse effects.
+_OBSERVING: dict[str, Callable[..., Any]] = {
+    **dict.fromkeys(JITS, inline_jit),
+    **dict.fromkeys(_REMATS, lambda eqn, *args: _replay(jaxprs.body_of(eqn), *args)),
+    **dict.fromkeys(_CUSTOM_DERIVATIVES, _body_as_floats),
+    "dot_general": _each_side,
+    "ragged_dot_general": functools.partial(ragged_dot, with_shardings=_replicated_if_explicit),
 }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -10,13 +11,14 @@ from jax.extend import core
 from jax.interpreters import mlir
 
 from jaxq._interpreter import jaxprs
-from jaxq._interpreter.jaxprs import Equation
-from jaxq._interpreter.weight import Weight, holds_cache
-from jaxq._kernels.operations import Dot
+from jaxq._interpreter.jaxprs import Equation, result_of
+from jaxq._interpreter.primitives import Rearrangement, with_traced_shardings
+from jaxq._interpreter.weight import Weight
+from jaxq._kernels.operations import Conv, Dimensions, Dot
 from jaxq._kernels.registry import Implementation, for_derivative
 from jaxq._ops.matmul import contract
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import as_floats
+from jaxq._qarray.qarray import as_floats, with_source
 
 
 class FloatOp(NamedTuple):
@@ -64,6 +66,36 @@ class Site(NamedTuple):
     unrounded: jax.Array | None = None
 
 
+def _dot_site(eqn: Equation, side: int, *_: Any) -> Site | None:
+    contracted, batch = eqn.params["dimension_numbers"]
+    dims = Dimensions(*map(tuple, (*contracted, *batch)))
+    dims = dims if side else dims.swapped
+    op = Dot(dims, eqn.params["precision"], result_of(eqn).dtype)
+    return Site(eqn, op, dims.w_contracted, dims.w_batch)
+
+
+def _conv_site(eqn: Equation, side: int, *_: Any) -> Site | None:
+    params: dict[str, Any] = eqn.params | {"out_sharding": None}
+    groups_examples = params["batch_group_count"] > 1  # as only some weight gradients do
+    op = FloatOp(eqn) if groups_examples else Conv(tuple(params.items()), result_of(eqn).dtype)
+    return Site(eqn, op, params["dimension_numbers"].rhs_spec[1:], ()) if side else None
+
+
+def _ragged_site(eqn: Equation, side: int, *others: Any) -> Site | None:
+    numbers = eqn.params["ragged_dot_dimension_numbers"]
+    (_, contracted), (_, batch) = numbers.dot_dimension_numbers
+    batch = (*batch, *numbers.rhs_group_dimensions)
+    return Site(eqn, FloatOp(eqn, others), tuple(contracted), batch) if side else None
+
+
+# row(eqn, side, *operands after the second) is the site if the weight may be operand `side`.
+PRODUCTS: dict[str, Callable[..., Site | None]] = {
+    "dot_general": _dot_site,
+    "conv_general_dilated": _conv_site,
+    "ragged_dot_general": _ragged_site,
+}
+
+
 # The identity on a product's activations. Its second operand is the site's `padding`.
 padding_p = core.Primitive("padding")
 padding_p.def_impl(lambda x, _: x)
@@ -77,31 +109,39 @@ Event = Literal["lookup", "dequantized", "lost", "placed"]
 class Handler:
     """Computes each product. One that only adds a step wraps another.
 
-    Handlers that do not observe must be hashable, as compiled functions are cached by them.
+    Outside `jit`, a jitted call is compiled once for each handler, which must therefore be
+    hashable, unless its `rule` inlines such calls.
     """
-
-    # Whether it only watches. Calls are then inlined, since `remat` and custom derivatives refuse
-    # effects, and a product of two weights is shown to it once for each.
-    observes = False
-    # Whether the weights themselves are the results. It then does each rearrangement, in `move`.
-    # Calls are inlined, indices are worked out while tracing, and results are made one at a time.
-    converts = False
-    # Whether it holds arrays, which may be tracers. Calls are then inlined, and never cached.
-    holds_arrays = False
-    # Whether it is given a ragged dot with trained weights whole, and not as a dot for each tile.
-    takes_ragged = False
 
     def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
         raise NotImplementedError
 
-    def move(self, eqn: Equation, moved: Sequence[Weight], others: Sequence[Any]) -> Any:
-        raise NotImplementedError
+    def move(self, eqn: Equation, row: Rearrangement, moved: Sequence[Weight], others: Any) -> Any:
+        """The values after a rearrangement, or None to do it on floats."""
+        if not all(w.is_packed for w in moved):
+            return None
+        pieces, move = [w.value for w in moved], functools.partial(row.on_qarrays, structure, eqn)
+        result = with_traced_shardings(move, eqn, [pieces, others])
+        return None if result is None else row.with_views(eqn, pieces[0], others, result)
+
+    def rule(self, eqn: Equation) -> Callable[..., Any] | None:
+        """A `rule(eqn, scope, *operands)` in place of the usual one, if a weight is an operand."""
+        return None
+
+    def bind(self, eqn: Equation, operands: Sequence[Any]) -> Any:
+        """Runs an equation that has no weight among its operands."""
+        return jaxprs.bind(eqn, operands)
+
+    def order(self, jaxpr: Any) -> Sequence[int]:
+        """In which to run the equations."""
+        return range(len(jaxpr.eqns))
 
     def returned(self, w: Weight) -> Any:
         """What the function gives its caller in the place of `w`."""
-        if w.master is not None:
-            return w.master
-        return w.floats() if w.casts and not holds_cache(w) else w.settled
+        return with_source(w.value, None) if w.master is None else w.master
+
+    def warn(self, eqn: Equation, text: str) -> None:
+        jaxprs.warn_at(eqn, text)
 
     def observe(self, site: Site, x: Any, w: Weight) -> None:
         """Called before `product`, whose Auto mesh axes would not match references from outside."""
@@ -134,15 +174,5 @@ class Multiply(Handler):
         if not w.is_packed or isinstance(op, FloatOp):
             return op.on_floats(as_floats(x), w.floats())
         is_forward_dot = isinstance(op, Dot) and site.phase is not Phase.BACKWARD
-        q, ordered = w.operand, () if w.value.format.rotation else structure.order_axes(w.value)
-        if len(ordered) > 1 and isinstance(op, Dot) and set(ordered) <= set(op.dims.w_contracted):
-            x_axes = [op.dims.x_contracted[op.dims.w_contracted.index(a)] for a in ordered]
-            x, q = structure.order_moved_onto(x, x_axes, q)
-        return contract(
-            op,
-            x,
-            q,
-            self.implementation if is_forward_dot else for_derivative(self.implementation),
-            w.view,
-            site.unrounded,
-        )
+        asked = self.implementation if is_forward_dot else for_derivative(self.implementation)
+        return contract(op, x, w.value, asked, site.unrounded)

@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jaxq._interpreter import jaxprs
 from jaxq._interpreter.flow import Flow
 from jaxq._interpreter.jaxprs import AnyJaxpr, Equation
-from jaxq._interpreter.replay import replay
-from jaxq._interpreter.sites import Event, FloatOp, Handler, Multiply, Phase, Site
+from jaxq._interpreter.replay import Observer, replay
+from jaxq._interpreter.sites import Event, FloatOp, Phase, Site
 from jaxq._interpreter.weight import Origin, Weight, holds_cache, is_weight
 from jaxq._kernels.operations import Conv
 from jaxq._numerics.blocks import Shape
-from jaxq._ops.rotated import input_axis
-from jaxq._qarray.qarray import float_type
+from jaxq._qarray.qarray import float_type, transforms_of
+from jaxq._qarray.transforms import Transform
 from jaxq._trees.paths import Leaf, Structure, check_parameters
 
 
@@ -30,7 +30,7 @@ class Use(NamedTuple):
         stack: The axes that tell whole matrices apart, as layers or experts do.
         apart: Those, and any others along which the inputs differ.
         groups: For a grouped convolution, the axis of its outputs and how many groups that has.
-        rotated: If the inputs are rotated, by how much and along which of their axes.
+        transform: One of the weight's that mixes runs of the inputs, on their axes.
         joined: The parameters that the weight is made of.
     """
 
@@ -39,7 +39,7 @@ class Use(NamedTuple):
     stack: Shape
     apart: Shape
     groups: tuple[int, int] | None = None
-    rotated: tuple[int, int] | None = None
+    transform: Transform | None = None
     joined: tuple[int, ...] = ()
 
     @property
@@ -88,13 +88,11 @@ class Findings:
         return numbers
 
 
-class _Surveyor(Handler):
-    observes = True
-
+class _Surveyor(Observer):
     def __init__(self) -> None:
         self.findings: dict[int, Findings] = collections.defaultdict(Findings)
 
-    def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
+    def observe(self, site: Site, x: Any, w: Weight) -> None:
         free = [a for a in range(w.value.ndim) if a not in site.contracted + site.batch]
         for origin in () if holds_cache(w) else w.origins:
             found, contracted = self.findings[origin.leaf], origin.sources(site.contracted)
@@ -115,12 +113,9 @@ class _Surveyor(Handler):
                 # `vmap` makes groups of a stack of kernels, each with inputs of its own.
                 mapped = groups[:1] if groups and len(origin.sources(free)) > 1 else ()
                 apart = tuple(sorted({*stack, *origin.sources(site.batch), *mapped}))
-                axis = input_axis(site.op, w.value)
-                rotated = None if axis is None else (w.value.format.rotation, axis)
                 found.products.append(
-                    Use(site, contracted, stack, apart, groups, rotated, w.leaves)
+                    Use(site, contracted, stack, apart, groups, _on_inputs(site, x, w), w.leaves)
                 )
-        return Multiply().product(site, x, w)
 
     def note(self, event: Event, w: Weight, eqn: Equation) -> None:
         for origin in w.origins:
@@ -130,6 +125,13 @@ class _Surveyor(Handler):
                 found.consumed_by |= {name} if w.is_packed else set()
             elif event != "placed" and not w.is_lookup:
                 (found.fallbacks if event == "dequantized" else found.lost_at).add(name)
+
+
+def _on_inputs(site: Site, x: Any, w: Weight) -> Transform | None:
+    for transform in () if isinstance(site.op, FloatOp) else transforms_of(w.value):
+        if transform.run:
+            return transform.on_inputs(site.op, x.shape, w.value.ndim)
+    return None
 
 
 def _groups(site: Site, origin: Origin) -> tuple[int, int] | None:

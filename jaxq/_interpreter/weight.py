@@ -1,19 +1,16 @@
 """A weight on its way through a model, and where its entries came from."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxq._numerics.blocks import Shape
 from jaxq._ops.quantize import straight_through
-from jaxq._qarray.qarray import as_floats, cast, is_cache, is_qarray, layout_of, with_dtype
-from jaxq._qarray.views import View
+from jaxq._qarray.qarray import as_floats, is_cache, is_qarray, source_of, with_source
 
 # For each axis of a result, the operand's axes that it is made of.
 AxisMap = Sequence[Sequence[int]]
@@ -42,27 +39,23 @@ class Origin(NamedTuple):
         return self._replace(axes=tuple(map(self.sources, axis_map)))
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_node_class
 @dataclasses.dataclass(frozen=True)
 class Weight:
     """A parameter as the model has rearranged it so far, or several that it has joined.
 
     Attributes:
-        value: A QArray or an array.
+        value: An array, or a QArray. That keeps its source when the weight is passed to a call.
         labels: Numbers that a handler gave the parameters' entries, such as the layer of each.
             Every rearrangement is applied to them too. An axis on which one is constant has
             length 1.
         origins: One for each parameter.
-        casts: The float dtypes that a QArray has been cast through, which round it in turn.
-        view: Where a QArray lies in the stack that it was taken from.
         master: In training, the floats that it was rounded from, which get its gradient.
     """
 
     value: Any
     labels: dict[str, Any]
-    origins: tuple[Origin, ...] = dataclasses.field(metadata={"static": True})
-    casts: tuple[np.dtype, ...] = dataclasses.field(default=(), metadata={"static": True})
-    view: View | None = None
+    origins: tuple[Origin, ...]
     master: jax.Array | None = None
 
     @classmethod
@@ -84,28 +77,25 @@ class Weight:
         is_taken = all(len(origin.shape) == 2 and origin.gathered for origin in self.origins)
         return is_taken and not is_cache(self.value)
 
-    @property
-    def operand(self) -> Any:
-        """For a product, which rounds a QArray once, to the least precise of its dtypes."""
-        if not self.is_packed or not (casts := layout_of(self.value).rounded_to + self.casts):
-            return self.value
-        dtypes = (self.value.dtype, *casts)
-        return with_dtype(self.value, min(dtypes, key=lambda dtype: jnp.finfo(dtype).nmant))
-
-    @property
-    def settled(self) -> Any:
-        """The value, with the casts that it has been through."""
-        return functools.reduce(cast, self.casts, self.value)
-
     def floats(self) -> jax.Array:
         x = as_floats(self.value)
-        for dtype in self.casts:
-            x = x.astype(dtype)
         return x if self.master is None else straight_through(self.master, x)
 
-    def holding(self, value: Any, view: View | None = None) -> "Weight":
-        casts = self.casts * is_qarray(value)
-        return dataclasses.replace(self, value=value, casts=casts, view=view)
+    def holding(self, value: Any) -> "Weight":
+        return dataclasses.replace(self, value=value)
+
+    def moved(self, value: Any, labels: dict[str, Any], axis_map: AxisMap) -> "Weight":
+        """After a rearrangement that gave this value and these labels."""
+        origins = tuple(origin.moved(axis_map) for origin in self.origins)
+        return dataclasses.replace(self, value=value, labels=labels, origins=origins)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[Origin, ...]]:
+        return (self.value, source_of(self.value), self.labels, self.master), self.origins
+
+    @classmethod
+    def tree_unflatten(cls, origins: tuple[Origin, ...], children: Sequence[Any]) -> "Weight":
+        value, source, labels, master = children
+        return cls(with_source(value, source), labels, origins, master)
 
 
 def is_weight(x: object) -> bool:

@@ -1,6 +1,5 @@
 """Writes into a cache, which round only the new entries, one row for each primitive."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -10,13 +9,21 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxq._interpreter import jaxprs
-from jaxq._interpreter.jaxprs import Equation, operand_of
+from jaxq._interpreter.jaxprs import AnyJaxpr, Equation, operand_of, result_of
 from jaxq._interpreter.primitives import rearrangement_of, with_traced_shardings
-from jaxq._interpreter.uniform import Uniform
+from jaxq._interpreter.walk import walk
 from jaxq._interpreter.weight import Weight, holds_cache, is_weight
 from jaxq._ops.quantize import rounded_as, tied_axes
 from jaxq._qarray.layout import Layout
 from jaxq._qarray.qarray import QArray, as_floats, is_cache, is_qarray, layout_of
+
+# The axes along which a traced value is known to be constant, as a broadcast mask is.
+Uniform = frozenset[int]
+
+_ELEMENTWISE = {
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "select_n"),
+    *("add", "sub", "mul", "rem", "min", "max", "convert_element_type", "copy", "pvary"),
+}
 
 
 def is_write(eqn: Equation, operands: Sequence[Any]) -> bool:
@@ -57,6 +64,32 @@ def kept_results(eqn: Equation, kept: set[int]) -> tuple[bool, ...]:
     return tuple(i < carried or id(var) in kept for i, var in enumerate(eqn.outvars))
 
 
+def uniform_operands(closed: AnyJaxpr, given: Sequence[Uniform]) -> list[tuple[Uniform, ...]]:
+    """For the operands of each equation. `given` is for the jaxpr's inputs, or empty."""
+    found = []
+
+    def step(_: int, eqn: Equation, operands: list[Uniform]) -> list[Uniform]:
+        shapes = [getattr(x.aval, "shape", ()) for x in eqn.invars]
+        ones = ({a for a, n in enumerate(shape) if n == 1} for shape in shapes)
+        found.append(before := tuple(map(frozenset.union, operands, ones)))
+        name = eqn.primitive.name
+        if name == "iota":
+            varied = {eqn.params["dimension"]}
+        elif name == "broadcast_in_dim":
+            places = eqn.params["broadcast_dimensions"]
+            varied = {to for a, to in enumerate(places) if a not in before[0]}
+        elif name in _ELEMENTWISE:
+            each = zip(shapes, before, strict=True)
+            varied = {a for shape, axes in each for a in range(len(shape)) if a not in axes}
+        else:
+            return [Uniform()] * len(eqn.outvars)
+        return [Uniform(range(result_of(eqn).ndim)) - varied]
+
+    unknown = [Uniform()] * len(jaxprs.open_jaxpr(closed)[0].invars)
+    walk(closed, list(given or unknown), step, lambda *_: Uniform())
+    return found
+
+
 def write(eqn: Equation, operands: Sequence[Any], uniform: Sequence[Uniform]) -> Weight:
     """The cache after an equation that `is_write`."""
     name, cache = eqn.primitive.name, next(filter(holds_cache, _targets(eqn, operands)))
@@ -64,12 +97,12 @@ def write(eqn: Equation, operands: Sequence[Any], uniform: Sequence[Uniform]) ->
         raise ValueError(
             f"{name} on {cache.value!r} would round old entries again; use .at[].set with new ones"
         )
-    values = [x.settled if is_weight(x) else x for x in operands]
+    values = [x.value if is_weight(x) else x for x in operands]
     row = functools.partial(_WRITES[name], eqn, uniform)
-    value = with_traced_shardings(row, eqn, [cache.settled, *values])
+    value = with_traced_shardings(row, eqn, [cache.value, *values])
     # Or XLA repeats the write in each reader's fusion, and copies the cache to keep the old one.
     value = lax.optimization_barrier(value)
-    return dataclasses.replace(cache, value=value, casts=(), view=None)
+    return cache.holding(value)
 
 
 def _update_slice(eqn: Equation, _: Any, cache: QArray, old: Any, new: Any, *starts: Any) -> QArray:
@@ -89,15 +122,10 @@ def _scatter(eqn: Equation, _: Any, cache: QArray, old: Any, indices: Any, new: 
     places = dict(zip(kept, numbers.update_window_dims, strict=True))
     _check_covers(cache, [a for a, to in places.items() if new.shape[to] == cache.shape[a]])
 
-    def moved(axis: int | None) -> int | None:
-        return axis and places[axis + cache.ndim] - new.ndim
-
-    layout, extents = layout_of(cache), {to: cache.block_shape[a] for a, to in places.items()}
-    like = dataclasses.replace(
-        layout,
-        block=tuple(extents.get(to, 1) for to in range(new.ndim)),
-        packed_axis=moved(layout.packed_axis),
-        rotated_axis=moved(layout.rotated_axis),
+    extents = {to: cache.block_shape[a] for a, to in places.items()}
+    like = layout_of(cache).moved(
+        [extents.get(to, 1) for to in range(new.ndim)],
+        lambda axis: places[axis + cache.ndim] - new.ndim,
     )
     entries = _entries(like.for_shape(new.shape), new)
     leaves = zip(*map(jax.tree.leaves, (cache, entries)), strict=True)

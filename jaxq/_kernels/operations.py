@@ -77,6 +77,17 @@ class Dot(NamedTuple):
         rows = self.dims.x_batch + self.dims.x_free(len(x))
         return (*(x[a] for a in rows), *(w[a] for a in self.dims.w_free(len(w))))
 
+    def input_axis(self, axis: int) -> int | None:
+        return dict(zip(self.dims.w_contracted, self.dims.x_contracted, strict=True)).get(axis)
+
+    def result_axis(self, axis: int, ndim: int) -> int | None:
+        free = self.dims.w_free(ndim)
+        return free.index(axis) - len(free) if axis in free else None
+
+    def on_input_axes(self, y: jax.Array, ndim: int) -> jax.Array | None:
+        varies_by_output = any(y.shape[a] != 1 for a in self.dims.w_free(y.ndim))
+        return None if varies_by_output else self.dims.like_x(y, ndim)
+
     def on_floats(self, x: jax.Array, w: jax.Array) -> jax.Array:
         common = jnp.promote_types(x.dtype, w.dtype)
         x, w = x.astype(common), w.astype(common)
@@ -116,11 +127,20 @@ class Conv(NamedTuple):
         operands = (jax.ShapeDtypeStruct(shape, self.dtype) for shape in (x, w))
         return jax.eval_shape(self.on_floats, *operands).shape
 
+    def input_axis(self, axis: int) -> int | None:
+        return self.numbers.lhs_spec[1] if axis == self.numbers.rhs_spec[1] else None
+
+    def result_axis(self, axis: int, ndim: int) -> int | None:
+        return self.numbers.out_spec[1] - ndim if axis == self.numbers.rhs_spec[0] else None
+
+    def on_input_axes(self, y: jax.Array, ndim: int) -> jax.Array | None:
+        if self.groups > 1 or y.size != y.shape[self.numbers.rhs_spec[1]]:
+            return None
+        return y.reshape([-1 if a == self.numbers.lhs_spec[1] else 1 for a in range(ndim)])
+
     def on_floats(self, x: jax.Array, w: jax.Array) -> jax.Array:
         params = dict(self.params)
-        if (
-            x.dtype.itemsize > np.dtype(self.dtype).itemsize
-        ):  # it was widened to be rotated or smoothed
+        if x.dtype.itemsize > np.dtype(self.dtype).itemsize:  # a transform widened it
             params["preferred_element_type"] = None
         return lax.conv_general_dilated_p.bind(x, w.astype(x.dtype), **params)
 

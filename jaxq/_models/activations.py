@@ -18,14 +18,14 @@ from jaxq._interpreter.sites import Handler, Phase, Site
 from jaxq._interpreter.survey import Findings
 from jaxq._interpreter.weight import Weight, leaf_label
 from jaxq._kernels.operations import Axes, Conv, Dimensions, Dot
-from jaxq._numerics.hadamard import rotate_activations
 from jaxq._numerics.meshes import replicated
 from jaxq._numerics.scales import activation_scaling, resolve_scaling
 from jaxq._ops.derivatives import with_derivative_of
+from jaxq._ops.matmul import as_multiplied, widened
 from jaxq._ops.quantize import quantize
-from jaxq._ops.smoothed import as_multiplied, with_room
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray, as_floats, is_cache, layout_of, to_array, untransposed
+from jaxq._qarray.qarray import QArray, as_floats, is_cache, layout_of, to_array
+from jaxq._qarray.transforms import Transform
 from jaxq._trees.conventions import Role
 from jaxq._trees.paths import Leaf, listed
 from jaxq._trees.rules import Rule, Rules, as_entries, assign_rules, format_of
@@ -61,12 +61,12 @@ def _rounded(op: Any, x: jax.Array, rule: Rule, bounds: Any, key: Any) -> tuple[
 
 
 def rounded_floats(
-    op: Dot | Conv, x: jax.Array, rule: Rule, rotated: tuple[int, int] | None, key: Any = None
+    op: Dot | Conv, x: jax.Array, rule: Rule, transform: Transform | None, key: Any = None
 ) -> jax.Array:
-    """What a weight's floats are in effect multiplied by. `rotated` is as in `Use`."""
+    """What a weight's floats are in effect multiplied by. `transform` is as in `Use`."""
 
     def turned(x: jax.Array) -> jax.Array:
-        return rotate_activations(with_room(x), *rotated) if rotated else x
+        return transform.apply(widened(x)) if transform else x
 
     moved, q = _rounded(op, turned(x), rule, None, key)
     y = as_floats(q)
@@ -254,7 +254,7 @@ class RoundActivations(Handler):
         if "input_scale" in w.labels and w.is_packed and layout_of(w.value).smoothed:
             is_stale = replicated(w.value.input_scale != w.labels["input_scale"]).any()
             w = dataclasses.replace(w, labels=w.labels | {"is_stale": is_stale})
-        w = w.holding(stored, w.view)
+        w = w.holding(stored)
         if len(by_rule) == 1:
             return self._rounded_product(site, x, w, w.leaves)
         return sum(self._part_of_joined(site, x, w, leaves) for leaves in by_rule.values())  # type: ignore[return-value]
@@ -287,15 +287,7 @@ class RoundActivations(Handler):
             return self.inner.product(*rounded_inputs(site, x, rule, bounds), w)
 
         unrounded = functools.partial(self.inner.product, site)
-        if not (transposed := w.is_packed and untransposed(w.value)):
-            return with_derivative_of(unrounded, rounded)(x, w)
-        source, order = transposed  # transposed again inside, where a product can skip the copy
-
-        def of_source(fn: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
-            return lambda x, w: fn(x, w.holding(w.value.transpose(order), w.view))
-
-        stored = w.holding(source, w.view)
-        return with_derivative_of(of_source(unrounded), of_source(rounded))(x, stored)
+        return with_derivative_of(unrounded, rounded)(x, w)
 
     def _bounds(self, site: Site, x: jax.Array, w: Weight, leaves: Sequence[int]) -> jax.Array:
         """The calibrated range [..., 2], to broadcast against `x` or a convolution's groups."""

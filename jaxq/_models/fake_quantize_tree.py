@@ -12,15 +12,8 @@ from jaxq._models.leaf_plan import keyed, plan_leaves, warn_of_guesses
 from jaxq._numerics import blocks
 from jaxq._numerics.scales import total_scale
 from jaxq._ops.derivatives import with_derivative_of
-from jaxq._ops.quantize import float_array, rotated
-from jaxq._qarray.qarray import (
-    QArray,
-    leaves_of,
-    rotated_axis_of,
-    to_array,
-    untransformed_float32,
-    with_dtype,
-)
+from jaxq._ops.quantize import float_array, to_stored
+from jaxq._qarray.qarray import QArray, leaves_of, to_array, to_decode, transforms_of, with_dtype
 from jaxq._trees.paths import flatten
 from jaxq._trees.rules import Rules
 
@@ -66,10 +59,9 @@ def fake_quantize_tree(
 
 def _rounded(x: jax.Array, q: QArray, to_nearest: bool) -> jax.Array:
     def passed(x: jax.Array, q: QArray) -> jax.Array:
-        if (axis := rotated_axis_of(q)) is not None:  # it is the rotated values that clip
-            size = q.format.rotation
-            stored = passed(rotated(x.astype(jnp.float32), size, axis), untransformed_float32(q))
-            return rotated(stored, size, axis).astype(x.dtype)
+        for transform in transforms_of(q):  # it is the stored values that clip
+            stored = passed(to_stored(x.astype(jnp.float32), transform), to_decode(q))
+            return to_stored(stored, transform).astype(x.dtype)
         return jnp.where(_clipped(jax.lax.stop_gradient(x), q, to_nearest), 0, x)
 
     return with_derivative_of(passed, lambda _, q: to_array(q))(x, q)

@@ -65,7 +65,7 @@ class Serving:
     def __init__(self, rules: Mapping[int, Rule], findings: Mapping[int, Findings]) -> None:
         self.rules = rules
         uses = [(leaf, use) for leaf, found in findings.items() for use in found.products]
-        self._rotations = {(leaf, use.site.op): use.rotated for leaf, use in uses}
+        self._rotations = {(leaf, use.site.op): use.transform for leaf, use in uses}
         # Joined to a weight whose activations have another rule.
         self.mixed = {leaf for leaf, use in uses if len({*map(rules.get, use.joined)}) > 1}
 

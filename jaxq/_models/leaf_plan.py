@@ -16,8 +16,9 @@ from jaxq._interpreter.jaxprs import OPAQUE_CALLS
 from jaxq._interpreter.survey import Findings
 from jaxq._numerics.blocks import normalize_axes
 from jaxq._ops.quantize import check_range, float_array, quantize
-from jaxq._qarray.qarray import QArray, relayout, with_dtype, with_input_scale
+from jaxq._qarray.qarray import QArray, relayout, with_dtype, with_transforms
 from jaxq._qarray.sharding import named_sharding, sharded_as
+from jaxq._qarray.transforms import Smoothing
 from jaxq._trees.conventions import LeafKind, Role, classify, is_declared_state
 from jaxq._trees.paths import Leaf, check_parameters, listed
 from jaxq._trees.rules import Rule, Rules, assign_rules, format_of
@@ -113,7 +114,7 @@ class LeafPlan:
         stored = self.with_value(
             x.astype("float32") / factors, statistics=seen, smooths=False
         ).apply(key)
-        q = with_input_scale(with_dtype(stored, x.dtype), factors)
+        q = with_transforms(with_dtype(stored, x.dtype), Smoothing(factors))
         return sharded_as(named_sharding(x), lambda q: q, q)
 
 

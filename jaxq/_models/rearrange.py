@@ -8,17 +8,20 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from jaxq._interpreter import rotations
+from jaxq._interpreter import jaxprs
 from jaxq._interpreter.call import open_call, qarrays_of, run_call
+from jaxq._interpreter.equations import Scope, evaluate, on_floats
 from jaxq._interpreter.jaxprs import Equation
-from jaxq._interpreter.primitives import REARRANGEMENTS, with_traced_shardings
-from jaxq._interpreter.sites import Event, Handler, Multiply, Site
-from jaxq._interpreter.weight import Weight
+from jaxq._interpreter.primitives import Rearrangement, with_traced_shardings
+from jaxq._interpreter.replay import CALLS, JITS, inline_jit
+from jaxq._interpreter.sites import PRODUCTS, Event, Handler, Multiply, Site
+from jaxq._interpreter.weight import Weight, is_weight
 from jaxq._numerics.meshes import is_explicitly_sharded, with_auto_axes
 from jaxq._qarray import lossless, structure
 from jaxq._qarray.lossless import LossyError, canonical, is_fused, shared_again, unfused
-from jaxq._qarray.qarray import QArray, is_qarray, leaves_of
+from jaxq._qarray.qarray import QArray, is_qarray, layout_of, leaves_of, with_source
 from jaxq._qarray.sharding import leaf_shardings, moved_sharding, named_sharding
+from jaxq._qarray.transforms import runs_in
 from jaxq._trees.paths import Leaf, listed
 
 # They change no entry of a weight, but put it among floats or where the walker cannot follow.
@@ -31,9 +34,10 @@ _SMALLEST_COSTLY = 1 << 16  # weights
 
 
 class Mover(Handler):
-    """`costly` collects the results that are no longer smaller than floats."""
+    """Moves each weight losslessly, or says why it cannot.
 
-    converts = True
+    `costly` collects the results that are no longer smaller than floats.
+    """
 
     def __init__(self, weights: Sequence[Leaf], shardings: dict[int, tuple[Any, Any]]) -> None:
         self._weights = weights
@@ -46,13 +50,32 @@ class Mover(Handler):
     def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
         return Multiply().product(site, x, w)
 
-    def move(self, eqn: Equation, moved: Sequence[Weight], others: Sequence[Any]) -> Any:
-        row = REARRANGEMENTS[eqn.primitive.name]
+    def order(self, jaxpr: Any) -> Sequence[int]:
+        """One result at a time, so that few temporaries are alive."""
+        return jaxprs.depth_first(jaxpr)
+
+    def bind(self, eqn: Equation, operands: Sequence[Any]) -> Any:
+        """Constant indices stay concrete under `jit`, so results have the same layout there."""
+        is_constant = not eqn.effects and not any(isinstance(x, jax.core.Tracer) for x in operands)
+        kinds = {getattr(y.dtype, "kind", "") for y in jaxprs.results_of(eqn)}
+        if is_constant and kinds <= {"b", "i", "u"}:
+            with jax.ensure_compile_time_eval():
+                return jaxprs.bind(eqn, operands)
+        return jaxprs.bind(eqn, operands)
+
+    def rule(self, eqn: Equation) -> Callable[..., Any] | None:
+        if (name := eqn.primitive.name) in JITS:
+            return inline_jit
+        if name in CALLS and name not in PRODUCTS:
+            return None
+        return functools.partial(evaluate, otherwise=_overwrite_or_floats)
+
+    def move(self, eqn: Equation, row: Rearrangement, moved: Sequence[Weight], others: Any) -> Any:
         pieces, leaves = [w.value for w in moved], [i for w in moved for i in w.leaves]
 
         def run(*pieces: QArray) -> Any:
-            result = rotations.moved(eqn, row, row.lossless or row.packed, pieces, others)
-            if result is None and any(q.format.rotation for q in pieces):
+            result = row.on_qarrays(lossless, eqn, pieces, others)
+            if result is None and any(runs_in(layout_of(q)) for q in pieces):
                 raise LossyError(
                     "it would mix entries of different rotations, or of runs that are rotated "
                     "apart; move whole runs of weights with one -hN, or quantize after rearranging"
@@ -85,7 +108,7 @@ class Mover(Handler):
             )
 
     def returned(self, w: Weight) -> QArray:
-        q, sources = w.value, [self._weights[i].value for i in w.leaves]
+        q, sources = with_source(w.value, None), [self._weights[i].value for i in w.leaves]
         if any(q is source for source in sources):
             return q
         is_concrete = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(q))
@@ -125,6 +148,15 @@ class Mover(Handler):
     def _refusal(self, eqn: Equation, leaves: Sequence[int], reason: str) -> ValueError:
         name = eqn.primitive.name
         return ValueError(f"cannot keep {self._paths(leaves)} quantized through {name}: {reason}")
+
+
+def _overwrite_or_floats(eqn: Equation, scope: Scope, *operands: Any) -> Any:
+    """NNX's `param[...] = value` is a scatter of the whole array."""
+    if eqn.primitive.name == "scatter" and is_weight(operands[2]):
+        target, indices, update = (jaxprs.operand_of(eqn, i) for i in range(3))
+        if indices.shape == (0,) and update.shape == target.shape:
+            return operands[2]
+    return on_floats(eqn, scope, *operands)
 
 
 def _is_costly(arrays: Sequence[QArray]) -> bool:

@@ -4,26 +4,13 @@ It is symmetric and orthonormal, and so its own inverse.
 """
 
 import functools
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq._numerics.blocks import Shape
 from jaxq.dtypes import _float32 as f32
-
-
-def rotated_axis(shape: Shape, axes: Sequence[int], size: int) -> int:
-    """The last contracted axis that holds whole runs, counted from the right."""
-    if not (fitting := [a for a in axes if shape[a] % size == 0]):
-        lengths = " and ".join(str(shape[a]) for a in axes) or "none"
-        raise ValueError(
-            f"-h{size} needs a contracted axis whose length it divides, and those of shape {shape} "
-            f"are {lengths}; use a smaller -hN, or none"
-        )
-    return max(fitting) - len(shape)
 
 
 def signs(size: int) -> np.ndarray:

@@ -1,6 +1,5 @@
 """Products in which either side may be a `QArray`."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -11,24 +10,21 @@ from jax.typing import ArrayLike
 from jaxq._kernels.operations import Conv, Dimensions, Dot, resolved_precision
 from jaxq._kernels.primitive import product
 from jaxq._kernels.registry import Implementation, check_implementation, is_named
-from jaxq._numerics.hadamard import rotate_activations
 from jaxq._numerics.meshes import with_auto_axes
-from jaxq._ops import rotated
-from jaxq._ops.smoothed import scaled_inputs, with_room
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import (
     QArray,
+    Transposed,
     as_floats,
-    as_stored,
     check_leaves,
     is_qarray,
-    is_transformed,
     layout_of,
-    leaves_of,
-    unrotated,
-    unsmoothed,
-    untransposed,
+    needs_arithmetic,
+    rounded_once,
+    source_of,
+    transforms_of,
     with_dtype,
+    without,
 )
 from jaxq._qarray.views import View
 
@@ -127,54 +123,63 @@ def contract(
     x: Operand,
     w: QArray,
     implementation: Implementation,
-    view: View | None = None,
     unrounded: jax.Array | None = None,
 ) -> jax.Array:
     """Activations times a weight, which is read as it is stored.
 
-    A transpose of the weight moves onto the result, and its smoothing, rotation and act-order onto
-    the activations.
+    The weight's transforms move onto the activations or the result, as does a transpose.
     """
-    if is_transformed(w):
-        x, w = with_room(x), with_room(w)
-    if layout_of(w).smoothed:
-        if (scaled := scaled_inputs(op, x, w)) is None:
+    if needs_arithmetic(w):
+        x, w = widened(x), widened(w)
+    for transform in transforms_of(w)[:1]:
+        stored = without(w, transform)
+        if on_inputs := transform.on_inputs(op, x.shape, w.ndim):
+            is_ready = transforms_of(x)[:1] == [on_inputs]  # it was quantized in this transform
+            x = without(x, on_inputs) if is_ready else on_inputs.apply(as_floats(x))  # type: ignore[arg-type]
+            return contract(op, x, stored, implementation)
+        is_half = op.dtype == jnp.float16  # a convolution cannot be asked for a wider result
+        if not (is_half and isinstance(op, Conv)) and (finish := transform.on_result(op, w.ndim)):
+            wide = op._replace(dtype=jnp.dtype("float32")) if is_half else op
+            y = contract(wide, x, stored, implementation, unrounded)
+            return finish(y, as_floats(x)).astype(op.dtype)
+        if transform.computes:
             return op.on_floats(as_floats(x), as_floats(w)).astype(op.dtype)
-        return contract(op, scaled, unsmoothed(w), implementation, view)
-    if size := w.format.rotation:
-        if (x_axis := rotated.input_axis(op, w)) is not None:
-            x = rotated.rotated_inputs(x, size, x_axis)
-            return contract(op, x, unrotated(w), implementation, view)
-        if (y_axis := rotated.output_axis(op, w)) is None:
-            return op.on_floats(as_floats(x), as_floats(w)).astype(op.dtype)
-        if isinstance(op, Conv) and op.dtype == jnp.float16:
-            return op.on_floats(as_floats(x), as_floats(w)).astype(op.dtype)
-        wide = op._replace(dtype=jnp.dtype("float32")) if op.dtype == jnp.float16 else op
-        y = contract(wide, x, unrotated(w), implementation, view, unrounded)
-        return rotate_activations(y, size, y_axis).astype(op.dtype)
-    if isinstance(x, QArray) and is_transformed(x):
-        x = as_floats(x)
-    if casts := layout_of(w).rounded_to:  # a kernel rounds once, so to the least precise
-        dtypes = w.dtype, *map(jnp.dtype, casts)
-        w = with_dtype(w, min(dtypes, key=lambda dtype: jnp.finfo(dtype).nmant))
-    if isinstance(op, Dot) and (transposed := untransposed(w)):
-        (source, order), dims = transposed, op.dims
-        moved = dims._replace(
-            w_contracted=tuple(order[a] for a in dims.w_contracted),
-            w_batch=tuple(order[a] for a in dims.w_batch),
-        )
-        view = dataclasses.replace(view, transposed=False) if view and view.transposed else None
-        stored = with_dtype(source, w.dtype)
-        y = contract(op._replace(dims=moved), x, stored, implementation, view, unrounded)
-        free, first = moved.w_free(source.ndim), x.ndim - len(dims.x_contracted)
-        return y.transpose(*range(first), *(first + free.index(a) for a in order if a in free))
-    axis, act_order = structure.order_axis(w), leaves_of(w).order
-    is_contracted = axis is not None and isinstance(op, Dot) and axis in op.dims.w_contracted
-    if is_contracted and act_order.size == act_order.shape[axis]:
-        met = op.dims.x_contracted[op.dims.w_contracted.index(axis)]  # type: ignore
-        x, w = jnp.take(as_floats(x), act_order.ravel(), met, mode="clip"), as_stored(w)
-    view = None if view is None or view.transposed else view
-    return product(op, x, structure.without_order(w), implementation, view, unrounded)
+    x, w = as_floats(x) if needs_arithmetic(x) else x, rounded_once(w)
+    source = source_of(w)
+    if not isinstance(source, Transposed) or isinstance(op, Conv):
+        view = source if isinstance(source, View) else None
+        return product(op, x, structure.without_order(w), implementation, view, unrounded)
+    order, dims = source.order, op.dims
+    moved = dims._replace(
+        w_contracted=tuple(order[a] for a in dims.w_contracted),
+        w_batch=tuple(order[a] for a in dims.w_batch),
+    )
+    y = contract(op._replace(dims=moved), x, source.original, implementation, unrounded)
+    free, first = moved.w_free(w.ndim), x.ndim - len(dims.x_contracted)
+    return y.transpose(*range(first), *(first + free.index(a) for a in order if a in free))
+
+
+def as_multiplied(op: Dot | Conv, x: Any, w: Any) -> tuple[Any, Any]:
+    """The float activations that are to be rounded, and the weight that they then meet.
+
+    Transforms that only move entries stay on the weight, as they change nothing that is rounded.
+    """
+    if needs_arithmetic(w):
+        x, w = widened(x), widened(w)
+    for transform in transforms_of(w):
+        if not transform.computes or not (on_inputs := transform.on_inputs(op, x.shape, w.ndim)):
+            break
+        x, w = on_inputs.apply(x), without(w, transform)
+    return x, w
+
+
+def widened(x: Any) -> Any:
+    """float16 as float32, since transformed values can leave its range."""
+    if not is_qarray(x):
+        return x.astype(jnp.float32) if x.dtype == jnp.float16 else x
+    if "float16" not in (x.dtype.name, *layout_of(x).rounded_to):
+        return x
+    return with_dtype(with_dtype(x, jnp.float16), jnp.float32)
 
 
 def _broadcast(x: Operand, batch: tuple[int, ...]) -> Operand:

@@ -15,10 +15,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxq._formats.format import Format, element_of, has_e4m3_scale, without_rotation
 from jaxq._kernels.registry import Implementation, wants_pallas
-from jaxq._numerics import blocks, hadamard
+from jaxq._numerics import blocks
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import Coder
-from jaxq._numerics.hadamard import rotate_activations
 from jaxq._numerics.kmeans import with_table
 from jaxq._numerics.meshes import with_auto_axes
 from jaxq._numerics.scales import (
@@ -41,16 +40,16 @@ from jaxq._qarray.qarray import (
     assemble,
     from_leaves,
     is_qarray,
-    is_transformed,
     leaves_of,
-    rotated_axis_of,
     to_array,
-    transformed_back,
-    untransformed_float32,
+    to_decode,
+    transformed,
+    transforms_of,
     with_dtype,
-    with_rotation,
+    with_transforms,
 )
 from jaxq._qarray.sharding import named_sharding, sharded_as
+from jaxq._qarray.transforms import Rotation, Transform, runs_in, transforms_in
 from jaxq._trees.paths import flatten
 from jaxq.dtypes._codec import Rounding, check_rounding
 
@@ -102,11 +101,11 @@ def quantize(
     check_rounding(rounding, has_key=key is not None)
     axes = blocks.normalize_axes(axis, x.shape)
     block = blocks.block_shape(x.shape, axes, format.block)
-    cut = _cut(x, format, axes, block, whole_blocks=scaling == "mse" or scale is not None)
-    if (size := format.rotation) and (not cut or wants_pallas(implementation)):
-        along = hadamard.rotated_axis(x.shape, axes, size)
+    rotation = Rotation.asked_by(format, x.shape, axes)
+    cut = _cut(x, format, axes, block, rotation, whole_blocks=scaling == "mse" or scale is not None)
+    if rotation and (not cut or wants_pallas(implementation)):
         stored = quantize(
-            rotated(x, size, along),
+            to_stored(x, rotation),
             without_rotation(format),
             axis=axes,
             scaling=scaling,
@@ -117,7 +116,7 @@ def quantize(
             tensor_scale=tensor_scale,
             implementation=implementation,
         )
-        return with_rotation(with_dtype(stored, x.dtype), size, along)
+        return with_transforms(with_dtype(stored, x.dtype), rotation)
     if tensor_scale is not None:
         tensor_scale = parts.checked_tensor_scale(tensor_scale, format, (1,) * x.ndim)
     if wants_pallas(implementation) and x.size:
@@ -155,14 +154,20 @@ def quantize(
     return _quantize(x, given, key, recipe, "range")
 
 
-def _cut(x: jax.Array, format: Format, axes: Shape, block: Shape, whole_blocks: bool) -> Cut | None:
+def _cut(
+    x: jax.Array,
+    format: Format,
+    axes: Shape,
+    block: Shape,
+    rotation: Rotation | None,
+    whole_blocks: bool,
+) -> Cut | None:
     """Only rotations and tables need slabs. These cut no byte, group or rotated run."""
-    if not format.rotation and not element_of(format).learned:
+    if not rotation and not element_of(format).learned:
         return None
     units = [math.lcm(8, format.block[0] or 1) if a in axes else 1 for a in range(x.ndim)]
-    if size := format.rotation:
-        along = hadamard.rotated_axis(x.shape, axes, size)
-        units[along] = math.lcm(units[along], size)
+    if rotation:
+        units[rotation.axis] = math.lcm(units[rotation.axis], rotation.size)
     return choose_cut(x, block, units, whole_blocks)
 
 
@@ -175,8 +180,7 @@ def check_range(x: jax.Array, q: QArray, may_saturate: bool = False) -> None:
     least, greatest = scale_range(format)
     if least * 2 < _peak(scale_value(scale, format)) < greatest / 2:
         return
-    if (along := rotated_axis_of(q)) is not None:
-        x = rotated(x, format.rotation, along)
+    x = functools.reduce(to_stored, transforms_of(q), x)
     steps = element.highest - element.lowest if format.asymmetric else element.peak
     span = _peak(x.clip(0)) + _peak(x.clip(max=0)) if format.asymmetric else _peak(x)
     # A float element can give up the binades that the values of a block do not need.
@@ -224,9 +228,7 @@ def dequantize(
         from jaxq._kernels.pallas import mx
 
         def decode(q: QArray) -> jax.Array:
-            if not is_transformed(q):
-                return mx.dequantize(q)
-            return transformed_back(mx.dequantize(untransformed_float32(q)), q)
+            return transformed(mx.dequantize(to_decode(q)), q)
 
         return with_auto_axes(decode, (q,), lambda _: jax.typeof(leaves_of(q).data).sharding)
 
@@ -272,14 +274,16 @@ def float_array(x: Any) -> jax.Array:
     return jnp.asarray(x if x.dtype.name in WIDE_FLOATS else x.astype(jnp.float32))
 
 
-def rotated(x: jax.Array, size: int, axis: int) -> jax.Array:
-    """As float32, and sharded as `x` is."""
-    return _rotated(x, size, axis, named_sharding(x))
+def to_stored(x: jax.Array, transform: Transform) -> jax.Array:
+    """`transform.to_stored(x)`, sharded as `x` is. A rotation is compiled, so as to fuse."""
+    if not isinstance(transform, Rotation):
+        return transform.to_stored(x)
+    return _rotated(x, transform, named_sharding(x))
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2, 3))
-def _rotated(x: jax.Array, size: int, axis: int, sharding: NamedSharding | None) -> jax.Array:
-    return sharded_as(sharding, lambda x: hadamard.rotate(x, size, axis), x)
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _rotated(x: jax.Array, rotation: Rotation, sharding: NamedSharding | None) -> jax.Array:
+    return sharded_as(sharding, rotation.to_stored, x)
 
 
 class _Recipe(NamedTuple):
@@ -317,12 +321,10 @@ def _encode(
 ) -> QArray:
     format, axes, block, rounding, _, cut = recipe
     stack, is_learned = blocks.stack_axes(x.ndim, axes), element_of(format).learned
-    if size := format.rotation:
-        along, dtype = hadamard.rotated_axis(x.shape, axes, size), np.dtype("float32")
-        slabs = Slabs(x, cut, lambda x: hadamard.rotate(x, size, along))
-    else:
-        along, dtype, slabs = None, x.dtype, Slabs(x, cut)
-    layout = Layout(format, x.dtype, block, centered=coder.centered, rotated_axis=along)
+    rotation = Rotation.asked_by(format, x.shape, axes)
+    slabs = Slabs(x, cut, rotation.to_stored) if rotation else Slabs(x, cut)
+    dtype, axis = (np.dtype("float32"), rotation.axis) if rotation else (x.dtype, None)
+    layout = Layout(format, x.dtype, block, centered=coder.centered, rotated_axis=axis)
 
     def fit(x: Slabs, given: Scales | None) -> Scales:
         if given:
@@ -358,16 +360,16 @@ def _finite_amax(x: jax.Array, block: Shape) -> jax.Array:
 
 
 def tied_axes(layout: Layout, shape: Shape) -> Shape:
-    """Those along which entries share a scale, a byte or a rotation."""
-    special, block = (layout.packed_axis, layout.rotated_axis), layout.block_shape(len(shape))
+    """Those along which entries share a scale, a byte or a transform's run."""
+    special, block = (layout.packed_axis, *runs_in(layout)), layout.block_shape(len(shape))
     return tuple(a for a, n in enumerate(block) if n != 1 or a - len(shape) in special)
 
 
 def rounded_as(layout: Layout, x: jax.Array) -> QArray:
     """`x` is as long as the cache on the tied axes."""
     x, format, packed = _without_derivative(x), layout.format, layout.packed_axis
-    if layout.rotated_axis is not None:
-        x = rotate_activations(x.astype("float32"), format.rotation, layout.rotated_axis + x.ndim)
+    for transform in transforms_in(layout):
+        x = transform.apply(x.astype("float32"))
     axes = tied_axes(layout, x.shape) or tuple(range(x.ndim))[-1:]
     q = quantize_in_blocks(x, without_rotation(format), axes, layout.block_shape(x.ndim))
     q = structure.packed_along(q, packed and packed + x.ndim)

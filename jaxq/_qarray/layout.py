@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,6 +75,20 @@ class Layout:
     def order_axes(self) -> Shape:
         return () if self.order_axis is None else (*self.order_outer, self.order_axis)
 
+    def ordered_along(self, axes: Sequence[int]) -> "Layout":
+        """With these negative `order_axes`."""
+        return dataclasses.replace(
+            self, order_axis=axes[-1] if axes else None, order_outer=tuple(axes[:-1])
+        )
+
+    def moved(self, block: Sequence[int], place: Callable[[int], int]) -> "Layout":
+        """With this block, and `place(axis)` for each negative axis that it names."""
+        packed, rotated = (a and place(a) for a in (self.packed_axis, self.rotated_axis))
+        layout = dataclasses.replace(
+            self, block=tuple(block), packed_axis=packed, rotated_axis=rotated
+        )
+        return layout.ordered_along([place(a) for a in self.order_axes])
+
     @property
     def rare_fields(self) -> dict[str, Any]:
         """Those that are stored only when they are set, so that older readers open the rest."""
@@ -97,6 +112,9 @@ class Layout:
             return self
         spare_bits = -shape[axis] * bits % 8
         return dataclasses.replace(self, packed_axis=axis - len(shape), spare_bits=spare_bits)
+
+    def for_data(self, data: Any) -> "Layout":
+        return self.for_shape(self.logical_shape(tuple(data.shape)))
 
     def for_shape(self, shape: Shape) -> "Layout":
         stored: Shape = ()

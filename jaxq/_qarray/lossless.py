@@ -23,15 +23,17 @@ from jaxq._qarray import parts, structure
 from jaxq._qarray.leaves import PER_ENTRY, SHARED
 from jaxq._qarray.qarray import (
     QArray,
-    as_stored,
+    act_order_of,
     code_bytes,
     codes_of,
     implied_zero_point,
     relayout,
-    with_input_scale,
     with_leaves,
+    with_transforms,
+    without,
 )
 from jaxq._qarray.structure import grid_shape, order_axes, packed_axis, with_extents
+from jaxq._qarray.transforms import ActOrder, Smoothing
 
 
 class LossyError(ValueError):
@@ -122,7 +124,7 @@ def _with_input_scales(pieces: Sequence[QArray]) -> list[QArray]:
     if not any(q._layout.smoothed for q in pieces):
         return list(pieces)
     ones = jnp.ones((1,) * pieces[0].ndim, jnp.float32)
-    return [q if q._layout.smoothed else with_input_scale(q, ones) for q in pieces]
+    return [q if q._layout.smoothed else with_transforms(q, Smoothing(ones)) for q in pieces]
 
 
 def _center(q: QArray) -> float:
@@ -301,7 +303,7 @@ def concatenate(pieces: Sequence[QArray], axis: int) -> QArray | None:
     pieces = [structure.packed_along(with_extents(q, extents), packed) for q in pieces]
     if shared is None:
         return structure.concatenate(pieces, axis)
-    joined = structure.concatenate(list(map(as_stored, pieces)), axis)
+    joined = structure.concatenate([without(q, act_order_of(q)) for q in pieces], axis)
     return joined and _with_order(joined, shared, order_axes(pieces[0]))
 
 
@@ -333,7 +335,7 @@ def _with_order_along(q: QArray, axis: int) -> QArray:
 
 
 def _with_order(q: QArray, order: jax.Array, axes: Sequence[int]) -> QArray:
-    return relayout(with_leaves(q, order=order), **structure.order_fields(axes, q.ndim))
+    return with_transforms(q, ActOrder(order, tuple(a - q.ndim for a in axes)))
 
 
 def _shared(orders: Sequence[jax.Array], axes: Sequence[int]) -> jax.Array:

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxq import _jax_internals as internals
 from jaxq._formats.format import Format, element_of, without_rotation
-from jaxq._numerics import blocks, coding, exact, hadamard, packing, tables
+from jaxq._numerics import blocks, coding, exact, packing, tables
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import apply_scale, saturated
 from jaxq._numerics.meshes import divisible_sharding, with_auto_axes
@@ -26,6 +26,7 @@ from jaxq._qarray.export.dequantize import emit_dequantize, has_native_types, un
 from jaxq._qarray.export.lowering import Value, emit, with_export_rule
 from jaxq._qarray.layout import Layout
 from jaxq._qarray.leaves import Leaves
+from jaxq._qarray.transforms import ActOrder, Rotation, Smoothing, Transform, transforms_in
 from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._codec import encode_float
 from jaxq.dtypes._table import DType, float_info
@@ -57,8 +58,8 @@ class QArray:
     # Nothing is checked here: JAX also unflattens placeholders.
     _layout: Layout
     _leaves: Leaves
-    # While tracing, a transpose remembers its source, so that a product can skip the copy.
-    _transposed: "tuple[QArray, list[int]] | None" = dataclasses.field(default=None, init=False)
+    # Where the same codes are already stored, so that a product can skip a copy. See `source_of`.
+    _source: Any = dataclasses.field(default=None, init=False)
 
     __array_ufunc__ = None  # so that `numpy_array @ q` comes to __rmatmul__
 
@@ -108,7 +109,7 @@ class QArray:
         """
         format, shape = Format.parse(format), np.shape(values)
         axes = blocks.normalize_axes(axis, shape)
-        rotation, format = format.rotation, without_rotation(format)
+        asked, format = format, without_rotation(format)
         if block_shape is None:
             block = blocks.block_shape(shape, axes, format.block)
         else:
@@ -125,13 +126,19 @@ class QArray:
             parts.checked_table(table, format, grid),
         )
         if scales.table is None:
-            codes, order = parts.exact_codes(values, format), None
+            codes = parts.exact_codes(values, format)
         else:
-            codes, order = parts.exact_indices(values, scales.table, block), None
+            codes = parts.exact_indices(values, scales.table, block)
+        order = smoothing = indices = None
         if group_index is not None:
-            order = parts.checked_order(group_index, shape, block, axes)
-        if order is not None:
-            codes = jnp.take_along_axis(codes, order, axes[0])
+            indices = parts.checked_order(group_index, shape, block, axes)
+        if indices is not None:
+            order = ActOrder(indices, (axes[0] - len(shape),))
+            codes = order.to_stored(codes)
+        if input_scale is not None:
+            factors = parts.checked_input_scale(input_scale, shape, axes)
+            varies = factors.shape[axes[0]] != 1
+            smoothing = Smoothing(order.to_stored(factors) if order and varies else factors)
         q = assemble(
             blocks.to_blocks(codes, block),
             shape,
@@ -140,16 +147,7 @@ class QArray:
             axes,
             offset=parts.checked_offset(offset, grid),
         )
-        if order is not None:
-            q = relayout(with_leaves(q, order=order), order_axis=axes[0] - len(shape))
-        if input_scale is not None:
-            factors = parts.checked_input_scale(input_scale, shape, axes)
-            if order is not None and factors.shape[axes[0]] != 1:
-                factors = jnp.take_along_axis(factors, order, axes[0])
-            q = with_input_scale(q, factors)
-        if not rotation:
-            return q
-        return with_rotation(q, rotation, hadamard.rotated_axis(shape, axes, rotation))
+        return with_transforms(q, smoothing, Rotation.asked_by(asked, shape, axes), order)
 
     @property
     def format(self) -> Format:
@@ -265,19 +263,13 @@ class QArray:
 
         check_leaves(self)
 
-        def moved(axis: int | None) -> int | None:
-            return axis and order.index(axis + self.ndim) - self.ndim
-
-        result = relayout(
-            map_leaves(lambda leaf: leaf.transpose(order), self),
-            block=tuple(self.block_shape[a] for a in order),
-            packed_axis=moved(self._layout.packed_axis),
-            order_axis=moved(self._layout.order_axis),
-            order_outer=tuple(map(moved, self._layout.order_outer)),
-            rotated_axis=moved(self._layout.rotated_axis),
+        layout = self._layout.moved(
+            [self.block_shape[a] for a in order],
+            lambda axis: order.index(axis + self.ndim) - self.ndim,
         )
-        if isinstance(self._leaves.data, jax.core.Tracer):
-            object.__setattr__(result, "_transposed", (self, order))
+        result = from_leaves(layout, self._leaves.map(lambda _, leaf: leaf.transpose(order)))
+        if isinstance(self._leaves.data, jax.core.Tracer):  # otherwise the copy has been made
+            return with_source(result, Transposed(self, tuple(order)))
         return result
 
     def reshape(self, *shape: Any) -> "QArray":
@@ -324,7 +316,7 @@ class QArray:
             raise AttributeError(f"a QArray has no attribute {name!r}{hint}")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_data" in state:  # older pickles have a field for each leaf
+        if "_data" in state:  # pickles from file version 1 have a field for each leaf
             state["_leaves"] = Leaves(*(state.pop(f"_{name}") for name in leaves.ALWAYS_NAMED))
         vars(self).update(state)
 
@@ -383,6 +375,43 @@ jax.export.register_pytree_node_serialization(
 )
 
 
+@jax.tree_util.register_pytree_node_class
+@dataclasses.dataclass(frozen=True)
+class Transposed:
+    """The source of `original.transpose(order)`."""
+
+    original: QArray
+    order: Shape
+
+    def tree_flatten(self) -> tuple[tuple[Any, Any], Shape]:
+        return (self.original, source_of(self.original)), self.order
+
+    @classmethod
+    def tree_unflatten(cls, order: Shape, children: Sequence[Any]) -> "Transposed":
+        return cls(with_source(*children), order)
+
+
+def source_of(x: Any) -> Any:
+    """A `Transposed`, a `View` or None. Pytrees drop it, which is safe: it only saves a copy."""
+    return x._source if isinstance(x, QArray) else None
+
+
+def with_source(x: Any, source: Any) -> Any:
+    if not isinstance(x, QArray) or source is x._source:
+        return x
+    result = QArray(x._layout, x._leaves)
+    object.__setattr__(result, "_source", source)
+    return result
+
+
+def _reinterpreted(q: QArray, change: Callable[[Layout, Leaves], tuple[Layout, Leaves]]) -> QArray:
+    """For a change that moves no code, and so holds for the source too."""
+    source = q._source
+    if isinstance(source, Transposed):
+        source = Transposed(_reinterpreted(source.original, change), source.order)
+    return with_source(QArray(*change(q._layout, q._leaves)), source)
+
+
 def is_qarray(x: object) -> bool:
     return isinstance(x, QArray)
 
@@ -409,7 +438,7 @@ def layout_of(q: QArray) -> Layout:
 
 
 def from_leaves(layout: Layout, leaves: Leaves) -> QArray:
-    return QArray(layout.for_shape(layout.logical_shape(tuple(leaves.data.shape))), leaves)
+    return QArray(layout.for_data(leaves.data), leaves)
 
 
 def with_leaves(q: QArray, **changes: Any) -> QArray:
@@ -423,11 +452,12 @@ def relayout(q: QArray, **changes: Any) -> QArray:
 
 def with_dtype(q: QArray, dtype: DTypeLike) -> QArray:
     """The same codes, to be dequantized to `dtype`."""
-    if dtype == q.dtype:
-        return q
-    result = QArray(dataclasses.replace(q._layout, dtype=np.dtype(dtype), rounded_to=()), q._leaves)
-    object.__setattr__(result, "_transposed", q._transposed)
-    return result
+    return q if dtype == q.dtype else _with_dtypes(q, dtype, ())
+
+
+def _with_dtypes(q: QArray, dtype: DTypeLike, rounded_to: Sequence[str]) -> QArray:
+    fields: dict[str, Any] = {"dtype": np.dtype(dtype), "rounded_to": tuple(rounded_to)}
+    return _reinterpreted(q, lambda layout, leaves: (dataclasses.replace(layout, **fields), leaves))
 
 
 def cast(q: QArray, dtype: DTypeLike) -> QArray:
@@ -437,84 +467,67 @@ def cast(q: QArray, dtype: DTypeLike) -> QArray:
         if np.dtype(name).itemsize == 2 and [name] != steps[-1:]:
             steps.append(name)
     rounded_to = steps[:-1] if np.dtype(dtype).itemsize == 2 else steps
-    layout = dataclasses.replace(q._layout, dtype=np.dtype(dtype), rounded_to=tuple(rounded_to))
-    return q if layout == q._layout else QArray(layout, q._leaves)
+    result = _with_dtypes(q, dtype, rounded_to)
+    return q if result._layout == q._layout else result
 
 
-def rotated_axis_of(q: QArray) -> int | None:
-    axis = q._layout.rotated_axis
-    return None if axis is None else axis + q.ndim
+def rounded_once(x: Any) -> Any:
+    """For a product, which rounds a QArray only to the least precise dtype that it was cast to."""
+    if not isinstance(x, QArray) or not x._layout.rounded_to:
+        return x
+    dtypes = x.dtype, *map(jnp.dtype, x._layout.rounded_to)
+    return with_dtype(x, min(dtypes, key=lambda dtype: jnp.finfo(dtype).nmant))
 
 
-def with_rotation(q: QArray, size: int, axis: int) -> QArray:
-    """The array that `q` is the rotation of."""
-    format = dataclasses.replace(q.format, rotation=size)
-    layout = dataclasses.replace(q._layout, format=format, rotated_axis=axis % q.ndim - q.ndim)
-    return QArray(layout, q._leaves)
+def transforms_of(x: Any) -> list[Transform]:
+    """Outermost first. An array of floats has none."""
+    return transforms_in(x._layout, x._leaves) if isinstance(x, QArray) else []
 
 
-def unrotated(q: QArray) -> QArray:
-    """The same codes as an ordinary QArray, which is `q` after its rotation."""
-    if not q.format.rotation:
-        return q
-    layout = dataclasses.replace(q._layout, format=without_rotation(q.format), rotated_axis=None)
-    return _with_source(QArray(layout, q._leaves), q, unrotated)
+def without(q: QArray, *transforms: Transform | None) -> QArray:
+    """The array that these transforms of `q` are applied to."""
+    for transform in filter(None, transforms):
+        q = _reinterpreted(q, transform.removed)
+    return q
 
 
-def with_input_scale(q: QArray, factors: jax.Array) -> QArray:
-    """The array that `q` is the smoothed form of."""
-    layout = dataclasses.replace(q._layout, smoothed=True)
-    return QArray(layout, q._leaves._replace(input_scale=factors))
+def with_transforms(q: QArray, *transforms: Transform | None) -> QArray:
+    """The inverse of `without`."""
+    for transform in filter(None, transforms):
+        q = QArray(*transform.added(q._layout, q._leaves))
+    return q
 
 
-def unsmoothed(q: QArray) -> QArray:
-    """The same codes without their `input_scale`."""
-    if not q._layout.smoothed:
-        return q
-    layout = dataclasses.replace(q._layout, smoothed=False)
-    return _with_source(QArray(layout, q._leaves._replace(input_scale=None)), q, unsmoothed)
+def split(q: QArray) -> tuple[QArray, list[Transform]]:
+    """The plain array that is stored, and its transforms."""
+    transforms = transforms_of(q)
+    return without(q, *transforms), transforms
 
 
-def _with_source(result: QArray, q: QArray, change: Callable[[QArray], QArray]) -> QArray:
-    if q._transposed:
-        object.__setattr__(result, "_transposed", (change(q._transposed[0]), q._transposed[1]))
-    return result
+def needs_arithmetic(x: Any) -> bool:
+    """Whether its stored values are not its own, but have to be rotated or scaled."""
+    return any(transform.computes for transform in transforms_of(x))
 
 
-def is_transformed(q: QArray) -> bool:
-    """Whether it is rotated or smoothed, which products move onto their inputs."""
-    return bool(q.format.rotation) or q._layout.smoothed
+def to_decode(q: QArray) -> QArray:
+    """The plain array whose floats `transformed` takes."""
+    plain = split(q)[0]
+    return _with_dtypes(plain, jnp.float32, ()) if needs_arithmetic(q) else plain
 
 
-def untransformed_float32(q: QArray) -> QArray:
-    """Neither rotated nor smoothed, and with none of the rounding that `transformed_back` does."""
-    q = unrotated(unsmoothed(q))
-    layout = dataclasses.replace(q._layout, dtype=np.dtype("float32"), rounded_to=())
-    return QArray(layout, q._leaves)
-
-
-def transformed_back(x: jax.Array, q: QArray) -> jax.Array:
-    """From the floats of `untransformed_float32` to those of `q` itself."""
-    layout = q._layout
-    if layout.rotated_axis is not None:
-        x = hadamard.rotate(x, layout.format.rotation, layout.rotated_axis)
-    if layout.smoothed:
-        x = f32.opaque(x) * _input_scale(q)
-    for dtype in layout.rounded_to:
+def transformed(x: jax.Array, q: QArray) -> jax.Array:
+    """From the floats of `to_decode(q)` to those of `q`."""
+    for transform in reversed(transforms_of(q)):
+        x = transform.to_floats(x)
+    if not needs_arithmetic(q):
+        return x
+    for dtype in q._layout.rounded_to:
         x = exact.rounded(dtype, exact.saturate(x, dtype))
-    return exact.saturate(x, layout.dtype).astype(layout.dtype)
+    return exact.saturate(x, q.dtype).astype(q.dtype)
 
 
 def _input_scale(q: QArray) -> jax.Array:
-    factors, order = q._leaves.input_scale, q._leaves.order
-    if all(factors.shape[a] == 1 for a in q._layout.order_axes):
-        return factors
-    return unsorted(jnp.broadcast_to(factors, jnp.broadcast_shapes(factors.shape, order.shape)), q)
-
-
-def untransposed(q: QArray) -> "tuple[QArray, list[int]] | None":
-    """The array and the permutation that `q` was made from, earlier in the same trace."""
-    return q._transposed
+    return Smoothing(q._leaves.input_scale, act_order_of(q)).factors
 
 
 def assemble(
@@ -562,29 +575,13 @@ def implied_zero_point(q: QArray) -> jax.Array | None:
     return q.zero_point if q._layout.centered else q._leaves.zero_point
 
 
-def as_stored(q: QArray) -> QArray:
-    """The array with scattered blocks left sorted, as they are stored."""
-    return relayout(with_leaves(q, order=None), order_axis=None, order_outer=())
+def act_order_of(q: QArray) -> ActOrder | None:
+    return ActOrder.of(q._layout, q._leaves)
 
 
 def unsorted(x: jax.Array, q: QArray) -> jax.Array:
-    """Puts entries that are in the stored order of `q` into its logical order."""
-    if not (axes := q._layout.order_axes):
-        return x
-    if len(axes) == 1:
-        return jnp.take_along_axis(x, jnp.argsort(q._leaves.order, axes[0]), axes[0], mode="clip")
-    return take_across(x, jnp.argsort(_merged(q._leaves.order, axes)), axes)
-
-
-def take_across(x: jax.Array, indices: jax.Array, axes: Sequence[int]) -> jax.Array:
-    """`take_along_axis` on several axes as if they were one, which is the last of `indices`."""
-    last = range(-len(axes), 0)
-    taken = jnp.take_along_axis(_merged(x, axes), indices, -1, mode="clip")
-    return jnp.moveaxis(taken.reshape(*taken.shape[:-1], *(x.shape[a] for a in axes)), last, axes)
-
-
-def _merged(x: jax.Array, axes: Sequence[int]) -> jax.Array:
-    return lax.collapse(jnp.moveaxis(x, axes, range(-len(axes), 0)), x.ndim - len(axes))
+    """Puts entries that are in the stored order of `q` into its true order."""
+    return order.to_floats(x) if (order := act_order_of(q)) else x
 
 
 def _group_index(q: QArray) -> jax.Array:
@@ -683,22 +680,25 @@ def export_floats(ctx: Any, q: QArray, written: Shape | None = None) -> Value:
         return emit(ctx, lambda data: jnp.zeros_like(data, q.dtype, q.shape), q._leaves.data)
     if not has_native_types(ctx, q.format):
         return emit(ctx, to_array.__wrapped__, q)  # type: ignore[attr-defined]
-    if is_transformed(q):
-        return emit(ctx, transformed_back, export_floats(ctx, untransformed_float32(q)), q)
+    if transforms_of(q):
+        stored = export_floats(ctx, to_decode(q), None if needs_arithmetic(q) else written)
+        return emit(ctx, transformed, stored, q)
     if order := constants.transposition(q._leaves.data.ir):
         # Transposing the floats instead lets a tied weight be stored once.
         stored = emit(ctx, lambda q: q.transpose(np.argsort(order).tolist()), q)
         written = written and tuple(order[axis] for axis in written)
         return emit(ctx, lambda x: x.transpose(order), export_floats(ctx, stored, written))
-    return emit(ctx, unsorted, emit_dequantize(ctx, q._layout, as_stored(q)._leaves, written), q)
+    return emit_dequantize(ctx, q._layout, q._leaves, written)
 
 
 @with_export_rule(export_floats)
 @_sharded_like_data
 def to_array(q: QArray) -> jax.Array:
     """The equation in float32, rounded once to `q.dtype`. Overflow saturates."""
-    if is_transformed(q):
-        return transformed_back(to_array.__wrapped__(untransformed_float32(q)), q)  # type: ignore
+    return transformed(_decoded(to_decode(q)), q)
+
+
+def _decoded(q: QArray) -> jax.Array:
     element, values = element_of(q.format), values_by_block(q)
     if (zero_point := implied_zero_point(q)) is not None:
         values -= blocks.per_block(zero_point).astype(jnp.float32)
@@ -711,4 +711,4 @@ def to_array(q: QArray) -> jax.Array:
     for dtype in q._layout.rounded_to:
         x = exact.rounded(dtype, saturated(x, values, element, dtype))
     x = saturated(x, values, element, q.dtype).astype(q.dtype)
-    return unsorted(blocks.from_blocks(x, q.shape), q)
+    return blocks.from_blocks(x, q.shape)

@@ -12,7 +12,8 @@ from jax.sharding import Mesh, NamedSharding, Sharding
 from jaxq._formats.format import element_of
 from jaxq._numerics.meshes import divisible_sharding, is_explicitly_sharded, with_auto_axes
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray, leaves_of, relayout, rotated_axis_of, with_leaves
+from jaxq._qarray.qarray import QArray, layout_of, leaves_of, relayout, with_leaves
+from jaxq._qarray.transforms import runs_in
 
 
 def leaf_shardings(q: QArray, sharding: Sharding) -> QArray:
@@ -58,12 +59,12 @@ def sharded_as(sharding: NamedSharding | None, quantizer: Callable[..., Any], *a
 def whole_blocks_per_shard(x: Any, sharding: NamedSharding) -> Any:
     """The same numbers, laid out so that `shard_map` can cut each leaf on its own.
 
-    None if it cuts runs that are rotated together.
+    None if it cuts runs that a transform mixes.
     """
     if not isinstance(x, QArray):
         return x
     lengths = sharding.shard_shape(x.shape)
-    if (axis := rotated_axis_of(x)) is not None and lengths[axis] % x.format.rotation:
+    if any(lengths[axis] % run for axis, run in runs_in(layout_of(x)).items()):
         return None
     cut = [a for a, length in enumerate(lengths) if length != x.shape[a]]
     straddled = [

@@ -21,26 +21,19 @@ from jaxq._numerics.scales import nan_scale
 from jaxq._qarray.leaves import PER_ENTRY, SHARED, Leaves
 from jaxq._qarray.qarray import (
     QArray,
-    as_floats,
-    as_stored,
+    act_order_of,
     code_bytes,
     codes_of,
     from_leaves,
     map_leaves,
     relayout,
-    take_across,
-    unsorted,
     with_leaves,
+    without,
 )
 
 
 def packed_axis(q: QArray) -> int | None:
     axis = q._layout.packed_axis
-    return None if axis is None else axis + q.ndim
-
-
-def order_axis(q: QArray) -> int | None:
-    axis = q._layout.order_axis
     return None if axis is None else axis + q.ndim
 
 
@@ -51,23 +44,10 @@ def order_axes(q: QArray) -> Shape:
 
 def without_order(q: QArray) -> QArray:
     """The same numbers without scattered blocks, at the cost of a scale for every entry."""
-    if not (axes := order_axes(q)):
+    if not (order := act_order_of(q)):
         return q
-    return relayout(map_leaves(lambda leaf: unsorted(leaf, q), split_blocks(as_stored(q), axes)))
-
-
-def order_moved_onto(x: Any, x_axes: Sequence[int], q: QArray) -> tuple[Any, QArray]:
-    """For a product over `order_axes`: the inputs sorted instead, if `q` has just one order."""
-    order, axes = q._leaves.order, order_axes(q)
-    if order.size != math.prod(q.shape[a] for a in axes):
-        return x, q
-    indices = jnp.moveaxis(order, axes, range(len(axes))).reshape(*[1] * (x.ndim - len(axes)), -1)
-    return take_across(as_floats(x), indices, x_axes), as_stored(q)
-
-
-def order_fields(axes: Sequence[int], ndim: int) -> dict[str, Any]:
-    from_right = tuple(a - ndim for a in axes)
-    return {"order_axis": from_right[-1] if axes else None, "order_outer": from_right[:-1]}
+    by_entry = split_blocks(without(q, order), order_axes(q))
+    return relayout(map_leaves(order.to_floats, by_entry))
 
 
 def grid_shape(q: QArray) -> Shape:
@@ -206,8 +186,11 @@ def reshape(q: QArray, shape: Shape) -> QArray | None:
         return leaf.reshape([n if a in targets else 1 for a, n in enumerate(new)])
 
     def rebuilt(data: jax.Array, packed_axis: int | None) -> QArray:
-        fields = order_fields(ordered or (), len(shape))
-        return _rebuild(q, data, reshaped, block=tuple(block), packed_axis=packed_axis, **fields)
+        layout = dataclasses.replace(q._layout, block=tuple(block), packed_axis=packed_axis)
+        side = q._leaves._replace(data=None).map(reshaped)
+        return from_leaves(
+            layout.ordered_along([a - len(shape) for a in ordered or ()]), side._replace(data=data)
+        )
 
     axis, bits = packed_axis(q), element_of(q.format).bits
     if axis is None:
@@ -256,14 +239,9 @@ def broadcast(q: QArray, shape: Shape, axes: Sequence[int]) -> QArray:
         ]
         return lax.broadcast_in_dim(leaf, lengths, axes)
 
-    axis = packed_axis(q)
-    return relayout(
-        QArray(q._layout, q._leaves.map(grow)),
-        block=tuple(q.block_shape[kept[to]] if to in kept else 1 for to in range(len(shape))),
-        packed_axis=None if axis is None else axes[axis] - len(shape),
-        rotated_axis=(turned := q._layout.rotated_axis) and axes[turned] - len(shape),
-        **order_fields([axes[a] for a in order_axes(q)], len(shape)),
-    )
+    block = [q.block_shape[kept[to]] if to in kept else 1 for to in range(len(shape))]
+    layout = q._layout.moved(block, lambda axis: axes[axis] - len(shape))
+    return from_leaves(layout, q._leaves.map(grow))
 
 
 def split_blocks(q: QArray, axes: Sequence[int]) -> QArray:
@@ -329,12 +307,9 @@ def gather(
         zip((a for a in range(q.ndim) if a not in dropped), numbers.offset_dims, strict=True)
     )
     extents = {to: q.block_shape[a] for a, to in places.items()}
-    axis = packed_axis(q)
-    return relayout(
-        taken,
-        block=tuple(extents.get(to, 1) for to in range(taken.ndim)),
-        packed_axis=None if axis is None else places[axis] - taken.ndim,
-    )
+    block = [extents.get(to, 1) for to in range(taken.ndim)]
+    layout = q._layout.moved(block, lambda axis: places[axis + q.ndim] - taken.ndim)
+    return from_leaves(layout, taken._leaves)
 
 
 def needed_indices(

@@ -10,13 +10,13 @@ from jax import lax
 
 from jaxq._qarray import structure
 from jaxq._qarray.leaves import SHARED, Leaves
-from jaxq._qarray.qarray import QArray, leaves_of
+from jaxq._qarray.qarray import QArray, leaves_of, source_of
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class View:
-    """Says that each leaf of some QArray is, byte for byte, `stack[index]`.
+    """The source of a QArray whose leaves are each, byte for byte, `stack[index]`.
 
     It only offers another way to the same numbers, so it has no derivative and may be dropped.
     XLA removes whichever of the two a kernel does not read.
@@ -26,14 +26,12 @@ class View:
         index: int32, of any shape. It is negative for a piece that was filled with NaN.
         is_packed: Whether the stack's codes are packed, rather than one to a byte.
         outer: The stack's shape, as the model holds it, without the last two axes.
-        transposed: Whether that QArray has been transposed since.
     """
 
     stack: Leaves
     index: jax.Array
     is_packed: bool = dataclasses.field(metadata={"static": True})
     outer: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    transposed: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def matrices(self, stored: Leaves, is_packed: bool) -> tuple[Leaves, jax.Array] | None:
         """For leaves [count, rows, columns]: the stack's, shaped alike, and `count` indices."""
@@ -47,14 +45,12 @@ class View:
         return stack, _within(self.index, per_piece)
 
 
-def view_of(
-    q: QArray, parent: View | None, lead: int, pick: Callable[[jax.Array], jax.Array]
-) -> View | None:
-    """The view of what `pick` takes from the first `lead` axes of `q`, whose view is `parent`.
+def view_of(q: QArray, lead: int, pick: Callable[[jax.Array], jax.Array]) -> View | None:
+    """The view of what `pick` takes from the first `lead` axes of `q`.
 
     `pick` gets the index of each piece, shaped like those axes.
     """
-    if structure.order_axis(q) is not None or structure.packed_axis(q) in range(lead):
+    if structure.order_axes(q) or structure.packed_axis(q) in range(lead):
         return None
     if any(map(jax.export.is_symbolic_dim, q.shape)) or not q.size:
         return None
@@ -63,7 +59,8 @@ def view_of(
     leaves = leaves_of(structure.split_blocks(q, range(lead)))._replace(**dict.fromkeys(SHARED))
     stored = jax.tree.map(lambda x: lax.stop_gradient(x).reshape(count, 1, -1), leaves)
     is_packed = structure.packed_axis(q) is not None
-    found = parent and not parent.transposed and parent.matrices(stored, is_packed)
+    parent = source if isinstance(source := source_of(q), View) else None
+    found = parent and parent.matrices(stored, is_packed)
     stack, index = found or (stored, jnp.arange(count, dtype=jnp.int32))
     stack, outer = jax.tree.map(lambda x: x.squeeze(1), stack), q.shape[:-2]
     return View(

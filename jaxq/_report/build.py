@@ -14,7 +14,8 @@ from jaxq._interpreter.survey import survey_tree
 from jaxq._ops.quantize import dequantize
 from jaxq._qarray import structure
 from jaxq._qarray.leaves import PER_ENTRY
-from jaxq._qarray.qarray import QArray, layout_of, leaves_of, relayout, rotated_axis_of, with_leaves
+from jaxq._qarray.qarray import QArray, layout_of, leaves_of, relayout, with_leaves
+from jaxq._qarray.transforms import runs_in
 from jaxq._report.report import Report, Row
 from jaxq._trees.conventions import classify
 from jaxq._trees.paths import Leaf, flatten
@@ -25,9 +26,7 @@ _SAMPLED_SHARE, _FEWEST_SAMPLED, _ENOUGH_RUNS = 1 / 64, 1 << 15, 512
 def estimate_powers(q: QArray, original: Any) -> np.ndarray:
     """From a random sample of rows, as measuring them all takes longer than quantizing them."""
     steps = [
-        math.lcm(
-            structure.alignment(q, axis), q.format.rotation if axis == rotated_axis_of(q) else 1
-        )
+        math.lcm(structure.alignment(q, axis), runs_in(layout_of(q)).get(axis - q.ndim, 1))
         for axis in range(q.ndim)
     ]
     runs = [length // step for length, step in zip(q.shape, steps, strict=True)]

@@ -20,16 +20,16 @@ from jaxq._kernels.operations import Conv, Dimensions, Dot
 from jaxq._models.activations import rounded_floats, rounded_inputs
 from jaxq._numerics.hadamard import rotate_activations
 from jaxq._numerics.scales import activation_scaling
-from jaxq._ops.matmul import product_of
+from jaxq._ops.matmul import as_multiplied, product_of
 from jaxq._ops.quantize import quantize, straight_through
-from jaxq._ops.smoothed import as_multiplied
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import (
     QArray,
     as_floats,
     is_qarray,
-    is_transformed,
-    rotated_axis_of,
+    needs_arithmetic,
+    rounded_once,
+    transforms_of,
     with_dtype,
 )
 from jaxq._training.recipe import Recipe
@@ -91,7 +91,7 @@ def trained_product(
         return _as_matrices(w, dims.w_batch, dims.w_contracted, dims.w_free(w.ndim))
 
     floats = as_rows(x, dims), as_columns(master)
-    rounded = as_rows(inputs, served.op.dims), as_columns(w.operand)
+    rounded = as_rows(inputs, served.op.dims), as_columns(rounded_once(w.value))
     flat = y.reshape(*floats[0].shape[:2], -1)
     asked = _Asked(x.dtype, master.dtype, site.op.precision)
     return _with_backward(recipe, asked, flat, floats, rounded, key, experts).reshape(y.shape)
@@ -99,10 +99,10 @@ def trained_product(
 
 def _as_stored(w: Weight, stored: QArray) -> Weight:
     """Once its rotation or smoothing has moved onto the inputs."""
-    master, axis = w.master, rotated_axis_of(w.value)
-    if master is not None and axis is not None:
-        master = rotate_activations(master, w.value.format.rotation, axis)
-    return dataclasses.replace(w.holding(stored, w.view), master=master)
+    master = w.master
+    for transform in () if master is None else transforms_of(w.value):
+        master = transform.apply(master)  # type: ignore[arg-type]
+    return dataclasses.replace(w, value=stored, master=master)
 
 
 def _chosen(w: Any, experts: jax.Array) -> Any:
@@ -198,5 +198,5 @@ def _as_matrices(x: Any, *groups: tuple[int, ...]) -> Any:
     """With one axis for each group of its own. A QArray stays packed if its blocks allow."""
     shape = tuple(math.prod(x.shape[a] for a in group) for group in groups)
     x = x.transpose(sum(groups, ()))
-    q = is_qarray(x) and not is_transformed(x) and structure.reshape(x, shape)
+    q = is_qarray(x) and not needs_arithmetic(x) and structure.reshape(x, shape)
     return with_dtype(q, jnp.float32) if q else as_floats(x).reshape(shape)

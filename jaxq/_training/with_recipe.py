@@ -12,10 +12,12 @@ import jax.numpy as jnp
 from jaxq._formats.format import Format, without_rotation
 from jaxq._interpreter import jaxprs
 from jaxq._interpreter.call import open_call, qarrays_of, run_call
+from jaxq._interpreter.equations import Scope, evaluate
 from jaxq._interpreter.primitives import with_traced_shardings
+from jaxq._interpreter.replay import JITS, inline_jit, ragged_dot
 from jaxq._interpreter.sites import Event, FloatOp, Handler, Multiply, Phase, Site
 from jaxq._interpreter.survey import Findings
-from jaxq._interpreter.weight import Weight
+from jaxq._interpreter.weight import Weight, is_weight
 from jaxq._kernels.operations import Conv, Dot
 from jaxq._models.leaf_plan import LeafPlan, plan_leaves
 from jaxq._numerics.meshes import in_current_mesh
@@ -149,7 +151,10 @@ class _Train(Handler):
     steps: dict[int, LeafPlan] = dataclasses.field(default_factory=dict)
     met: bool = False
 
-    holds_arrays = takes_ragged = True
+    def rule(self, eqn: jaxprs.Equation) -> Callable[..., Any] | None:
+        if eqn.primitive.name in JITS:  # the key may be a tracer, so nothing is cached by it
+            return inline_jit
+        return _ragged_dot if eqn.primitive.name == "ragged_dot_general" else None
 
     def entered(self, leaf: int, value: Any) -> Any:
         if leaf not in self.steps:
@@ -197,6 +202,12 @@ class _Train(Handler):
             warnings.warn(
                 f"with_recipe multiplies in floats where {listed(paths)} {reason}", stacklevel=2
             )
+
+
+def _ragged_dot(eqn: jaxprs.Equation, scope: Scope, x: Any, w: Any, *others: Any) -> jax.Array:
+    """Experts that are trained come to `product` together, and frozen ones a tile at a time."""
+    is_frozen = is_weight(w) and w.is_packed and w.master is None
+    return (ragged_dot if is_frozen else evaluate)(eqn, scope, x, w, *others)  # type: ignore[operator]
 
 
 def _on_floats(site: Site, x: Any, w: Weight) -> jax.Array:

@@ -12,7 +12,8 @@ from flax.traverse_util import unflatten_dict
 from support import assert_same_bits, floats, is_qarray, normal
 
 import jaxq
-from jaxq._qarray.qarray import with_input_scale
+from jaxq._qarray.qarray import with_transforms
+from jaxq._qarray.transforms import Smoothing
 
 pytestmark = pytest.mark.unoptimized
 
@@ -124,7 +125,11 @@ def test_static_scales_come_from_the_calibration(format, suffix, expected):
         (lambda t: t, {"activations": "fp8"}, "use int8 or int8-asym"),
         (lambda t: t, {"activations": [jaxq.Rule(Q, "int8")]}, "give them the same rule"),
         (lambda _: jaxq.quantize_tree(TENSORS, "lut4"), {}, "no layout for"),
-        (lambda t: t | {Q: with_input_scale(t[Q], np.ones((1, 1), "f4"))}, {}, "is smoothed"),
+        (
+            lambda t: t | {Q: with_transforms(t[Q], Smoothing(np.ones((1, 1), "f4")))},
+            {},
+            "is smoothed",
+        ),
     ],
 )
 def test_what_would_not_load_is_refused_before_writing(change, options, message):

@@ -36,7 +36,8 @@ from jaxq._checkpoints.tensor import Checkpoint, Tensor, Tensors, read_all
 from jaxq._models.leaf_plan import LeafPlan
 from jaxq._models.quantize_tree import with_shared_scales
 from jaxq._ops.quantize import dequantize
-from jaxq._qarray.qarray import QArray, rotated_axis_of, unrotated
+from jaxq._qarray.qarray import QArray, layout_of, leaves_of, without
+from jaxq._qarray.transforms import Rotation
 from jaxq._trees.conventions import Role, classify
 from jaxq._trees.paths import Leaf, listed
 
@@ -103,7 +104,7 @@ def exported(tree: Mapping[str, Any], base: Base, options: Options) -> Export:
     if not weights:
         raise ValueError(f"compressed-tensors needs a --format, or QArrays: {writer.CHOICES}")
     rotations = _rotations(weights)
-    weights = {name: unrotated(q) for name, q in weights.items()}
+    weights = {name: _unrotated(q) for name, q in weights.items()}
     source = options.source or base.model
     cache_scheme, tensors = _cache_of(source, scales)
     if options.activations is None:
@@ -150,13 +151,18 @@ def _refusal(layers: Layers, engine: str, objection: Objection) -> Exception:
     )
 
 
+def _unrotated(q: QArray) -> QArray:
+    return without(q, Rotation.of(layout_of(q), leaves_of(q)))
+
+
 def _rotations(weights: Mapping[str, QArray]) -> dict[str, int]:
     rotated = {name: q for name, q in weights.items() if q.format.rotation}
     for name, q in rotated.items():
-        if hf_modules.is_expert(name) or rotated_axis_of(q) != 1:
+        if hf_modules.is_expert(name) or layout_of(q).rotated_axis != 1 - q.ndim:
             raise ValueError(
                 f"engines rotate only the inputs of Linear layers, without experts, and {name!r} "
-                f"is {q.format} along axis {rotated_axis_of(q)}; give it a format with no -hN"
+                f"is {q.format} along axis {layout_of(q).rotated_axis}; "
+                "give it a format with no -hN"
             )
     return {name: q.format.rotation for name, q in rotated.items()}
 
@@ -186,7 +192,7 @@ def _inputs_of(
     theirs, inputs = prepared(source.tree, base) if source else {}, dict[str, Inputs]()
     for name, q in weights.items():
         found, namesake = static_inputs(name, q, scales), theirs.get(name)
-        if source and isinstance(namesake, QArray) and unrotated(namesake).format == q.format:
+        if source and isinstance(namesake, QArray) and _unrotated(namesake).format == q.format:
             found = found or dynamic_inputs(name, q, source.quantization)
         inputs |= {name: found} if found else {}
     if scales:

@@ -24,7 +24,8 @@ from jaxq._formats.format import Format, element_of
 from jaxq._numerics import blocks
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.hadamard import signs
-from jaxq._qarray.qarray import QArray, layout_of, leaves_of, with_rotation
+from jaxq._qarray.qarray import QArray, layout_of, leaves_of, with_transforms
+from jaxq._qarray.transforms import Rotation
 
 # compressed-tensors' `transform_config`, for the Hadamard that engines apply to a layer's input.
 #
@@ -64,7 +65,7 @@ def with_rotations(
             if name not in weights or result[name].format.rotation:
                 raise ValueError(f"{name!r} is rotated twice, or stored rotated and in floats")
             size = scheme.get("head_dim") or x.shape[1]
-            result[name] = with_rotation(weights[name], size, 1)
+            result[name] = with_transforms(weights[name], Rotation(size, 1 - x.ndim))
             if x.shape[1] % size:
                 raise ValueError(f"the head_dim {size} does not divide the inputs of {name!r}")
     return result

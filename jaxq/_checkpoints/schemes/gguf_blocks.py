@@ -17,7 +17,7 @@ from jaxq._checkpoints.tensor import Tensor, deferred
 from jaxq._formats.element import ELEMENTS
 from jaxq._formats.format import Format, element_of, has_e4m3_scale, has_e8m0_scale
 from jaxq._numerics.blocks import Shape
-from jaxq._qarray.qarray import QArray, is_transformed, layout_of, leaves_of
+from jaxq._qarray.qarray import QArray, layout_of, leaves_of, needs_arithmetic
 
 Parts = tuple[np.ndarray, ...]
 
@@ -197,7 +197,7 @@ def block_length(format: Format) -> int:
 def why_unpackable(q: QArray) -> str | None:
     """From the layout alone. `pack` can still meet a scale that float16 does not hold."""
     length, along = q.shape[-1], q.block_shape[-1]
-    if is_transformed(q):
+    if needs_arithmetic(q):
         return "llama.cpp has no rotated or smoothed weights"
     if leaves_of(q).order is not None:
         return "its groups are scattered (act-order)"

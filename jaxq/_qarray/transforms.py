@@ -1,0 +1,278 @@
+"""What stands between a QArray's codes and its floats: smoothing, rotation and act-order.
+
+Each is a row of `TRANSFORMS`. Other code calls `qarray.split`, and sees a plain QArray and a list.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Protocol, Self
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxq._formats.format import Format, without_rotation
+from jaxq._numerics import hadamard
+from jaxq._numerics.blocks import Shape
+from jaxq._qarray.layout import Layout
+from jaxq._qarray.leaves import Leaves
+from jaxq.dtypes import _float32 as f32
+
+Parts = tuple[Layout, Leaves]
+
+
+class Product(Protocol):
+    """What a transform asks of a `Dot` or a `Conv`. None says that there is no such thing."""
+
+    def input_axis(self, axis: int) -> int | None:
+        """The axis of the activations that this axis of the weight is summed against."""
+
+    def result_axis(self, axis: int, ndim: int) -> int | None:
+        """The negative axis of the result that this axis of the weight becomes."""
+
+    def on_input_axes(self, y: jax.Array, ndim: int) -> jax.Array | None:
+        """`y` broadcasts against the weight. The result does against activations of `ndim` axes."""
+
+    def on_floats(self, x: jax.Array, w: jax.Array) -> jax.Array:
+        """The product of two arrays."""
+
+
+class Transform:
+    """A map from stored values to the floats that they stand for. Axes count from the right.
+
+    Attributes:
+        name: For messages, as in "the weight is rotated".
+        computes: Whether it does arithmetic, which is in float32, and does not just move entries.
+        run: The axis and the length of the runs of entries that it mixes, if it does. Only whole
+            runs can be sliced or sharded. What it keeps in leaves moves as `SIDE_LEAVES` says.
+    """
+
+    name: ClassVar[str]
+    computes: ClassVar[bool] = True
+
+    @property
+    def run(self) -> tuple[int, int] | None:
+        return None
+
+    def along(self, axis: int) -> Self:
+        """With its runs on another axis."""
+        raise NotImplementedError
+
+    @classmethod
+    def of(cls, layout: Layout, leaves: Leaves) -> Self | None:
+        """The one that these parts have. It computes nothing, as leaves may be abstract or lazy."""
+        raise NotImplementedError
+
+    def added(self, layout: Layout, leaves: Leaves) -> Parts:
+        raise NotImplementedError
+
+    def removed(self, layout: Layout, leaves: Leaves) -> Parts:
+        raise NotImplementedError
+
+    def to_floats(self, stored: jax.Array) -> jax.Array:
+        """With the same bits on every device."""
+        raise NotImplementedError
+
+    def to_stored(self, x: jax.Array) -> jax.Array:
+        """The inverse of `to_floats`."""
+        raise NotImplementedError
+
+    def on_inputs(self, op: Product, x_shape: Shape, ndim: int) -> "Transform | None":
+        """If it can move onto the activations of a weight with `ndim` axes: the same on theirs."""
+        return None
+
+    def apply(self, x: jax.Array) -> jax.Array:
+        """For what `on_inputs` gives: `x @ to_floats(stored)` is `apply(x) @ stored`."""
+        raise NotImplementedError
+
+    def on_result(self, op: Product, ndim: int) -> Callable[[Any, Any], jax.Array] | None:
+        """Failing that, a function of `x @ stored` and `x` that gives `x @ to_floats(stored)`."""
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotation(Transform):
+    """A Hadamard rotation of each run of `size` entries along `axis`. It is its own inverse."""
+
+    size: int
+    axis: int
+
+    name = "rotated"
+
+    @classmethod
+    def asked_by(cls, format: Format, shape: Shape, axes: Sequence[int]) -> Self | None:
+        """That of a format with -hN: along the last contracted axis that holds whole runs."""
+        if not (size := format.rotation):
+            return None
+        if not (fitting := [a for a in axes if shape[a] % size == 0]):
+            lengths = " and ".join(str(shape[a]) for a in axes) or "none"
+            raise ValueError(
+                f"-h{size} needs a contracted axis whose length it divides, and those of shape "
+                f"{shape} are {lengths}; use a smaller -hN, or none"
+            )
+        return cls(size, max(fitting) - len(shape))
+
+    @property
+    def run(self) -> tuple[int, int]:
+        return self.axis, self.size
+
+    def along(self, axis: int) -> Self:
+        return dataclasses.replace(self, axis=axis)
+
+    @classmethod
+    def of(cls, layout: Layout, leaves: Leaves) -> Self | None:
+        axis = layout.rotated_axis
+        return None if axis is None else cls(layout.format.rotation, axis)
+
+    def added(self, layout: Layout, leaves: Leaves) -> Parts:
+        format = dataclasses.replace(layout.format, rotation=self.size)
+        return dataclasses.replace(layout, format=format, rotated_axis=self.axis), leaves
+
+    def removed(self, layout: Layout, leaves: Leaves) -> Parts:
+        format = without_rotation(layout.format)
+        return dataclasses.replace(layout, format=format, rotated_axis=None), leaves
+
+    def to_floats(self, stored: jax.Array) -> jax.Array:
+        return hadamard.rotate(stored, self.size, self.axis)
+
+    def to_stored(self, x: jax.Array) -> jax.Array:
+        return self.to_floats(x)
+
+    def on_inputs(self, op: Product, x_shape: Shape, ndim: int) -> Self | None:
+        axis = op.input_axis(self.axis + ndim)
+        return None if axis is None else self.along(axis - len(x_shape))
+
+    def apply(self, x: jax.Array) -> jax.Array:
+        return hadamard.rotate_activations(x, self.size, self.axis)
+
+    def on_result(self, op: Product, ndim: int) -> Callable[[Any, Any], jax.Array] | None:
+        axis = op.result_axis(self.axis + ndim, ndim)
+        return None if axis is None else lambda y, _: self.along(axis).apply(y)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ActOrder(Transform):
+    """Entries are stored sorted by block, as in GPTQ's act-order.
+
+    Attributes:
+        order: The true index of each stored entry, shaped to broadcast. Over several axes, as
+            once an axis is split into heads, it is row-major.
+        axes: Those that are sorted, major first.
+    """
+
+    order: jax.Array
+    axes: Shape
+
+    name = "in act-order"
+    computes = False
+
+    @classmethod
+    def of(cls, layout: Layout, leaves: Leaves) -> Self | None:
+        return cls(leaves.order, layout.order_axes) if layout.order_axes else None
+
+    def added(self, layout: Layout, leaves: Leaves) -> Parts:
+        layout = layout.ordered_along(self.axes)
+        return layout.for_data(leaves.data), leaves._replace(order=self.order)
+
+    def removed(self, layout: Layout, leaves: Leaves) -> Parts:
+        return layout.ordered_along(()).for_data(leaves.data), leaves._replace(order=None)
+
+    def to_floats(self, stored: jax.Array) -> jax.Array:
+        return self._take(stored, functools.partial(jnp.argsort, self._merged(self.order)))
+
+    def to_stored(self, x: jax.Array) -> jax.Array:
+        return self._take(x, lambda _: self._merged(self.order))
+
+    def on_inputs(self, op: Product, x_shape: Shape, ndim: int) -> Self | None:
+        """Only if all of the weight's outputs share one order."""
+        lengths = [self.order.shape[a] for a in self.axes]
+        met = [op.input_axis(a + ndim) for a in self.axes]
+        axes = tuple(a - len(x_shape) for a in met if a is not None)
+        if [x_shape[a] for a in axes] != lengths or self.order.size != math.prod(lengths):
+            return None
+        order = self._merged(self.order).reshape(*lengths, *[1] * (len(x_shape) - len(axes)))
+        return type(self)(jnp.moveaxis(order, range(len(axes)), axes), axes)
+
+    def apply(self, x: jax.Array) -> jax.Array:
+        if len(self.axes) == 1:  # faster than an index for each entry
+            return jnp.take(x, self.order.ravel(), self.axes[0], mode="clip")
+        return self.to_stored(x)
+
+    def _merged(self, x: jax.Array) -> jax.Array:
+        """With the sorted axes as one. Several become the last."""
+        if len(self.axes) == 1:
+            return x
+        last = range(-len(self.axes), 0)
+        return lax.collapse(jnp.moveaxis(x, self.axes, last), x.ndim - len(self.axes))
+
+    def _take(self, x: jax.Array, indices: Callable[[int], jax.Array]) -> jax.Array:
+        """`indices(axis)` index the merged axis, which is `axis`."""
+        if len(self.axes) == 1:
+            return jnp.take_along_axis(x, indices(self.axes[0]), self.axes[0], mode="clip")
+        taken = jnp.take_along_axis(self._merged(x), indices(-1), -1, mode="clip")
+        taken = taken.reshape(*taken.shape[:-1], *(x.shape[a] for a in self.axes))
+        return jnp.moveaxis(taken, range(-len(self.axes), 0), self.axes)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Smoothing(Transform):
+    """Each input channel is multiplied by a factor, as in SmoothQuant.
+
+    Attributes:
+        stored: The factors, shaped to broadcast, and sorted as the codes are.
+        order: How that is, if they are sorted.
+    """
+
+    stored: jax.Array
+    order: ActOrder | None = None
+
+    name = "smoothed"
+
+    @property
+    def factors(self) -> jax.Array:
+        stored, order = self.stored, self.order
+        if order is None or all(stored.shape[a] == 1 for a in order.axes):
+            return stored
+        shape = jnp.broadcast_shapes(stored.shape, order.order.shape)
+        return order.to_floats(jnp.broadcast_to(stored, shape))
+
+    @classmethod
+    def of(cls, layout: Layout, leaves: Leaves) -> Self | None:
+        return cls(leaves.input_scale, ActOrder.of(layout, leaves)) if layout.smoothed else None
+
+    def added(self, layout: Layout, leaves: Leaves) -> Parts:
+        return dataclasses.replace(layout, smoothed=True), leaves._replace(input_scale=self.stored)
+
+    def removed(self, layout: Layout, leaves: Leaves) -> Parts:
+        return dataclasses.replace(layout, smoothed=False), leaves._replace(input_scale=None)
+
+    def to_floats(self, stored: jax.Array) -> jax.Array:
+        return f32.opaque(stored) * self.factors
+
+    def to_stored(self, x: jax.Array) -> jax.Array:
+        return x / self.factors
+
+    def on_inputs(self, op: Product, x_shape: Shape, ndim: int) -> Self | None:
+        factors = op.on_input_axes(self.factors, len(x_shape))
+        return None if factors is None else type(self)(factors)
+
+    def apply(self, x: jax.Array) -> jax.Array:
+        dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else jnp.float32
+        return (x * self.factors).astype(dtype)
+
+
+# From the outside in: the last is the first to be applied to the stored values.
+TRANSFORMS: tuple[type[Transform], ...] = (Smoothing, Rotation, ActOrder)
+
+
+def transforms_in(layout: Layout, leaves: Leaves | None = None) -> list[Transform]:
+    """Outermost first. Without the leaves, they only tell what they are."""
+    found = (row.of(layout, leaves or Leaves(None, None)) for row in TRANSFORMS)
+    return [transform for transform in found if transform]
+
+
+def runs_in(layout: Layout) -> dict[int, int]:
+    """By negative axis, the length of the runs that must stay whole."""
+    return dict(transform.run for transform in transforms_in(layout) if transform.run)
