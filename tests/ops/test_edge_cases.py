@@ -26,14 +26,17 @@ def e8m0(*codes):
     return np.uint8(codes).view(jnp.float8_e8m0fnu)
 
 
-@pytest.mark.parametrize("format", sampled(sorted({*VARIED, *PRESETS, *FLOATS, "uint1-asym"})))
+@pytest.mark.parametrize(
+    "format", sampled(["uint1-asym", *sorted({*VARIED, *PRESETS, *FLOATS})], 25)
+)
+@pytest.mark.unoptimized
 def test_zeros_stay_zeros(format):
     q = jaxq.quantize(np.zeros((2, 32), np.float32), format)
     assert all(np.isfinite(floats(x)).all() for x in (q.values, q.scale, *jax.tree.leaves(q)))
     np.testing.assert_array_equal(q, 0)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("dtype", sampled(["float16", "bfloat16"]))
 def test_scale_has_no_epsilon(dtype):
     values = jaxq.quantize(np.array([0.01, -0.005], dtype), "int8").values
     assert values.tolist() in ([127, -63], [127, -64])
@@ -88,9 +91,10 @@ def test_nvfp4_has_its_tensor_scale(std):
 def test_negative_axes():
     w = normal(64, 64)
     for negative, positive in [(-1, 1), (-2, 0)]:
-        assert_same_bits(*(jaxq.quantize(w, "mxfp4", axis=a) for a in (negative, positive)))
+        assert_same_bits(*(jaxq.quantize(w, "int4", axis=a) for a in (negative, positive)))
 
 
+@pytest.mark.unoptimized
 def test_short_last_blocks():
     x = np.ones((200, 576), np.float32)
     x[128:], x[:, 512:] = 2, 4
@@ -98,9 +102,9 @@ def test_short_last_blocks():
     assert scale.tolist() == [[1, 1, 1, 1, 4], [2, 2, 2, 2, 4]]
 
 
-@pytest.mark.parametrize("format", sampled([*VARIED, "int8-g32-bf16", "mxfp8", "fp4-g16-e4m3"]))
+@pytest.mark.parametrize("format", sampled([*VARIED, "int8-g32-bf16", "mxfp8", "fp4-g16-e4m3"], 14))
 def test_requantizing_does_not_drift(format):
-    x = normal(128, 256)
+    x = normal(64, 256)
     # MXINT8 can round to -2, for which the OCP rule then picks the next scale up.
     first = jaxq.quantize(np.abs(x) if format == "mxint8" else x, format)
     second = jaxq.quantize(jaxq.dequantize(first), format)
@@ -119,7 +123,7 @@ def test_zero_point_is_in_range():
     np.testing.assert_allclose(q, [-10, -9.5], atol=1 / 3)
 
 
-@pytest.mark.parametrize("format", ["int4-asym", "uint8-g1-asym", "int2-g32-asym"])
+@pytest.mark.parametrize("format", sampled(["int4-asym", "uint8-g1-asym", "int2-g32-asym"], 3))
 def test_a_block_of_one_value_keeps_it(format):
     x = normal(1, 8)  # the kernel of a layer with one input
     np.testing.assert_allclose(jaxq.fake_quantize(x, format, axis=0), x, rtol=1e-6)
@@ -158,8 +162,10 @@ def test_exponent_offset_and_zero_points_survive_a_file(tmp_path):
     np.testing.assert_array_equal(asymmetric, [-1, 0, 14])
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("activations", [None, "int8"])
+@pytest.mark.parametrize(
+    ("axis", "activations"), sampled([(0, "int8"), (1, "int8"), (0, None), (1, None)], 3)
+)
+@pytest.mark.unoptimized
 def test_a_rotation_keeps_the_range_of_float16(axis, activations):
     w = np.eye(64, dtype="f2") if axis else normal(64, 64).astype("f2") / 100
     x, q = np.full((2, 64), 9000, "f2"), jaxq.quantize(w, "int8-h64", axis=axis)
@@ -167,6 +173,7 @@ def test_a_rotation_keeps_the_range_of_float16(axis, activations):
     assert_close(y, (floats(x) @ floats(q)).astype("f2"), 1e-2)
 
 
+@pytest.mark.unoptimized
 def test_smoothing_keeps_the_range_of_float16():
     q = jaxq.QArray.from_parts(
         np.full((4, 2), 100),
@@ -180,6 +187,7 @@ def test_smoothing_keeps_the_range_of_float16():
     assert_close(x @ q, (floats(x) @ floats(q)).astype("f2"), 1e-3)
 
 
+@pytest.mark.unoptimized
 def test_complex_inputs():
     q, z = jaxq.quantize(normal(8, 8), "int4", axis=0), normal(8, 8) + 1j * normal(8, 8, seed=1)
     np.testing.assert_allclose(z @ q, z @ floats(q), atol=1e-5)
@@ -187,7 +195,10 @@ def test_complex_inputs():
     np.testing.assert_allclose(jaxq.with_qarrays(jnp.matmul)(z, q), z @ floats(q), atol=1e-5)
 
 
-@pytest.mark.parametrize("format", ["int8-g32-e4m3", "fp4-g16-e4m3", "uint4-g32-asym-e4m3-h16"])
+@pytest.mark.parametrize(
+    "format", sampled(["uint4-g32-asym-e4m3-h16", "int8-g32-e4m3", "fp4-g16-e4m3"], 3)
+)
+@pytest.mark.unoptimized
 def test_scales_that_cannot_reach_the_weights_are_refused(format):
     w = normal(8, 64)
     with pytest.raises(ValueError, match=r"too small.*-2level"):
@@ -198,7 +209,8 @@ def test_scales_that_cannot_reach_the_weights_are_refused(format):
     assert not floats(jaxq.quantize(0 * w, format)).any()
 
 
-@pytest.mark.parametrize("format", ["lut4-g32", "nvfp4", "int4-g32-f16"])
+@pytest.mark.parametrize("format", sampled(["nvfp4", "lut4-g32", "int4-g32-f16"], 3))
+@pytest.mark.unoptimized
 def test_a_tree_whose_float_leaves_were_cast(format, tmp_path):
     def cast(x):
         return x.astype("bfloat16") if jnp.issubdtype(x.dtype, jnp.floating) else x
@@ -209,12 +221,14 @@ def test_a_tree_whose_float_leaves_were_cast(format, tmp_path):
     assert_same_bits(floats(jaxq.load(tmp_path / "q", like=q)), floats(q))
 
 
+@pytest.mark.unoptimized
 def test_a_byte_that_spans_two_devices():
     w, mesh = normal(2, 64), jax.sharding.Mesh(jax.devices("cpu")[:2], "m")
     sharded = jax.device_put(w, jax.NamedSharding(mesh, jax.P("m")))
     assert_same_bits(*(jaxq.quantize(x, "int4", axis=0) for x in (sharded, w)))
 
 
+@pytest.mark.unoptimized
 def test_an_optimizer_cannot_rewrite_codes():
     tree = {"q": jaxq.quantize(normal(4, 32), "int4"), "bias": normal(4)}
     zeros, adamw = jax.tree.map(jnp.zeros_like, tree), optax.adamw(1e-3)
@@ -227,8 +241,10 @@ def test_an_optimizer_cannot_rewrite_codes():
 
 
 @pytest.mark.parametrize(
-    ("shape", "format"), [((4, 4, 4), "int4-g2"), ((4, 8, 4), "int4-g2"), ((2, 16, 3), "int1-g8")]
+    ("shape", "format"),
+    sampled([((4, 4, 4), "int4-g2"), ((4, 8, 4), "int4-g2"), ((2, 16, 3), "int1-g8")], 3),
 )
+@pytest.mark.unoptimized
 def test_only_leading_axes_are_mapped_where_a_block_is_a_byte(shape, format):
     q = jaxq.quantize(normal(*shape), format, axis=1)
     assert_same_bits(jax.vmap(jaxq.dequantize)(q), jaxq.dequantize(q))
@@ -237,6 +253,7 @@ def test_only_leading_axes_are_mapped_where_a_block_is_a_byte(shape, format):
             jax.vmap(jaxq.dequantize, axis, axis)(q)
 
 
+@pytest.mark.unoptimized
 def test_equinox_does_not_train_the_scales_unasked():
     import equinox as eqx
 

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from checkpoint_support import CONTAINERS
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import (
     FLOATS,
@@ -21,6 +21,7 @@ from support import (
     floats,
     normal,
     per_block,
+    sampled,
     spread,
 )
 
@@ -28,6 +29,17 @@ import jaxq
 from jaxq._formats.element import NF4_VALUES
 
 LENGTHS = st.sampled_from([32, 3, 64, 1, 8, 17, 2, 48, 33])
+
+
+def drawn(*strategies):
+    """`given`, in four batches with different draws. Only the first runs by default."""
+
+    def decorate(test):
+        quarter = settings(max_examples=settings().max_examples // 4)
+        batches = pytest.mark.parametrize("batch", sampled(range(4), 4))
+        return batches(quarter(given(*strategies)(test)))
+
+    return decorate
 
 
 @st.composite
@@ -72,8 +84,8 @@ def levels_of(format):
     return np.arange(lowest + (bits > 1 and not format.asymmetric), lowest + (1 << bits))
 
 
-@given(weights(["float32"]))
-def test_no_level_is_nearer_and_the_scale_fits_the_block(weight):
+@drawn(weights(["float32"]))
+def test_no_level_is_nearer_and_the_scale_fits_the_block(batch, weight):
     x, _, q = weight
     x, levels = np.asarray(x, np.float64), levels_of(q.format)
     scale = spread(floats(q.scale) * floats(1 if q.tensor_scale is None else q.tensor_scale), q)
@@ -91,16 +103,16 @@ def test_no_level_is_nearer_and_the_scale_fits_the_block(weight):
 
 
 @pytest.mark.thorough
-@given(weights(["float32"]))
-def test_searching_makes_no_block_worse(weight):
+@drawn(weights(["float32"]))
+def test_searching_makes_no_block_worse(batch, weight):
     x, axes, q = weight
     searched = jaxq.quantize(x, q.format, axis=axes, scaling="mse")
     assert (block_errors(x, searched) <= block_errors(x, q) * 1.0001).all()
 
 
 @pytest.mark.thorough
-@given(weights())
-def test_training_sees_the_quantized_weights(weight):
+@drawn(weights())
+def test_training_sees_the_quantized_weights(batch, weight):
     x, axes, q = weight
     y, pull_back = jax.vjp(jax.jit(lambda x: jaxq.fake_quantize(x, q.format, axis=axes)), x)
     assert_same_bits(y, np.asarray(q))
@@ -108,8 +120,9 @@ def test_training_sees_the_quantized_weights(weight):
 
 
 @pytest.mark.thorough
-@given(weights(["float32"]))
-def test_gptq_on_independent_inputs_is_rounding(weight):
+@drawn(weights(["float32"]))
+@pytest.mark.unoptimized
+def test_gptq_on_independent_inputs_is_rounding(batch, weight):
     x, axes, q = weight
     inputs = [x.shape[axis] for axis in axes]
     assume(x.ndim > len(axes) and 1 < math.prod(inputs) <= 512 and x.size > math.prod(inputs))
@@ -127,8 +140,9 @@ def test_gptq_on_independent_inputs_is_rounding(weight):
 
 
 @pytest.mark.thorough
-@given(st.lists(FORMATS, min_size=2, max_size=2), st.lists(LENGTHS, min_size=3, max_size=3))
-def test_a_product_of_two_qarrays_is_that_of_their_values(formats, lengths):
+@drawn(st.lists(FORMATS, min_size=2, max_size=2), st.lists(LENGTHS, min_size=3, max_size=3))
+@pytest.mark.unoptimized
+def test_a_product_of_two_qarrays_is_that_of_their_values(batch, formats, lengths):
     a = jaxq.quantize(normal(*lengths[:2]) + 0.5, formats[0])
     b = jaxq.quantize(normal(*lengths[1:], seed=1), formats[1], axis=0)
     bound = 1e-5 * (abs(floats(a)) @ abs(floats(b))).max()
@@ -136,8 +150,9 @@ def test_a_product_of_two_qarrays_is_that_of_their_values(formats, lengths):
 
 
 @pytest.mark.thorough
-@given(weights())
-def test_packing_wastes_no_byte_and_loses_no_bit(weight):
+@drawn(weights())
+@pytest.mark.unoptimized
+def test_packing_wastes_no_byte_and_loses_no_bit(batch, weight):
     x, axes, q = weight
     grids = {"zero_point": q.zero_point, "tensor_scale": q.tensor_scale}
     again = jaxq.QArray.from_parts(q.values, q.scale, q.format, axis=axes, dtype=x.dtype, **grids)
@@ -150,8 +165,9 @@ def test_packing_wastes_no_byte_and_loses_no_bit(weight):
 
 
 @pytest.mark.thorough
-@given(weights(), st.sampled_from(CONTAINERS), st.data())
-def test_saving_keeps_every_bit(weight, container, data):
+@drawn(weights(), st.sampled_from(CONTAINERS), st.data())
+@pytest.mark.unoptimized
+def test_saving_keeps_every_bit(batch, weight, container, data):
     _, _, q = weight
     tree = {"layers": [q, q.transpose(data.draw(st.permutations(range(q.ndim))))]}
     with tempfile.TemporaryDirectory() as folder:
@@ -181,8 +197,9 @@ def rearrangements(draw, shape):
     return steps[draw(st.sampled_from(list(steps)))]
 
 
-@given(weights(["float32"]), st.data())
-def test_with_qarrays_is_dequantizing_first(weight, data):
+@drawn(weights(["float32"]), st.data())
+@pytest.mark.unoptimized
+def test_with_qarrays_is_dequantizing_first(batch, weight, data):
     _, _, q = weight
     steps, shape = [], q.shape
     for _ in range(data.draw(st.integers(0, 3))):

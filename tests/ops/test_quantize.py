@@ -1,4 +1,5 @@
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -21,14 +22,32 @@ from support import (
 
 import jaxq
 
-ALL = sorted({*INTEGERS, *FLOATS, *PRESETS, *VARIED})
+# Between them, these have each kind of element and of scale.
+KINDS = ["int8", "uint4-g32-asym-f16", "int1-g32", "nf4-g64", "mxfp4", "nvfp4"]
+ALL = [
+    *KINDS,
+    *(
+        pytest.param(format, marks=pytest.mark.thorough)
+        for format in sorted({*INTEGERS, *FLOATS, *PRESETS, *VARIED} - {*KINDS})
+    ),
+]
+PEAKS = {"int8": 127, "int3": 3, "fp8": 448}
 
 
-@pytest.mark.parametrize("scale", sampled(["f32", "bf16", "f16"]))
-@pytest.mark.parametrize(("element", "peak"), [("int8", 127), ("int3", 3), ("fp8", 448)])
-@pytest.mark.parametrize(("block", "axis"), [("", 0), ("", 1), ("-g48", 1)])
-def test_symmetric_bits_match_numpy(element, peak, scale, block, axis):
-    x = normal(523, 640)
+@pytest.mark.parametrize(
+    ("element", "scale", "block", "axis"),
+    sampled(
+        [
+            (element, scale, *layout)
+            for layout in [("", 0), ("", 1), ("-g48", 1)]
+            for scale in ("f32", "bf16", "f16")
+            for element in PEAKS
+        ],
+        13,
+    ),
+)
+def test_symmetric_bits_match_numpy(element, scale, block, axis):
+    x, peak = normal(523, 640), PEAKS[element]
     q = jax.jit(lambda x: jaxq.quantize(x, f"{element}{block}-{scale}", axis=axis))(x)
     scales = (per_block(np.maximum, np.abs(x), q.block_shape) / peak).astype(q.format.scale_dtype)
     y = np.clip(x / floats(spread(scales, q)), -peak, peak)
@@ -38,7 +57,7 @@ def test_symmetric_bits_match_numpy(element, peak, scale, block, axis):
     np.testing.assert_array_equal(q, values * floats(spread(scales, q)))
 
 
-@pytest.mark.parametrize("name", sampled(INTEGERS, 3))
+@pytest.mark.parametrize("name", sampled(INTEGERS, 11))
 def test_asymmetric_bits_match_numpy(name):
     x = normal(70, 100) + normal(70, 1, seed=1) * 3
     q, steps = jaxq.quantize(x, f"{name}-g40-asym"), (1 << int(name[-1])) - 1
@@ -52,7 +71,7 @@ def test_asymmetric_bits_match_numpy(name):
     np.testing.assert_array_equal(floats(q.values), values)
 
 
-@pytest.mark.parametrize("format", sampled(ALL))
+@pytest.mark.parametrize("format", ALL)
 def test_the_equation_and_special_blocks(format):
     x = normal(96, 72)  # large enough for the reductions that drop NaN
     x[16:32], x[40, 3], x[56, 70], x[72, 0] = 0, np.nan, np.inf, -np.inf
@@ -66,7 +85,7 @@ def test_the_equation_and_special_blocks(format):
     assert not floats(q)[16:32][~spoiled[16:32]].any()
 
 
-@pytest.mark.parametrize("name", INTEGERS)
+@pytest.mark.parametrize("name", sampled(INTEGERS, 11))
 def test_symmetric_integers_are_within_half_a_step(name):
     x = normal(8, 50)
     q = jaxq.quantize(x, name)
@@ -74,7 +93,7 @@ def test_symmetric_integers_are_within_half_a_step(name):
     np.testing.assert_allclose(np.abs(floats(q)).max(1), np.abs(x).max(1), rtol=1e-6)
 
 
-@pytest.mark.parametrize("format", sampled(VARIED, 3))
+@pytest.mark.parametrize("format", sampled(VARIED[::-1], 15))
 def test_same_bits_under_jit_vmap_and_scan(format):
     x, quantize = normal(3, 40, 70), functools.partial(jaxq.quantize, format=format)
     each = [quantize(matrix) for matrix in x]
@@ -85,32 +104,47 @@ def test_same_bits_under_jit_vmap_and_scan(format):
     assert_same_bits(jax.lax.map(jaxq.dequantize, stacked), np.stack(each))
 
 
-@pytest.mark.parametrize("format", ["int8", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("format", sampled(["nvfp4", "int8", "mxfp4"], 3))
 def test_a_stack_quantized_whole_can_be_scanned(format):
-    q = jaxq.quantize(normal(3, 64, 8), format, axis=1)
+    q = jaxq.quantize(normal(3, 40, 70), format)
     assert_same_bits(jax.lax.map(jaxq.dequantize, q), jaxq.dequantize(q))
 
 
-@pytest.mark.parametrize("format", sampled(["int8", "fp8", "nvfp4", "nf4"]))
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    sampled(
+        itertools.product(["int8", "nvfp4", "fp8", "nf4"], ["float32", "bfloat16", "float16"]), 5
+    ),
+)
 def test_surrounding_arithmetic_is_not_merged_in(format, dtype):
     a, b = normal(300, 256).astype(dtype), (3 + normal(300, 256, seed=1) ** 2).astype(dtype)
     fused = jax.jit(lambda a, b: jaxq.fake_quantize(a / b, format) + b)(a, b)
     assert_same_bits(fused, jaxq.fake_quantize(jnp.divide(a, b), format) + b)
 
 
-@pytest.mark.parametrize("format", ["int4-g32", "mxfp4", "nvfp4", "int8"])
-@pytest.mark.parametrize("shape", [(), (0,), (0, 5), (5, 0), (1,), (1, 1, 3)])
+@pytest.mark.parametrize(
+    ("format", "shape"),
+    sampled(
+        itertools.product(
+            ["int4-g32", "mxfp4", "nvfp4", "int8"], [(), (0,), (0, 5), (5, 0), (1,), (1, 1, 3)]
+        ),
+        7,
+    ),
+)
 def test_scalars_and_empty_arrays(format, shape):
     q = jaxq.quantize(np.full(shape, 1.5, np.float32), format)
     assert q.shape == q.values.shape == shape
     np.testing.assert_allclose(jaxq.dequantize(q), np.full(shape, 1.5), rtol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("format", ["int8", "int4-g32-bf16", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    sampled(
+        itertools.product(["int8", "int4-g32-bf16", "mxfp8", "nvfp4"], ["float16", "bfloat16"]), 5
+    ),
+)
 def test_narrow_inputs_get_the_codes_of_their_float32_values(dtype, format):
-    x = (normal(16, 64) * 1e-3).astype(dtype)
+    x = (normal(4, 64) * 1e-3).astype(dtype)
     q, wide = jaxq.quantize(x, format), jaxq.quantize(floats(x), format)
     assert_same_bits(jax.tree.leaves(q), jax.tree.leaves(wide))
     assert_same_bits(jaxq.dequantize(q), np.asarray(wide).astype(dtype))
@@ -118,7 +152,7 @@ def test_narrow_inputs_get_the_codes_of_their_float32_values(dtype, format):
 
 
 def test_float64_is_kept_only_when_enabled():
-    x = normal(4, 32).astype(np.float64)
+    x = normal(4, 64).astype(np.float64)
     narrow = jaxq.quantize(x, "nvfp4")
     with jax.enable_x64():
         q = jaxq.quantize(x, "nvfp4")
@@ -126,10 +160,12 @@ def test_float64_is_kept_only_when_enabled():
         assert (narrow.dtype, q.dtype, (x @ q.T).dtype) == ("float32", "float64", "float64")
 
 
-@pytest.mark.parametrize("format", ["int8", "int8-bf16", "int8-asym", "fp8", "mxfp8", "nvfp4"])
+@pytest.mark.parametrize(
+    "format", sampled(["int8-asym", "int8", "mxfp8", "int8-bf16", "nvfp4", "fp8"])
+)
 @pytest.mark.parametrize("magnitude", [1e-30, 3.4028235e38])
 def test_extreme_magnitudes(format, magnitude):
-    x = np.linspace(-magnitude, magnitude, 64).astype(np.float32)
+    x = np.tile(np.linspace(-magnitude, magnitude, 64).astype(np.float32), (4, 1))
     assert sqnr_db(x, jaxq.quantize(x, format)) > 17
 
 
@@ -155,21 +191,24 @@ def test_float16_saturates_on_the_way_back():
     ],
 )
 def test_blocks_and_true_size(shape, axis, format, block, nbytes):
-    q = jaxq.quantize(normal(*shape), format, axis=axis)
+    q = jax.eval_shape(lambda x: jaxq.quantize(x, format, axis=axis), normal(*shape))
     assert (q.shape, q.block_shape, q.nbytes) == (shape, block, nbytes)
 
 
 @pytest.mark.parametrize(
     ("format", "values", "scale"),
-    [
-        ("mxfp4", "f4E2M1FN", "f8E8M0FNU"),
-        ("nvfp4", "f4E2M1FN", "f8E4M3FN"),
-        ("mxbfp8", "f8E5M2", "f8E8M0FNU"),
-        ("mxfp6", "f8E4M3FN", "f8E8M0FNU"),
-        ("mxint8", "bf16", "f8E8M0FNU"),
-        ("int3-bf16", "i4", "bf16"),
-        ("uint2-f16", "ui2", "f16"),
-    ],
+    sampled(
+        [
+            ("mxfp4", "f4E2M1FN", "f8E8M0FNU"),
+            ("nvfp4", "f4E2M1FN", "f8E4M3FN"),
+            ("mxbfp8", "f8E5M2", "f8E8M0FNU"),
+            ("mxfp6", "f8E4M3FN", "f8E8M0FNU"),
+            ("mxint8", "bf16", "f8E8M0FNU"),
+            ("int3-bf16", "i4", "bf16"),
+            ("uint2-f16", "ui2", "f16"),
+        ],
+        5,
+    ),
 )
 def test_parts_export_with_native_types(format, values, scale):
     def parts(x):

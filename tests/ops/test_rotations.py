@@ -63,7 +63,7 @@ def test_the_format_string():
             Format.parse(text)
 
 
-@pytest.mark.parametrize("size", sampled([4, 2, 64, 16, 256, 32, 8, 128], 2))
+@pytest.mark.parametrize("size", sampled([32, 2, 64, 16, 4, 256, 8, 128], 5))
 def test_it_stores_the_rotated_array_and_dequantizes_to_the_original(size):
     x = normal(3, 256, 5)
     q = quantize(x, f"int8-g32-h{size}", axis=1)
@@ -74,9 +74,10 @@ def test_it_stores_the_rotated_array_and_dequantizes_to_the_original(size):
 
 
 @pytest.mark.parametrize(
-    "format", sampled(["int4-g32-h32", "mxfp4-h64", "nvfp4-h16", "uint3-asym-h8"])
+    "format", sampled(["int4-g32-h32", "mxfp4-h64", "nvfp4-h16", "uint3-asym-h8"], 4)
 )
 @pytest.mark.parametrize("dtype", sampled(["bfloat16", "float32", "float16"], 3))
+@pytest.mark.optimized
 def test_the_bits_are_the_same_under_jit_and_in_an_export(format, dtype):
     def there_and_back(x):
         return (q := quantize(x, format)), jaxq.dequantize(q)
@@ -104,16 +105,13 @@ def test_the_bits_are_the_same_under_jit_and_in_an_export(format, dtype):
         6,
     ),
 )
+@pytest.mark.optimized
 def test_a_large_weight_needs_about_the_memory_of_plain_groups(format, shape, dtype, axis):
     def needed(format):
         x = jax.ShapeDtypeStruct(shape, dtype)
         return temporary_bytes(lambda x: quantize(x, format, axis=axis), x)
 
-    jax.config.update("jax_disable_most_optimizations", False)
-    try:
-        assert needed(format) < 4 * needed("int4-g32")
-    finally:
-        jax.config.update("jax_disable_most_optimizations", True)
+    assert needed(format) < 4 * needed("int4-g32")
 
 
 def use_small_slabs(monkeypatch):
@@ -140,6 +138,7 @@ def use_small_slabs(monkeypatch):
         11,
     ),
 )
+@pytest.mark.optimized
 def test_slabs_give_the_same_bits(monkeypatch, format, shape, options):
     def run(x):
         key = jax.random.key(0) if "rounding" in options else None
@@ -156,6 +155,7 @@ def test_slabs_give_the_same_bits(monkeypatch, format, shape, options):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("format", ["nvfp4-h16", "lut2"])
+@pytest.mark.optimized
 def test_slabs_under_transformations(monkeypatch, format):
     mesh = jax.make_mesh((2,), ("m",), (AxisType.Auto,), devices=jax.devices("cpu")[:2])
     x = normal(2, 37, 64)
@@ -184,7 +184,7 @@ def test_activations_of_ordinary_size_make_no_loop():
 
 
 def test_it_spreads_outliers():
-    x = with_outliers(16, 256)
+    x = with_outliers(8, 128)
     assert sqnr_db(x, quantize(x, "int4-g32-h32")) > sqnr_db(x, quantize(x, "int4-g32")) + 4
 
 
@@ -204,7 +204,7 @@ def test_edge_cases():
         )
 
 
-@pytest.mark.parametrize("implementation", [None, "xla", "pallas"])
+@pytest.mark.parametrize("implementation", sampled([None, "xla", "pallas"]))
 def test_a_product_rotates_its_input_and_keeps_its_kernel(implementation):
     x, w = normal(4, 128), normal(128, 128, seed=1)
     q, multiply = (
@@ -223,12 +223,13 @@ def test_products_along_every_axis():
     assert_close(q @ normal(32, 5), w @ normal(32, 5))
     assert_close(q.transpose(1, 0, 2) @ normal(64, 32, 2), w.transpose(1, 0, 2) @ normal(64, 32, 2))
     assert_close(normal(4, 2, 3, 64) @ q, normal(4, 2, 3, 64) @ w)
-    for format in ("int8-h32", "int8-h16", "int8"):
-        a = quantize(x[0], format)
-        assert_close(a @ q, floats(a) @ w)
-        assert_close(
-            a @ quantize(w[0], "int8", axis=0), floats(a) @ floats(quantize(w[0], "int8", axis=0))
-        )
+
+
+@pytest.mark.parametrize("format", sampled(["int8-h16", "int8-h32", "int8"], 3))
+def test_a_quantized_input_has_a_rotation_of_its_own(format):
+    a = quantize(normal(3, 64), format)
+    for q in (quantize(normal(2, 64, 32), each, axis=1) for each in ("int4-g32-h32", "int8")):
+        assert_close(a @ q, floats(a) @ floats(q))
 
 
 class Model(nn.Module):
@@ -247,12 +248,14 @@ class Model(nn.Module):
 
 def test_a_model_stays_packed():
     tokens = np.arange(12).reshape(2, 6)
-    params = Model().init(jax.random.key(0), tokens)
+    shapes = jax.eval_shape(Model().init, jax.random.key(0), tokens)
+    params = jax.tree.map(lambda x: normal(*x.shape, seed=x.size) / 6, shapes)
     q = jaxq.quantize_tree(
         params, Rule("*", "int4-g16-h16"), trace=lambda p: Model().apply(p, tokens)
     )
     assert_close(
-        jax.jit(with_qarrays(Model().apply))(q, tokens), Model().apply(jaxq.dequantize(q), tokens)
+        jax.jit(with_qarrays(Model().apply))(q, tokens),
+        jax.jit(Model().apply)(jaxq.dequantize(q), tokens),
     )
     report = jaxq.report(q, params, trace=lambda p: Model().apply(p, tokens))
     assert not any(row.fallbacks for row in report.rows)
@@ -262,17 +265,18 @@ def linear(params, x):
     return x @ params["kernel"]
 
 
-@pytest.mark.parametrize("format", ["int8", "mxfp4"])
+@pytest.mark.parametrize("format", sampled(["mxfp4", "int8"]))
 def test_activations_are_rounded_after_their_rotation(format):
     x, q = with_outliers(8, 64), {"kernel": quantize(normal(64, 8), f"{format}-h16", axis=0)}
     scaling = "even" if format == "mxfp4" else None
     expected = floats(quantize(turned(x, 16), format, scaling=scaling)) @ floats(
         stored(q["kernel"], 0)
     )
-    model = with_qarrays(linear, activations=format)
+    model = jax.jit(with_qarrays(linear, activations=format))
     assert_close(model(q, x), expected, 1e-4)
     assert_close(
-        jax.grad(lambda x: model(q, x).sum())(x), np.ones((8, 8), "f4") @ floats(q["kernel"]).T
+        jax.jit(jax.grad(lambda x: model(q, x).sum()))(x),
+        np.ones((8, 8), "f4") @ floats(q["kernel"]).T,
     )
     with pytest.raises(ValueError, match=f"the activations '{format}'"):
         with_qarrays(linear, activations=f"{format}-h16")
@@ -313,9 +317,10 @@ def test_training_masks_the_rotated_values_that_clip():
     w, dy = normal(64, 8), normal(64, 8, seed=1)
 
     def gradient(w, dy, format):
-        return jax.grad(
-            lambda w: (jaxq.fake_quantize_tree({"kernel": w}, format)["kernel"] * dy).sum()
-        )(w)
+        def loss(w):
+            return (jaxq.fake_quantize_tree({"kernel": w}, format)["kernel"] * dy).sum()
+
+        return jax.jit(jax.grad(loss))(w)
 
     plain = gradient(turned(w, 32, 0), turned(dy, 32, 0), "mxfp4")
     assert not plain.all()

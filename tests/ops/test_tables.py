@@ -28,13 +28,15 @@ from jaxq._numerics import kmeans, slabs
 from jaxq._numerics.kmeans import cluster
 
 pytestmark = pytest.mark.unoptimized
+SHAPE = 256, 512  # of several tests, since a quantizer that learns a table is slow to compile
 
 
 def heavy(*shape, seed=0):
     return np.random.default_rng(seed).standard_t(4, shape).astype(np.float32)
 
 
-@pytest.mark.parametrize("bits", sampled([4, 2, 1, 3, 8, 5, 6, 7]))
+@pytest.mark.parametrize("bits", sampled([4, 2, 1, 3, 8, 5, 6, 7], 8))
+@pytest.mark.optimized
 def test_each_value_is_its_nearest_entry_times_its_scale(bits):
     x = heavy(2, 70, 33)
     q = jaxq.quantize(x, f"lut{bits}-g32", axis=1)
@@ -49,18 +51,19 @@ def test_each_value_is_its_nearest_entry_times_its_scale(bits):
 
 
 def test_it_is_close_to_the_best_table():
-    x = np.sort(heavy(20_000))
+    x = np.sort(heavy(*SHAPE), None)
     centroids, clusters = cluster(x, np.ones(len(x)), 16)
     least = ((centroids[clusters] - x) ** 2).sum()
-    assert least < ((floats(jaxq.quantize(x, "lut4")) - x) ** 2).sum() < 1.05 * least
+    learned = floats(jaxq.quantize(x.reshape(SHAPE), "lut4-tensor")).ravel()
+    assert least < ((learned - x) ** 2).sum() < 1.05 * least
 
 
 def test_gaussian_values_reach_the_lloyd_max_bound():
-    x = normal(256, 512)
+    x = normal(*SHAPE)
     assert sqnr_db(x, jaxq.quantize(x, "lut4-tensor")) == pytest.approx(20.22, abs=0.1)  # Max, 1960
 
 
-@pytest.mark.parametrize("scaling", [None, "mse"])
+@pytest.mark.parametrize("scaling", sampled([None, "mse"]))
 def test_it_beats_fixed_tables_with_the_same_scales(scaling):
     x = heavy(128, 256)
     learned, *fixed = (
@@ -70,6 +73,7 @@ def test_it_beats_fixed_tables_with_the_same_scales(scaling):
     assert learned > max(fixed) + 0.1
 
 
+@pytest.mark.optimized
 def test_the_table_does_not_depend_on_the_order_of_additions(monkeypatch):
     x = heavy(37, 64)
     table = jaxq.quantize(x, "lut2").table
@@ -87,7 +91,6 @@ def test_a_full_bin_does_not_overflow():
     np.testing.assert_allclose(2.0 ** (kmeans._DIGIT * np.arange(-2, 2)) @ digits, ones.size)
 
 
-@pytest.mark.thorough
 def test_light_blocks_get_the_entries_that_a_heavy_one_leaves():
     x = normal(128, 256)
     x[0, 0] = 1e6
@@ -95,7 +98,7 @@ def test_light_blocks_get_the_entries_that_a_heavy_one_leaves():
 
 
 def test_zero_is_an_entry_unless_that_costs_accuracy():
-    x = normal(64, 256)
+    x = normal(*SHAPE)
     assert 0 in np.asarray(jaxq.quantize(x, "lut4-tensor").table)
     assert 0 not in np.asarray(jaxq.quantize(x + 9, "lut4-tensor").table)
 
@@ -106,7 +109,7 @@ def test_sixteen_entries_are_bytes_times_a_step_unless_that_costs_accuracy():
         step = np.abs(table).max() / np.float32(127)
         return np.array_equal(np.rint(table / step) * step, table)
 
-    x = normal(64, 256)
+    x = normal(*SHAPE)
     assert is_in_bytes(x)
     x[0, 0] = 300
     assert not is_in_bytes(x)
@@ -119,7 +122,7 @@ def test_as_many_distinct_values_as_entries_are_kept():
 
 @pytest.mark.parametrize(
     ("format", "scaling"),
-    sampled([("lut3-g16-e4m3-2level", "mse"), ("lut4-g16-e8m0", "mse"), ("lut1-g16-f16", None)]),
+    sampled([("lut3-g16-e4m3-2level", "mse"), ("lut4-g16-e8m0", "mse"), ("lut1-g16-f16", None)], 3),
 )
 def test_special_blocks_do_not_spoil_the_table(format, scaling):
     x = normal(8, 64)
@@ -130,16 +133,18 @@ def test_special_blocks_do_not_spoil_the_table(format, scaling):
     assert jaxq.quantize(x[:0], format).shape == (0, 64)
 
 
-def test_roundings():
-    x = normal(64, 64)
-    quantize = functools.partial(jaxq.quantize, x, "lut3-tensor")
-    entries = np.asarray(quantize().table * quantize().scale.item())
-    inside = (x > entries[0]) & (x < entries[-1])
-    noisy = floats(quantize(rounding="stochastic", key=jax.random.key(0)))
-    assert abs(((noisy - x) * np.sign(x))[inside].mean()) < 0.015
-    assert (noisy != floats(quantize())).mean() > 0.1
-    far = np.abs(x) > 0.5
-    assert (np.abs(floats(quantize(rounding="toward_zero")))[far] <= np.abs(x)[far]).all()
+@pytest.mark.parametrize("rounding", sampled(["stochastic", "toward_zero"]))
+def test_roundings(rounding):
+    x, key = normal(64, 64), jax.random.key(0) if rounding == "stochastic" else None
+    q = jaxq.quantize(x, "lut3-tensor", rounding=rounding, key=key)
+    entries, y = floats(q.table) * q.scale.item(), floats(q)
+    if rounding == "stochastic":
+        inside = (x > entries[0]) & (x < entries[-1])
+        assert abs(((y - x) * np.sign(x))[inside].mean()) < 0.015
+        assert (y != entries[np.abs(x[..., None] - entries).argmin(-1)]).mean() > 0.1
+    else:
+        far = np.abs(x) > 0.5
+        assert (np.abs(y)[far] <= np.abs(x)[far]).all()
 
 
 def test_data_weighs_the_entries():
@@ -152,7 +157,7 @@ def test_data_weighs_the_entries():
 
 
 def test_from_parts():
-    q = jaxq.quantize(heavy(2, 64, 8), "lut5-g32", axis=1)
+    q = jaxq.quantize(heavy(2, 64, 24), "lut5-g32", axis=1)
     rebuilt = functools.partial(jaxq.QArray.from_parts, q.values, q.scale, axis=1)
     assert_same_bits(rebuilt(q.format, table=q.table[..., ::-1]), q)
     for format, table, message in [
@@ -176,16 +181,26 @@ MOVES = {
 }
 
 
-@pytest.mark.parametrize("other", sampled(["lut4-g32", "int3-g16", "lut8", "mxfp4"]))
-def test_rearranging_is_lossless(other):
-    a, b = (jaxq.quantize(heavy(2, 64, 24, seed=len(f)), f, axis=1) for f in ("lut4-g32", other))
-    for name, move in MOVES.items():
-        if other == "lut4-g32" or name in ("join", "stack"):
-            expected = move(floats(a), floats(b))
-            np.testing.assert_array_equal(floats(jaxq.rearrange(move)(a, b)), expected, name)
-            np.testing.assert_array_equal(
-                jaxq.with_qarrays(lambda *q, f=move: f(*q) + 0)(a, b), expected
-            )
+@pytest.mark.parametrize(
+    ("name", "other"),
+    [
+        *sampled([(name, "lut4-g32") for name in MOVES], 3),
+        *sampled(
+            [(name, f) for f in ("int3-g16", "lut8", "mxfp4") for name in ("join", "stack")], 6
+        ),
+    ],
+)
+def test_rearranging_is_lossless(name, other):
+    a, b = (
+        jaxq.quantize(heavy(2, 64, 24), "lut4-g32", axis=1),
+        jaxq.quantize(heavy(2, 64, 24, seed=1), other, axis=1),
+    )
+    move = MOVES[name]
+    expected = move(floats(a), floats(b))
+    np.testing.assert_array_equal(floats(jaxq.rearrange(move)(a, b)), expected)
+    np.testing.assert_array_equal(
+        jax.jit(jaxq.with_qarrays(lambda *q: move(*q) + 0))(a, b), expected
+    )
 
 
 def test_a_piece_of_a_joined_weight_has_one_table_again():
@@ -204,7 +219,7 @@ def scanned(layers, x):
 
 
 @needs_native
-@pytest.mark.parametrize("format", sampled(["lut4-g32", "lut2", "lut6-g16-bf16", "lut4-h32"]))
+@pytest.mark.parametrize("format", sampled(["lut4-g32", "lut2", "lut6-g16-bf16", "lut4-h32"], 4))
 def test_each_layer_of_a_scan_has_its_own_table_in_the_native_kernel(format):
     layers = {"kernel": np.stack([normal(64, 64), heavy(64, 64) ** 3 / 30])}
     x = normal(4, 16, 64)
@@ -229,9 +244,9 @@ def test_the_other_ways_to_multiply():
         jaxq.with_qarrays(jnp.matmul, activations="lut4")
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", sampled([AxisType.Explicit, AxisType.Auto]))
 def test_on_a_mesh(kind):
-    mesh, w, x = jax.make_mesh((2, 2), ("a", "b"), (kind,) * 2), heavy(128, 32), normal(4, 128)
+    mesh, w, x = jax.make_mesh((2, 2), ("a", "b"), (kind,) * 2), heavy(64, 24), normal(4, 64)
     q = jaxq.quantize(jax.device_put(w, NamedSharding(mesh, jax.P("a", "b"))), "lut4-g32", axis=0)
     assert_same_bits(q.table, jaxq.quantize(w, "lut4-g32", axis=0).table)
     with jax.set_mesh(mesh):
@@ -273,14 +288,17 @@ def test_older_readers_are_told_of_a_new_version(name, tmp_path):
     assert_same_bits(serialization.from_bytes(q, serialization.to_bytes(q)), q)
 
 
-@pytest.mark.parametrize("bits", range(2, 9))
+@pytest.mark.parametrize("bits", sampled([5, 2, 3, 4, 6, 7, 8], 7))
 def test_a_table_holds_fewer_values_than_it_has_entries(bits):
-    x = np.float32([[-1, 0, 1, 0, 1, -1]])
-    assert_same_bits(floats(jaxq.quantize(x, f"lut{bits}")), x)
+    x = np.random.default_rng(0).choice(np.float32([-1, 0, 1]), (2, 64, 24))
+    assert_same_bits(floats(jaxq.quantize(x, f"lut{bits}-g32", axis=1)), x)
 
 
-def test_more_entries_are_never_worse():
-    rng = np.random.default_rng(0)
-    for x in (rng.choice(normal(40), (4, 64)), normal(4, 64) ** 5, normal(4, 64).round(1).clip(0)):
-        errors = [np.square(floats(jaxq.quantize(x, f"lut{n}")) - x).sum() for n in range(1, 9)]
-        assert (np.diff(errors) <= 1e-8 * errors[0]).all()
+@pytest.mark.parametrize("bits", sampled([4, 1, 2, 3, 5, 6, 7], 7))
+def test_more_entries_are_never_worse(bits):
+    def error(x, bits):
+        return np.square(floats(jaxq.quantize(x, f"lut{bits}-g32", axis=1)) - x).sum()
+
+    rng, x = np.random.default_rng(0), normal(2, 64, 24)
+    for each in (rng.choice(normal(40), x.shape), x**5, x.round(1).clip(0)):
+        assert error(each, bits + 1) <= error(each, bits) + 1e-9 * np.square(each).sum()
