@@ -1,4 +1,4 @@
-"""Prints the lists of `hf_model_types`, from the installed transformers. It takes minutes."""
+"""Prints the model types in `exporters/engines.py`, from transformers. It takes minutes."""
 
 import sys
 import textwrap

@@ -4,8 +4,9 @@ from jaxq import compat, dtypes
 from jaxq._calibration.calibrate import calibrate
 from jaxq._calibration.statistics import Calibration
 from jaxq._checkpoints.calibration_file import load_calibration, save_calibration
+from jaxq._checkpoints.load import load
 from jaxq._checkpoints.rules_file import load_rules, save_rules
-from jaxq._checkpoints.store import load, save
+from jaxq._checkpoints.save import save
 from jaxq._formats.format import Format
 from jaxq._models.fake_quantize_tree import fake_quantize_tree
 from jaxq._models.fit import fit

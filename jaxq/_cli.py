@@ -1,4 +1,4 @@
-"""The commands and their options."""
+"""The `jaxq` command: `convert`, `inspect`, `formats` and `doctor`."""
 
 import contextlib
 import enum
@@ -20,9 +20,9 @@ import typer
 from rich import progress
 from rich.console import Console
 
-from jaxq._checkpoints import convert as conversion
-from jaxq._checkpoints.conversion import Conversion, unboxed
+from jaxq._checkpoints.convert import Converter, unboxed
 from jaxq._checkpoints.destination import Destination
+from jaxq._checkpoints.exporters.engines import ENGINES
 from jaxq._checkpoints.exporters.exporter import Exporter
 from jaxq._checkpoints.hub import open_named
 from jaxq._checkpoints.rules_file import load_rules, save_rules
@@ -30,6 +30,7 @@ from jaxq._checkpoints.source import refuse_bare_leaves
 from jaxq._checkpoints.target import KINDS, target_of
 from jaxq._checkpoints.tensor import nbytes_of, read_all
 from jaxq._formats.format import Format
+from jaxq._models.leaf_plan import LeafPlan
 from jaxq._models.plan import DEFAULT_FORMATS, choose_formats
 from jaxq._qarray.qarray import QArray, is_qarray
 from jaxq._report.build import estimate_powers, measure_powers, report, summarize
@@ -37,149 +38,16 @@ from jaxq._report.report import MAX_ROWS, Report, as_plain_data, printable, tabl
 from jaxq._report.table import catalog, catalog_text
 from jaxq._trees.conventions import Role
 from jaxq._trees.paths import Leaf
-from jaxq._trees.rules import Rule, Rules
+from jaxq._trees.rules import Rule
 from jaxq._tuning.doctor import as_text, examine
 from jaxq._version import __version__
 
-_WORTH_MENTIONING = 0.15  # of the result's bytes
-
-
-def advice_for(plan: Conversion, result: Any) -> str | None:
-    """A bare format leaves embeddings alone, and in a small model they are most of what is left."""
-    total = nbytes_of(result)
-    tables = [
-        step.leaf
-        for step in plan.steps
-        if step.kind.role is Role.EMBEDDING and step.rule is None
-        if not is_qarray(step.leaf.value)
-        if step.leaf.value.nbytes > _WORTH_MENTIONING * total
-    ]
-    if not tables or not any(step.quantizes for step in plan.steps):
-        return None
-    share = sum(leaf.value.nbytes for leaf in tables) / total
-    rules = " ".join(f"--rule {shlex.quote(printable(leaf.path) + '=int8')}" for leaf in tables)
-    return f"Embeddings in floats are {share:.0%} of the result. To quantize them, add {rules}"
-
-
-def within_budget(
-    plan_for: Callable[[Rules], Conversion], made: list[Any], bits: float, exporter: Exporter | None
-) -> list[Rule]:
-    """Reads each weight once, to measure its error in every format."""
-    names = exporter.budget_formats if exporter else DEFAULT_FORMATS
-    formats = list(map(Format.parse, names))
-    steps = plan_for([*made, formats[0]]).steps
-    columns = progress.TextColumn("Planning"), progress.BarColumn(), progress.DownloadColumn()
-    console = Console(stderr=True)  # in a log, even a transient bar leaves a line
-    hidden = not console.is_terminal
-    with progress.Progress(*columns, console=console, transient=True, disable=hidden) as bar:
-        task = bar.add_task("", total=sum(s.leaf.value.nbytes for s in steps if s.quantizes))
-
-        def read(x: Any) -> Any:
-            bar.advance(task, x.nbytes)
-            return read_all(x)
-
-        family = exporter.family if exporter else str
-        return choose_formats(steps, bits, formats, made, "mse", {}, read, family)
-
-
-@contextlib.contextmanager
-def exiting_on_signals() -> Iterator[Callable[[], None]]:
-    """Unwinding removes the unfinished draft, which may be large.
-
-    Python drops an exception that a signal raises inside a garbage collector's callback, such as
-    JAX's. The function that is yielded raises it again.
-    """
-    received: list[int] = []
-
-    def exit_if_signalled() -> None:
-        if received:
-            sys.exit(128 + received[0])
-
-    def receive(number: int, _: object) -> None:
-        received.append(number)
-        exit_if_signalled()
-
-    with contextlib.ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                if signal.getsignal(number) is not signal.SIG_IGN:
-                    stack.callback(signal.signal, number, signal.signal(number, receive))
-        yield exit_if_signalled
-
-
-@contextlib.contextmanager
-def errors_as_one_line() -> Iterator[None]:
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it also raises
-    try:
-        yield
-    except BrokenPipeError:  # as after `| head`, which Typer ends quietly
-        raise
-    except (ImportError, MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
-        sys.unraisablehook = lambda _: None  # reads that Orbax abandoned would each complain
-        typer.echo(f"error: {_one_line(error) or 'out of memory'}", err=True)
-        raise typer.Exit(1) from None
-
-
-@contextlib.contextmanager
-def warnings_as_lines() -> Iterator[None]:
-    """Shown once each, and only on success, so that an error stands alone."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", UserWarning)
-        yield
-    for text in dict.fromkeys(_one_line(warning.message) for warning in caught):
-        typer.echo(f"warning: {text}", err=True)
-
-
-def _one_line(message: object) -> str:
-    """A name from a file may hold escape codes."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(str(message).split()))
-
-
-_MOST_VALUES_MEASURED = 1 << 25
-
-
-class Watcher:
-    def __init__(self, plan: Conversion, on_advance: Callable[[], None]) -> None:
-        self._on_advance = on_advance
-        self._plan, self._total = plan, nbytes_of(plan.source.tree)
-        self._powers: dict[tuple[str, ...], np.ndarray] = {}
-        sizes = (step.leaf.value.size for step in plan.steps if step.quantizes)
-        self._samples = sum(sizes) > _MOST_VALUES_MEASURED
-        self._bar = progress.Progress(
-            *progress.Progress.get_default_columns(),
-            progress.DownloadColumn(),
-            console=Console(stderr=True),
-            refresh_per_second=4,
-        )
-        self._task = self._bar.add_task("Converting", total=self._total)
-
-    def quantized(self, leaf: Leaf, q: QArray, original: jax.Array) -> None:
-        powers = estimate_powers if self._samples else measure_powers
-        self._powers[leaf.keys] = powers(q, original)
-
-    def advanced(self, source_bytes: int) -> None:
-        self._on_advance()
-        self._bar.advance(self._task, source_bytes)
-
-    @contextlib.contextmanager
-    def showing_progress(self) -> Iterator[None]:
-        self._bar.live.transient = True  # so that an error stands alone
-        with self._bar.live:
-            yield
-            self._bar.update(self._task, completed=self._total)
-        self._bar.console.print(self._bar)
-
-    def report(self, tree: Any) -> Report:
-        plan = self._plan
-        notes = {
-            s.leaf.keys: f"from {s.leaf.value.format}" for s in plan.steps if plan.dequantizes(s)
-        }
-        return summarize(unboxed(tree), self._powers, self._total, notes)
-
-    @property
-    def estimated(self) -> bool:
-        return self._samples and bool(self._powers)
-
+_MAX_VALUES_MEASURED = 1 << 25  # past this many quantized values in all, SQNR is estimated
+_LARGE_EMBEDDING = 0.15  # of the result's bytes
+_WIDE_FLOATS = {
+    **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
+    **{f"{kind}{n}": f"float{n}" for kind in ("float", "fp", "f") for n in (16, 32, 64)},
+}
 
 app = typer.Typer(help="Quantize checkpoints for JAX.", no_args_is_help=True, add_completion=False)
 
@@ -191,15 +59,8 @@ Source = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
-
-_WIDE_FLOATS = {
-    **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
-    **{f"{kind}{n}": f"float{n}" for kind in ("float", "fp", "f") for n in (16, 32, 64)},
-}
-
-
 To = enum.StrEnum("To", [(kind, kind) for kind in KINDS])  # type: ignore[misc]
-Engine = enum.StrEnum("Engine", ["transformers", "vllm"])
+Engine = enum.StrEnum("Engine", list(ENGINES))  # type: ignore[misc]
 
 
 def _print_version(asked: bool) -> None:
@@ -296,7 +157,7 @@ def convert(
     as_json: AsJson = False,
 ) -> None:
     """Quantize, dequantize or repack a checkpoint, and report what that cost."""
-    with errors_as_one_line(), exiting_on_signals() as exit_if_signalled, warnings_as_lines():
+    with _errors_as_one_line(), _exiting_on_signals() as exit_if_signalled, _warnings_as_lines():
         rules_file, rules_copy = (path and path.expanduser() for path in (rules_file, rules_copy))
         rules: list[Rule | Format] = [*map(_parse_rule, rule or [])]
         rules += load_rules(rules_file) if rules_file else []
@@ -315,44 +176,45 @@ def convert(
                 )
             Destination(rules_copy, "nothing", pathlib.Path.exists).check()
         target.refuse_unused(base=base, activations=activations, engine=engine)
-        checkpoint, opened_base = conversion.open_source(
-            source, target, base, headers_only=dry_run and bits is None
-        )
-        plan_for = functools.partial(
-            conversion.plan_conversion,
-            checkpoint,
-            opened_base,
+        converter = Converter(
+            source,
             target,
-            float_dtype=None if float_dtype is None else np.dtype(float_dtype),
+            base,
+            float_dtype=float_dtype,
             drop_optimizer=drop_optimizer,
+            headers_only=dry_run and bits is None,
         )
         if bits is not None:
-            rules = [*within_budget(plan_for, rules, bits, target.exporter)]
-        plan = plan_for(rules)
-        watcher = Watcher(plan, exit_if_signalled)
+            rules = [*_rules_for_budget(converter, rules, bits, target.exporter)]
+        plans = converter.plan(rules)
         inputs = None if activations is None else _parse_rule(f"*={activations}")
-        output = conversion.prepare(plan, opened_base, target, inputs, engine, watcher)
-        if not dry_run:
-            with watcher.showing_progress():
-                output.write()
+        source_nbytes = nbytes_of([plan.leaf.value for plan in plans])
+        with _progress_bar("Converting", source_nbytes, keep=not dry_run) as advance:
+            meter = _Meter(plans, advance, exit_if_signalled)
+            tree, output = converter.prepare(plans, inputs, engine, meter)
+            if not dry_run:
+                converter.write(output)
         if rules_copy:
             save_rules(rules_copy, rules)
-        facts: dict[str, Any] = {"sqnr_estimated": watcher.estimated}
-        remarks = ["SQNR is estimated from a sample of each tensor's rows."] * watcher.estimated
+        is_estimated = meter.samples and bool(meter.powers)
+        facts: dict[str, Any] = {"sqnr_estimated": is_estimated}
+        remarks = ["SQNR is estimated from a sample of each tensor's rows."] * is_estimated
         if dry_run:
-            facts["would_write_nbytes"] = nbytes = output.nbytes()
-            size = f"{nbytes:,} bytes" + " before compression" * (target.to == "orbax")
+            facts["would_write_nbytes"] = output.nbytes
+            size = f"{output.nbytes:,} bytes" + " before compression" * (target.to == "orbax")
             remarks.append(f"Would write {size} to {target.path}")
-        if not target.exporter and (advice := advice_for(plan, output.tree)):
+        if not target.exporter and (advice := _embedding_advice(plans, nbytes_of(tree))):
             facts["advice"] = advice
             remarks.append(advice)
-        _show(watcher.report(output.tree), as_json, facts, remarks)
+        dequantized = (plan.leaf for plan in plans if converter.dequantizes(plan))
+        notes = {leaf.keys: f"from {leaf.value.format}" for leaf in dequantized}
+        _show(summarize(unboxed(tree), meter.powers, source_nbytes, notes), as_json, facts, remarks)
 
 
 @app.command()
 def inspect(source: Source, as_json: AsJson = False) -> None:
     """List a checkpoint's tensors, formats and sizes, without reading the weights."""
-    with errors_as_one_line():
+    with _errors_as_one_line():
         checkpoint = open_named(source, headers_only=True)
         refuse_bare_leaves(checkpoint, source)
         _show(report(unboxed(checkpoint.tree)), as_json, {}, [])
@@ -367,7 +229,7 @@ def formats(as_json: AsJson = False) -> None:
 @app.command()
 def doctor(as_json: AsJson = False) -> None:
     """Check each kernel's bits and speed on this machine. A wrong bit gives exit status 1."""
-    with errors_as_one_line():
+    with _errors_as_one_line():
         with Console(stderr=True).status("Checking and timing the kernels"):
             findings = examine()
         typer.echo(json.dumps(findings, indent=2) if as_json else as_text(findings))
@@ -388,3 +250,120 @@ def _parse_rule(text: str) -> Rule:
     if not pattern:
         raise ValueError(f"--rule {text!r} is not PATTERN=FORMAT, such as '*.mlp.*=int8'")
     return Rule(pattern.strip(), None if format.strip().lower() == "none" else format)
+
+
+def _rules_for_budget(
+    converter: Converter, given: list[Any], bits: float, exporter: Exporter | None
+) -> list[Rule]:
+    """Reads each weight once, to measure its error in every format."""
+    formats = list(map(Format.parse, exporter.budget_formats if exporter else DEFAULT_FORMATS))
+    plans = converter.plan([*given, formats[0]])
+    total = sum(plan.leaf.value.nbytes for plan in plans if plan.quantizes)
+    with _progress_bar("Planning", total) as advance:
+
+        def read(x: Any) -> Any:
+            advance(x.nbytes)
+            return read_all(x)
+
+        family = exporter.format_family if exporter else str
+        return choose_formats(plans, bits, formats, given, "mse", {}, read, family)
+
+
+def _embedding_advice(plans: list[LeafPlan], total: int) -> str | None:
+    """A bare format leaves embeddings alone, and in a small model they are most of what is left."""
+    tables = [
+        plan.leaf
+        for plan in plans
+        if plan.kind.role is Role.EMBEDDING and plan.rule is None
+        if not is_qarray(plan.leaf.value) and plan.leaf.value.nbytes > _LARGE_EMBEDDING * total
+    ]
+    if not tables or not any(plan.quantizes for plan in plans):
+        return None
+    share = sum(leaf.value.nbytes for leaf in tables) / total
+    rules = " ".join(f"--rule {shlex.quote(printable(leaf.path) + '=int8')}" for leaf in tables)
+    return f"Embeddings in floats are {share:.0%} of the result. To quantize them, add {rules}"
+
+
+class _Meter:
+    """Observes a conversion. `powers` has each quantized weight's signal and error, by its keys."""
+
+    def __init__(
+        self, plans: list[LeafPlan], advance: Callable[[int], None], check: Callable[[], None]
+    ) -> None:
+        self._advance, self._check_signals = advance, check
+        self.samples = sum(p.leaf.value.size for p in plans if p.quantizes) > _MAX_VALUES_MEASURED
+        self.powers: dict[tuple[str, ...], np.ndarray] = {}
+
+    def quantized(self, leaf: Leaf, q: QArray, original: jax.Array) -> None:
+        self.powers[leaf.keys] = (estimate_powers if self.samples else measure_powers)(q, original)
+
+    def advanced(self, source_bytes: int) -> None:
+        self._check_signals()
+        self._advance(source_bytes)
+
+
+@contextlib.contextmanager
+def _progress_bar(label: str, total: int, *, keep: bool = False) -> Iterator[Callable[[int], None]]:
+    """Counts bytes. It vanishes so that an error stands alone, but `keep` prints it on success."""
+    columns = *progress.Progress.get_default_columns(), progress.DownloadColumn()
+    console = Console(stderr=True)
+    bar = progress.Progress(*columns, console=console, transient=True, refresh_per_second=4)
+    task = bar.add_task(label, total=total)
+    with bar.live:  # `with bar` would leave an empty line in a log
+        yield functools.partial(bar.advance, task)
+    if keep:
+        bar.update(task, completed=total)
+        console.print(bar)
+
+
+@contextlib.contextmanager
+def _exiting_on_signals() -> Iterator[Callable[[], None]]:
+    """Turns Ctrl-C and SIGTERM into SystemExit, so that the unfinished draft is removed.
+
+    Python drops an exception that a signal raises inside a garbage collector's callback, such as
+    JAX's. The function that is yielded raises it again.
+    """
+    received: list[int] = []
+
+    def exit_if_signalled() -> None:
+        if received:
+            sys.exit(128 + received[0])
+
+    def receive(number: int, _: object) -> None:
+        received.append(number)
+        exit_if_signalled()
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) is not signal.SIG_IGN:
+                    stack.callback(signal.signal, number, signal.signal(number, receive))
+        yield exit_if_signalled
+
+
+@contextlib.contextmanager
+def _errors_as_one_line() -> Iterator[None]:
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs what it also raises
+    try:
+        yield
+    except BrokenPipeError:  # as after `| head`, which Typer ends quietly
+        raise
+    except (ImportError, MemoryError, OSError, RuntimeError, TypeError, ValueError) as error:
+        sys.unraisablehook = lambda _: None  # reads that Orbax abandoned would each complain
+        typer.echo(f"error: {_one_line(error) or 'out of memory'}", err=True)
+        raise typer.Exit(1) from None
+
+
+@contextlib.contextmanager
+def _warnings_as_lines() -> Iterator[None]:
+    """Shown once each, and only on success, so that an error stands alone."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", UserWarning)
+        yield
+    for text in dict.fromkeys(_one_line(warning.message) for warning in caught):
+        typer.echo(f"warning: {text}", err=True)
+
+
+def _one_line(message: object) -> str:
+    """A name from a file may hold escape codes."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in " ".join(str(message).split()))

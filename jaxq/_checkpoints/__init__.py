@@ -1,1 +1,1 @@
-"""Files."""
+"""Reading, writing and converting checkpoints: jaxq's own, and other libraries'."""

@@ -5,14 +5,14 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxq._calibration.calibrate import first_batches
 from jaxq._calibration.ranges import BINS, Ranges, Transform
 from jaxq._calibration.statistics import Calibration, Statistics, ranges_for
 from jaxq._checkpoints.hub import open_named
-from jaxq._checkpoints.store import load, save
+from jaxq._checkpoints.load import load
+from jaxq._checkpoints.save import save
 
 _KEY, _VERSION = "jaxq.calibration", 1
 
@@ -25,15 +25,16 @@ def save_calibration(
         raise TypeError(
             f"calibration must come from jaxq.calibrate, got {type(calibration).__name__}"
         )
+    # Weights that read one input share a Hessian, which is stored once.
     shared = {id(s.second_moments): s.second_moments for s in calibration.values()}
     places, weights = {key: place for place, key in enumerate(shared)}, []
-    for name, seen in calibration.items():
-        ranges = ranges_for(calibration, name, seen.shape)
+    for name, stats in calibration.items():
+        ranges = ranges_for(calibration, name, stats.shape)
         assert ranges is not None
         weights.append(
             {
                 "path": name,
-                "statistics": vars(seen) | {"second_moments": places[id(seen.second_moments)]},
+                "statistics": vars(stats) | {"second_moments": places[id(stats.second_moments)]},
                 "ranges": dataclasses.asdict(ranges) | {"transform": tuple(ranges.transform)},
             }
         )
@@ -66,31 +67,31 @@ def load_calibration(
         )
     tree = load(path)
     try:
-        found = {each["path"]: _weight(each, tree["hessians"]) for each in tree["weights"]}
+        found = {each["path"]: _read_weight(each, tree["hessians"]) for each in tree["weights"]}
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"{os.fspath(path)!r} is a damaged calibration: {error!r:.300}") from None
     statistics, ranges = ({name: pair[i] for name, pair in found.items()} for i in (0, 1))
     return Calibration(statistics, ranges, fn, samples)
 
 
-def _weight(stored: dict[str, Any], hessians: list[jax.Array | None]) -> tuple[Any, Any]:
+def _read_weight(stored: dict[str, Any], hessians: list[Any]) -> tuple[Statistics, Ranges]:
     own, fields = stored["statistics"], stored["ranges"]
-    seen = Statistics(**own | {"second_moments": hessians[own["second_moments"]]})
+    stats = Statistics(**own | {"second_moments": hessians[own["second_moments"]]})
     arrays = {
         name: np.asarray(fields[name])
         for name in ("bounds", "histogram", "input_scale")
         if fields.get(name) is not None
     }
     ranges = Ranges(**fields | arrays | {"transform": Transform(*fields["transform"])})
-    stack = (*(seen.shape[a] for a in seen.stack), *(seen.groups or ())[1:])
-    inputs, parts = (np.prod([seen.shape[a] for a in axes]) for axes in (seen.axes, ranges.axes))
+    stack = (*(stats.shape[a] for a in stats.stack), *(stats.groups or ())[1:])
+    inputs, parts = (np.prod([stats.shape[a] for a in axes]) for axes in (stats.axes, ranges.axes))
     wanted = [
-        (seen.count, stack),
-        *((x, (*stack, inputs)) for x in (seen.minimum, seen.maximum, seen.mean_square)),
-        (seen.second_moments, (*stack, inputs, inputs)),
+        (stats.count, stack),
+        *((x, (*stack, inputs)) for x in (stats.minimum, stats.maximum, stats.mean_square)),
+        (stats.second_moments, (*stack, inputs, inputs)),
         (ranges.bounds, (len(ranges.bounds), parts, 2)),
         (ranges.histogram, (len(ranges.bounds), parts, BINS)),
     ]
     if any(x is not None and x.shape != shape for x, shape in wanted):
         raise ValueError(f"the arrays of {stored['path']} do not fit its shape")
-    return seen, ranges
+    return stats, ranges

@@ -1,106 +1,212 @@
-"""Converting one checkpoint into another: the checks, the plan, then the writing."""
+"""Converting one checkpoint into another, a tensor at a time.
+
+The plan comes from names, shapes and dtypes alone. The result is a tree of Tensors, and writing
+one of them is what reads and quantizes its source.
+"""
 
 import concurrent.futures
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+import gc
+from typing import Any, Protocol
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxq._checkpoints import export, manifest, writers
-from jaxq._checkpoints.conversion import Conversion, Observer, conversion_of, converted_tree
+from jaxq._checkpoints import manifest
 from jaxq._checkpoints.destination import check_apart
+from jaxq._checkpoints.exporters.exporter import Options
 from jaxq._checkpoints.hub import open_named
 from jaxq._checkpoints.schemes.select import refuse_loose_parts
 from jaxq._checkpoints.source import refuse_bare_leaves
-from jaxq._checkpoints.target import Target
-from jaxq._checkpoints.tensor import Checkpoint
-from jaxq._models.leaf_plan import warn_of_guesses
+from jaxq._checkpoints.target import CONTAINERS, Target
+from jaxq._checkpoints.tensor import Output, Tensor, check_finite, deferred, nbytes_of, read_all
+from jaxq._models.leaf_plan import LeafPlan, plan_leaves, warn_of_guesses
+from jaxq._ops.quantize import dequantize
+from jaxq._qarray.qarray import QArray, is_qarray, with_leaves
+from jaxq._trees.conventions import is_optimizer_state
+from jaxq._trees.paths import Leaf, flatten
 from jaxq._trees.rules import Rules
 
+_READ_AHEAD_BYTES = 1 << 27  # a larger tensor waits its turn, to bound the memory
 
-@dataclasses.dataclass(frozen=True)
-class Output:
-    """A conversion that is ready to run.
 
-    Attributes:
-        tree: The result, unread.
-        nbytes: Gives its size on disk.
-        write: Reads, converts and writes it.
+class Observer(Protocol):
+    def quantized(self, leaf: Leaf, q: QArray, original: jax.Array) -> None: ...
+
+    def advanced(self, source_bytes: int) -> None: ...
+
+
+class Converter:
+    """An opened source, and where it goes. Call `plan`, then `prepare`, then `write`.
+
+    Args:
+        source: A path or an hf:// name.
+        target: Where to write, and as what.
+        base: For an export, the base model, if that is not the source.
+        float_dtype: What the QArrays that no rule takes are dequantized to, if anything.
+        drop_optimizer: Whether to leave out the optimizer's state.
+        headers_only: As in `open_named`.
     """
 
-    tree: Any
-    nbytes: Callable[[], int]
-    write: Callable[[], None]
+    def __init__(
+        self,
+        source: str,
+        target: Target,
+        base: str | None,
+        *,
+        float_dtype: str | None,
+        drop_optimizer: bool,
+        headers_only: bool,
+    ) -> None:
+        target.check()
+        opened = open_named(source, headers_only=headers_only)
+        check_apart(opened.files, target.path, "source")
+        refuse_bare_leaves(opened, source)
+        if opened.published:
+            refuse_loose_parts(opened.tree, source)
+        tree = _without_optimizer(opened.tree, ()) if drop_optimizer else opened.tree
+        if exporter := target.exporter:
+            self._base = exporter.base_for(base or opened.name, target.path)
+            tree = exporter.tensors_of(tree, self._base)
+        self._source = dataclasses.replace(opened, tree=tree)
+        self._target, self._exporter, self._float_dtype = target, exporter, float_dtype
+        self._pool = concurrent.futures.ThreadPoolExecutor(1)
+
+    def plan(self, rules: Rules) -> list[LeafPlan]:
+        """With no rules and no `float_dtype`, only the container changes."""
+        plans = [
+            dataclasses.replace(plan, rule=None) if is_optimizer_state(plan.leaf.keys) else plan
+            for plan in plan_leaves(flatten(unboxed(self._source.tree))[0], rules)
+        ]
+        if self._exporter:
+            plans = self._exporter.adapt_plans(plans, self._base)
+        if self._float_dtype and not any(map(self.dequantizes, plans)):
+            raise ValueError(
+                f"the source has no quantized weight to turn into {self._float_dtype}; other "
+                "tensors are never cast, and leaving out --format copies them"
+            )
+        if not self._float_dtype and rules and not any(plan.format for plan in plans):
+            raise ValueError(
+                "the source has no weight that these rules quantize; `jaxq inspect` shows why each "
+                "tensor is left alone, and --rule can name one"
+            )
+        return plans
+
+    def dequantizes(self, plan: LeafPlan) -> bool:
+        return bool(self._float_dtype) and plan.rule is None and is_qarray(plan.leaf.value)
+
+    def prepare(
+        self,
+        plans: list[LeafPlan],
+        activations: Rules | None,
+        engine: str | None,
+        observer: Observer,
+    ) -> tuple[Any, Output]:
+        """The converted tree, still unread, and the checkpoint that holds it."""
+        warn_of_guesses(plans)
+        source, results = self._source, self._results(plans, observer)
+        if self._exporter is None:
+            tree = flatten(source.tree)[1].unflatten(results)
+            contents = manifest.to_contents(tree, source.metadata)
+            return tree, CONTAINERS[self._target.to].output(contents)
+        tree = {plan.leaf.path: x for plan, x in zip(plans, results, strict=True)}
+        options = Options(self._target.path, tree, activations, engine=engine, source=source)
+        return tree, self._exporter.export(tree, self._base, options)
+
+    def write(self, output: Output) -> None:
+        with self._pool:
+            self._target.write(output)
+
+    def _results(self, plans: list[LeafPlan], observer: Observer) -> list[Any]:
+        read = _ReadAhead([plan.leaf.value for plan in plans], self._pool).read
+        abstract_results: dict[Any, QArray] = {}  # like weights are traced once
+
+        def adapted(leaf: Leaf, q: QArray) -> QArray:
+            return self._exporter.adapt_weight(leaf.path, q) if self._exporter else q
+
+        def result(index: int, plan: LeafPlan) -> Any:
+            leaf, x = plan.leaf, plan.leaf.value
+
+            def copy() -> Any:
+                if isinstance(value := read(index), QArray):
+                    check_finite(leaf.path, value)
+                observer.advanced(nbytes_of(x))
+                return value
+
+            def quantize() -> QArray:
+                original = jax.device_put(read(index))
+                q = adapted(leaf, plan.with_value(original).apply())
+                # NaN or Inf makes its block's scale NaN, and the scales are far fewer to check.
+                hint = f", or keep it as it is with --rule {leaf.path + '=none'!r}"
+                check_finite(leaf.path, with_leaves(q, data=None), hint)
+                observer.quantized(leaf, q, original)
+                observer.advanced(nbytes_of(x))
+                return q
+
+            if plan.quantizes:
+                key = (plan.kind, plan.rule, x.shape, x.dtype) if leaf.is_array else index
+                if key not in abstract_results:
+                    abstract_results[key] = jax.eval_shape(
+                        lambda q: adapted(leaf, q), plan.eval_shape()
+                    )
+                return deferred(abstract_results[key], quantize)
+            if plan.format:
+                plan.apply()  # refuses a QArray in another format
+            if self.dequantizes(plan):
+                dtype = np.dtype(self._float_dtype)
+                return Tensor(x.shape, dtype, lambda: _dequantized(leaf.path, copy(), dtype))
+            return deferred(x, copy) if isinstance(x, Tensor | QArray) else x
+
+        return [result(index, plan) for index, plan in enumerate(plans)]
 
 
-def open_source(
-    source: str, target: Target, base: str | None, *, headers_only: bool
-) -> tuple[Checkpoint, Any]:
-    """The checkpoint and, for an export, its base, which is the source unless one is named."""
-    target.check()
-    checkpoint = open_named(source, headers_only=headers_only)
-    check_apart(checkpoint.files, target.path, "source")
-    refuse_bare_leaves(checkpoint, source)
-    if checkpoint.published:
-        refuse_loose_parts(checkpoint.tree, source)
-    if target.exporter is None:
-        return checkpoint, None
-    opened = export.open_base(target, base or checkpoint.name)
-    tree = target.exporter.prepared(export.flat_tensors(checkpoint.tree), opened)
-    return dataclasses.replace(checkpoint, tree=tree), opened
+class _ReadAhead:
+    """Reads the next leaf while this one is converted and written."""
+
+    def __init__(self, leaves: list[Any], pool: concurrent.futures.Executor) -> None:
+        self._leaves, self._pool = leaves, pool
+        self._ahead: dict[int, concurrent.futures.Future[Any]] = {}
+
+    def read(self, index: int) -> Any:
+        gc.collect(0)  # only then does JAX free the NumPy arrays that it has finished with
+        ahead, self._ahead = self._ahead.get(index), {}
+        value = ahead.result() if ahead else read_all(self._leaves[index])
+        for following in self._leaves[index + 1 : index + 2]:
+            if nbytes_of(following) <= _READ_AHEAD_BYTES:
+                self._ahead = {index + 1: self._pool.submit(read_all, following)}
+        return value
 
 
-def plan_conversion(
-    source: Checkpoint,
-    base: Any,
-    target: Target,
-    rules: Rules,
-    *,
-    float_dtype: np.dtype | None = None,
-    drop_optimizer: bool = False,
-) -> Conversion:
-    """With no rules and no `float_dtype`, only the container changes."""
-    plan = conversion_of(source, rules, float_dtype=float_dtype, drop_optimizer=drop_optimizer)
-    if target.exporter:
-        plan = target.exporter.adapted(plan, base)
-    if float_dtype is not None and not any(map(plan.dequantizes, plan.steps)):
-        raise ValueError(
-            f"the source has no quantized weight to turn into {float_dtype}; other tensors are "
-            "never cast, and leaving out --format copies them"
-        )
-    if float_dtype is None and rules and not any(step.format for step in plan.steps):
-        raise ValueError(
-            "the source has no weight that these rules quantize; `jaxq inspect` shows why each "
-            "tensor is left alone, and --rule can name one"
-        )
-    return plan
+def unboxed(node: Any) -> Any:
+    """Flax and Orbax store a box as {"value": array}. Rules and reports leave that key out."""
+    if isinstance(node, list | tuple):
+        return type(node)(map(unboxed, node))
+    if not isinstance(node, dict):
+        return node
+    inside = {key: unboxed(child) for key, child in node.items()}
+    is_box = inside.keys() == {"value"} and hasattr(inside["value"], "shape")
+    return inside["value"] if is_box else inside
 
 
-def prepare(
-    plan: Conversion,
-    base: Any,
-    target: Target,
-    activations: Rules | None,
-    engine: str | None,
-    observer: Observer,
-) -> Output:
-    """Nothing is written until `write` is called."""
-    warn_of_guesses(plan.steps)
-    pool = concurrent.futures.ThreadPoolExecutor(1)
-    tree = converted_tree(plan, observer, pool)
-    if target.exporter:
-        model = export.exported(target, tree, base, activations, None, engine, plan.source)
+def _without_optimizer(node: Any, keys: tuple[str, ...]) -> Any:
+    if isinstance(node, list | tuple):
+        return type(node)(_without_optimizer(x, (*keys, str(i))) for i, x in enumerate(node))
+    if not isinstance(node, dict):
+        return node
+    kept = {}
+    for key, child in node.items():
+        inside = [(*keys, str(key), *leaf.keys) for leaf in flatten(child)[0]]
+        if not all(map(is_optimizer_state, inside or [(*keys, str(key))])):
+            kept[key] = _without_optimizer(child, (*keys, str(key)))
+    return kept
 
-        def write_model() -> None:
-            with pool, target.draft() as draft:
-                model.write(draft)
 
-        return Output(tree, model.nbytes, write_model)
-    contents = manifest.to_contents(tree, plan.source.metadata)
-
-    def write() -> None:
-        with pool:
-            writers.write(target.draft, contents, target.to)
-
-    return Output(tree, lambda: writers.WRITERS[target.to].size(contents), write)
+def _dequantized(path: str, q: QArray, dtype: np.dtype) -> np.ndarray:
+    x = np.asarray(dequantize(q, dtype=np.float32 if dtype == np.float64 else dtype))
+    if dtype == np.float16 and (x.view(np.uint16) & 0x7FFF).max(initial=0) >= 0x7BFF:
+        # It holds float16's largest value, so `dequantize` may have silently clipped a weight.
+        peak = float(jnp.abs(dequantize(q, dtype=np.float32)).max())
+        if peak >= 65520:
+            raise ValueError(f"tensor {path!r} reaches {peak:g}, past float16; use bfloat16")
+    return x.astype(dtype, copy=False)

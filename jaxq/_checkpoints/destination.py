@@ -1,4 +1,4 @@
-"""Writing a file or a folder so that it appears whole, and nothing else is lost."""
+"""Atomic writes of a file or a folder, which replace only what they are allowed to."""
 
 import contextlib
 import dataclasses
@@ -15,9 +15,11 @@ from typing import Any, Literal, NamedTuple, cast
 
 from jaxq._trees.paths import listed
 
-# The command line replaces nothing, and Python what jaxq wrote, until either is forced.
+# What may be replaced. Unless forced, that is "nothing" on the command line, and in Python "own":
+# what jaxq wrote.
 Replace = Literal["nothing", "own", "anything"]
 
+# A folder keeps its own copy of these.
 _DOCUMENT = re.compile(r".*\.md|(licen[cs]e|notice)(\.txt)?", re.IGNORECASE)
 
 
@@ -46,6 +48,7 @@ class Destination:
 
     def check(self) -> None:
         path = self.path
+        has_content = path.is_file() and path.stat().st_size > 0
         if not path.parent.is_dir():
             raise FileNotFoundError(f"cannot write {path}: create the folder {path.parent} first")
         if path.is_dir():
@@ -60,12 +63,7 @@ class Destination:
             raise FileExistsError(f"{path} is a device or a pipe; name a file")
         elif os.path.lexists(path) and self.replace == "nothing":
             raise FileExistsError(f"{path} exists; pass --force to replace it")
-        elif (
-            self.replace == "own"
-            and path.exists()
-            and path.stat().st_size
-            and not self.is_own(path)
-        ):
+        elif self.replace == "own" and has_content and not self.is_own(path):
             raise FileExistsError(
                 f"{path} exists, and is not a file of this kind that jaxq wrote; name another, or "
                 "pass force=True to replace it"
@@ -106,8 +104,8 @@ class Destination:
         old, new = {*kind.weights(path), *kind.own(path)}, []
         for file in _files(draft):
             name = file.relative_to(draft)
-            is_free = any(part.as_posix() in old for part in (name, *name.parents))
-            if not is_free and os.path.lexists(path / name):
+            is_replaced = any(part.as_posix() in old for part in (name, *name.parents))
+            if not is_replaced and os.path.lexists(path / name):
                 if _DOCUMENT.fullmatch(name.name) or filecmp.cmp(file, path / name, shallow=False):
                     continue
                 old.add(name.as_posix())
@@ -138,7 +136,7 @@ def _files(draft: pathlib.Path) -> list[pathlib.Path]:
 
 
 def _rename_all(moves: Iterable[tuple[pathlib.Path, pathlib.Path]]) -> None:
-    """Or none of them."""
+    """If one rename fails, the earlier ones are undone."""
     with contextlib.ExitStack() as undo:
         for source, target in moves:
             for parent in reversed([each for each in target.parents if not each.exists()]):
@@ -150,6 +148,8 @@ def _rename_all(moves: Iterable[tuple[pathlib.Path, pathlib.Path]]) -> None:
 
 
 def check_apart(files: Iterable[pathlib.Path], destination: pathlib.Path, what: str) -> None:
+    """Refuses a destination that is, holds or lies inside one of the files being read."""
+
     def places(path: pathlib.Path) -> set[pathlib.Path]:
         """Where a link is, and where it leads."""
         entry = path.parent.resolve() / path.name if path.is_symlink() else path.resolve()
@@ -179,7 +179,7 @@ def _uninterrupted() -> Iterator[None]:
 
 @contextlib.contextmanager
 def deferring_interrupts(stop: Callable[[BaseException], None]) -> Iterator[None]:
-    """Hands `stop` what a signal's handler raises, which would leave the work half done."""
+    """Passes the exception from Ctrl-C or SIGTERM to `stop`, instead of raising it in the block."""
     is_main = threading.current_thread() is threading.main_thread()
     usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if is_main}
 

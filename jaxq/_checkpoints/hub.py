@@ -1,4 +1,4 @@
-"""Opening a source by its name, which may be on the Hugging Face Hub."""
+"""Opening a source by its name: a local path, or a model on the Hugging Face Hub."""
 
 import contextlib
 import dataclasses
@@ -14,8 +14,9 @@ from typing import Any
 
 from jaxq._checkpoints import source
 from jaxq._checkpoints.containers import gguf_file, orbax_folder, safetensors_file
+from jaxq._checkpoints.limits import check_shape
 from jaxq._checkpoints.schemes.select import CONFIG_FILES
-from jaxq._checkpoints.tensor import Checkpoint, Tensor, Tensors, check_shape
+from jaxq._checkpoints.tensor import Checkpoint, Tensor, Tensors
 from jaxq._extras import import_extra
 
 # pathlib turns the two slashes of a URL into one.
@@ -30,7 +31,7 @@ def open_named(name: str, *, headers_only: bool = False) -> Checkpoint:
 
     Args:
         name: The source.
-        headers_only: Whether to put off downloading safetensors until a tensor is read.
+        headers_only: Whether to defer downloading safetensors until a tensor is read.
     """
     place = _parse(name)
     if isinstance(place, pathlib.Path):
@@ -84,23 +85,23 @@ def _parse(name: str) -> "pathlib.Path | _Repository":
 def _open_snapshot(snapshot: "_Snapshot", headers_only: bool) -> Checkpoint:
     repo = snapshot.repository
     folder, below = repo.folder_among(snapshot.files)
-    beside, is_file = [file for file in below if "/" not in file], folder != repo.inside
+    in_folder, is_file = [file for file in below if "/" not in file], folder != repo.inside
     chosen = (
-        posixpath.basename(repo.inside) if is_file else source.choose_weights(beside, repo.name)
+        posixpath.basename(repo.inside) if is_file else source.choose_weights(in_folder, repo.name)
     )
     if not chosen:
         if not (wanted := _orbax_files(below)):
-            raise source.no_weights(beside, repo.name)
+            raise source.no_weights(in_folder, repo.name)
         return source.open_checkpoint(snapshot.download(folder, wanted))
 
     is_index = safetensors_file.is_index(chosen)
-    put_off = headers_only and chosen.lower().endswith(".safetensors")
-    needed = {*CONFIG_FILES, *([] if put_off else gguf_file.part_names(chosen))}
-    local = snapshot.download(folder, (file for file in beside if file in needed))
+    is_deferred = headers_only and chosen.lower().endswith(".safetensors")
+    needed = {*CONFIG_FILES, *([] if is_deferred else gguf_file.part_names(chosen))}
+    local = snapshot.download(folder, (file for file in in_folder if file in needed))
     path = local / chosen
     if is_index and not headers_only:
         snapshot.download(folder, {*safetensors_file.shards_by_tensor(path).values()})
-    elif is_index or put_off:
+    elif is_index or is_deferred:
         read = safetensors_file.read_index if is_index else safetensors_file.read_file
         return read(path, functools.partial(snapshot.read_header, folder, local))
     return source.open_checkpoint(path) if is_file else source.open_model(path)
@@ -109,7 +110,7 @@ def _open_snapshot(snapshot: "_Snapshot", headers_only: bool) -> Checkpoint:
 def _cached_files(
     repo: "_Repository", wanted: Callable[[str], bool], why_offline: OSError
 ) -> pathlib.Path:
-    """The cache has only what was asked for before, so it takes a listing to call it complete."""
+    """`model_files` when offline. Only a cached listing can show that no file is missing."""
     root, files = repo.cached(why_offline), None
     with contextlib.suppress(OSError), repo.client() as hub:  # older clients keep no listing
         files = [file.path for file in hub.get_cached_repo_tree(repo.id, revision=root.name)]
@@ -125,7 +126,7 @@ def _cached_files(
 
 
 def _orbax_files(names: Sequence[str]) -> list[str]:
-    """Of a folder of steps, only the latest."""
+    """The files to download for an Orbax checkpoint: in a folder of steps, the latest one's."""
     if not any(posixpath.basename(name) == orbax_folder.TREE_FILE for name in names):
         return []
     is_one = {orbax_folder.TREE_FILE, orbax_folder.STEP_FILE} & {*names}
@@ -135,7 +136,7 @@ def _orbax_files(names: Sequence[str]) -> list[str]:
 
 @dataclasses.dataclass(frozen=True)
 class _Repository:
-    """What an `hf://` name says. `inside` is a file or folder, or empty."""
+    """A parsed `hf://` name. `inside` is the path of a file or folder, or empty."""
 
     name: str
     id: str
@@ -148,7 +149,7 @@ class _Repository:
             return _Snapshot(self, commit, hub.list_repo_files(self.id, revision=commit))
 
     def folder_among(self, files: Sequence[str]) -> tuple[str, list[str]]:
-        """The model's folder, and the paths from it of the files below it."""
+        """The model's folder, and the files below it, as relative paths."""
         folder = posixpath.dirname(self.inside) if self.inside in files else self.inside
         prefix = posixpath.join(folder, "")
         if not (below := [file.removeprefix(prefix) for file in files if file.startswith(prefix)]):
@@ -162,14 +163,11 @@ class _Repository:
         raise why_offline
 
     def download(self, revision: str | None, files: Sequence[str], **options: Any) -> pathlib.Path:
-        """The cache's folder for a commit, which is named after it."""
+        """Gives the cache's folder for the commit, whose name is the commit's hash."""
         patterns = [glob.escape(file) for file in files]
         with self.client() as hub:
-            return pathlib.Path(
-                hub.snapshot_download(
-                    self.id, revision=revision, allow_patterns=patterns, **options
-                )
-            )
+            options |= {"revision": revision, "allow_patterns": patterns}
+            return pathlib.Path(hub.snapshot_download(self.id, **options))
 
     @contextlib.contextmanager
     def client(self) -> Iterator[Any]:
@@ -217,10 +215,10 @@ class _Snapshot:
         def downloaded() -> Tensors:
             return safetensors_file.read_tensors(self.download(folder, [file]) / file)[0]
 
-        def tensor(name: str, about: Any) -> Tensor:
-            check_shape(tuple(about.shape), path)
-            dtype = safetensors_file.dtype_of(about.dtype, name, path)
-            return Tensor(tuple(about.shape), dtype, lambda: downloaded()[name].read())
+        def tensor(name: str, info: Any) -> Tensor:
+            check_shape(tuple(info.shape), path)
+            dtype = safetensors_file.dtype_of(info.dtype, name, path)
+            return Tensor(tuple(info.shape), dtype, lambda: downloaded()[name].read())
 
-        tensors = {name: tensor(name, about) for name, about in header.tensors.items()}
+        tensors = {name: tensor(name, info) for name, info in header.tensors.items()}
         return tensors, dict(header.metadata or {})

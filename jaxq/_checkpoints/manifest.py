@@ -15,9 +15,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._checkpoints.limits import MAX_DEPTH
-from jaxq._checkpoints.processes import host_tensor
-from jaxq._checkpoints.tensor import TAGS, Tensor, Tensors
+from jaxq._checkpoints.limits import MAX_DEPTH, check_depth
+from jaxq._checkpoints.tensor import TAGS, Tensor, Tensors, host_tensor
 from jaxq._formats.format import Format, element_of
 from jaxq._qarray import parts
 from jaxq._qarray.layout import Layout
@@ -33,6 +32,7 @@ from jaxq._qarray.qarray import (
 from jaxq._trees.paths import is_box, key_of, unbox
 
 _VERSIONS = ("1", "2", "3", "4")
+# The version that introduced each field of a QArray's description.
 _FIRST_VERSIONS = {
     "order_outer": "2",
     "rounded_to": "2",
@@ -41,7 +41,7 @@ _FIRST_VERSIONS = {
     "smoothed": "4",
     "is_cache": "4",
 }
-VERSION_KEY, TREE_KEY = "jaxq.version", "jaxq.tree"
+_VERSION_KEY, _TREE_KEY = "jaxq.version", "jaxq.tree"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Contents:
 
     Attributes:
         arrays: By name, in the order in which to read them: Tensors, or arrays in memory.
-        description: The root node.
+        description: The tree's structure, as JSON values that name the arrays.
         metadata: The user's, as JSON values.
     """
 
@@ -63,9 +63,9 @@ class Contents:
         return {name: host_tensor(x) for name, x in self.arrays.items()}
 
     @property
-    def all_metadata(self) -> dict[str, Any]:
+    def own_metadata(self) -> dict[str, str]:
         description = json.dumps(self.description, separators=(",", ":"))
-        return self.metadata | {VERSION_KEY: version_of(self.description), TREE_KEY: description}
+        return {_VERSION_KEY: version_of(self.description), _TREE_KEY: description}
 
 
 def to_contents(tree: Any, metadata: dict[str, Any]) -> Contents:
@@ -74,15 +74,16 @@ def to_contents(tree: Any, metadata: dict[str, Any]) -> Contents:
 
 
 def is_described(metadata: Mapping[str, Any]) -> bool:
-    return VERSION_KEY in metadata or TREE_KEY in metadata
+    """Whether jaxq wrote the checkpoint."""
+    return _VERSION_KEY in metadata or _TREE_KEY in metadata
 
 
 def users_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in metadata.items() if key not in (VERSION_KEY, TREE_KEY)}
+    return {key: value for key, value in metadata.items() if key not in (_VERSION_KEY, _TREE_KEY)}
 
 
 def version_of(description: Any) -> str:
-    """The oldest that holds it. A reader of version 1 would pass over the newer fields."""
+    """The oldest version that has all its fields. An older reader would ignore the newer ones."""
     nodes, versions = [description], ["1"]
     for node in nodes:
         if isinstance(node, dict):
@@ -101,9 +102,9 @@ def check_version(version: Any) -> None:
 
 
 def read_description(metadata: Mapping[str, Any]) -> Any:
-    check_version(metadata.get(VERSION_KEY))
+    check_version(metadata.get(_VERSION_KEY))
     with checking_description():
-        return json.loads(metadata[TREE_KEY])
+        return json.loads(metadata[_TREE_KEY])
 
 
 def from_tensors(tensors: Tensors, description: Any) -> Any:
@@ -124,11 +125,6 @@ def checking_description() -> Iterator[None]:
         raise ValueError(f"its description does not fit its tensors: {error!r:.300}") from None
 
 
-def check_depth(depth: int) -> None:
-    if depth > MAX_DEPTH:
-        raise ValueError(f"trees may nest at most {MAX_DEPTH} deep")
-
-
 def _describe(node: Any, keys: tuple[Any, ...], arrays: dict[str, Any]) -> Any:
     path = "/".join(map(str, keys))
     if len(keys) > MAX_DEPTH:
@@ -138,7 +134,8 @@ def _describe(node: Any, keys: tuple[Any, ...], arrays: dict[str, Any]) -> Any:
     if isinstance(node, QArray):
         node = with_stored_dtypes(node)
         names = {
-            part: _add(f"{path}.{part}", x, arrays) for part, x in leaves_of(node).present.items()
+            part: _add_array(f"{path}.{part}", x, arrays)
+            for part, x in leaves_of(node).present.items()
         }
         return {"qarray": describe_qarray(node) | {"tensors": names}}
     if isinstance(node, jax.Array | np.ndarray | np.generic | Tensor):
@@ -165,17 +162,17 @@ def _describe(node: Any, keys: tuple[Any, ...], arrays: dict[str, Any]) -> Any:
 
 def _describe_array(x: Any, path: str, arrays: dict[str, Any]) -> dict[str, Any]:
     if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
-        name = _add(path, jax.random.key_data(x), arrays)
+        name = _add_array(path, jax.random.key_data(x), arrays)
         return {"key": name, "impl": str(jax.random.key_impl(x))}
     x = x if x.dtype.isnative else x.astype(x.dtype.newbyteorder("="))
     if x.dtype in TAGS:
-        return {"array": _add(path, x, arrays)}
-    if not _is_narrow(x.dtype):
+        return {"array": _add_array(path, x, arrays)}
+    if not _is_stored_as_bytes(x.dtype):
         raise TypeError(f"cannot save {path!r}: safetensors has no dtype for {x.dtype}")
-    return {"array": _add(path, host_tensor(x).view(np.uint8), arrays), "dtype": x.dtype.name}
+    return {"array": _add_array(path, host_tensor(x).view(np.uint8), arrays), "dtype": x.dtype.name}
 
 
-def _is_narrow(dtype: np.dtype) -> bool:
+def _is_stored_as_bytes(dtype: np.dtype) -> bool:
     return dtype.itemsize == 1 and jnp.issubdtype(dtype, jnp.number)
 
 
@@ -196,7 +193,7 @@ def describe_qarray(q: QArray) -> dict[str, Any]:
     }
 
 
-def _add(name: str, x: Any, arrays: dict[str, Any]) -> str:
+def _add_array(name: str, x: Any, arrays: dict[str, Any]) -> str:
     while name in arrays or name == "__metadata__":
         name += "_"
     arrays[name] = x
@@ -216,7 +213,7 @@ def _build(node: Any, tensors: Tensors, depth: int) -> Any:
             return tuple(_build(child, tensors, depth + 1) for child in items)
         case {"qarray": {"tensors": dict(names)} as description}:
             return build_qarray(description, {p: tensors.pop(name) for p, name in names.items()})
-        case {"array": name, "dtype": str(dtype)} if _is_narrow(np.dtype(dtype)):
+        case {"array": name, "dtype": str(dtype)} if _is_stored_as_bytes(np.dtype(dtype)):
             if tensors[name].dtype == np.uint8:
                 return tensors.pop(name).view(dtype)
         case {"array": name} if len(node) == 1:
@@ -234,8 +231,7 @@ def has_plain_keys(node: dict[Any, Any]) -> bool:
 
 def layout_from(description: Mapping[str, Any]) -> Layout:
     format, shape = Format.parse(description["format"]), tuple(description["shape"])
-    axis, order_axis = description["packed_axis"], description.get("order_axis")
-    element = element_of(format)
+    axis, element = description["packed_axis"], element_of(format)
     return Layout(
         format,
         parts.checked_dtype(description["dtype"]),
@@ -244,7 +240,7 @@ def layout_from(description: Mapping[str, Any]) -> Layout:
         spare_bits=0 if axis is None else -shape[axis] * element.bits % 8,
         centered=description["centered"],
         axis_guessed=description["axis_guessed"],
-        order_axis=order_axis,
+        order_axis=description.get("order_axis"),
         order_outer=description.get("order_outer", ()),
         rounded_to=description.get("rounded_to", ()),
         rotated_axis=description.get("rotated_axis"),
@@ -256,18 +252,11 @@ def layout_from(description: Mapping[str, Any]) -> Layout:
 def build_qarray(description: Mapping[str, Any], leaves: Mapping[str, Any]) -> QArray:
     """The leaves are Tensors or arrays."""
     layout, stored, shape = layout_from(description), Leaves(**leaves), tuple(description["shape"])
-    format, axis, order_axis, element = (
-        layout.format,
-        layout.packed_axis,
-        layout.order_axis,
-        element_of(layout.format),
-    )
+    axes = layout.packed_axis, layout.order_axis, layout.rotated_axis
     is_well_formed = (
         all(type(n) is int for n in shape)
-        and all(
-            a is None or (type(a) is int and a < 0) for a in (axis, order_axis, layout.rotated_axis)
-        )
-        and (axis is None or element.bits < 8)
+        and all(axis is None or (type(axis) is int and axis < 0) for axis in axes)
+        and (layout.packed_axis is None or element_of(layout.format).bits < 8)
         and {type(layout.centered), type(layout.axis_guessed)} == {bool}
     )
     q = QArray(layout, stored)
@@ -275,9 +264,9 @@ def build_qarray(description: Mapping[str, Any], leaves: Mapping[str, Any]) -> Q
     if problem or q.shape != shape:
         name = description.get("tensors", {}).get("data", "its data")
         problem = problem or f"its codes have shape {q.shape}"
-        raise ValueError(f"{name} does not hold {format} of shape {shape}: {problem}")
+        raise ValueError(f"{name} does not hold {layout.format} of shape {shape}: {problem}")
     check_leaves(q)
-    if order_axis is not None:
+    if layout.order_axes:
         _check_order(host_tensor(stored.order).read(), layout.order_axes, shape)
     return from_leaves(layout, stored)
 

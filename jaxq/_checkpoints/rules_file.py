@@ -33,37 +33,37 @@ def save_rules(path: str | os.PathLike[str], rules: Rules, *, force: bool = Fals
     ]
      mxfp4
     """
-    text = _text(rules)
+    text = _to_text(rules)
     file = pathlib.Path(os.path.expanduser(path))
     with Destination(file, "anything" if force else "own", _is_own).draft() as draft:
         draft.write_text(text, encoding="utf-8")
 
 
-def _text(rules: Rules) -> str:
-    lines = (json.dumps(_described(entry), default=int) for entry in as_entries(rules))
+def _to_text(rules: Rules) -> str:
+    lines = (json.dumps(_to_json(entry), default=int) for entry in as_entries(rules))
     return "[\n  " + ",\n  ".join(lines) + "\n]\n"
 
 
 def _is_own(path: pathlib.Path) -> bool:
-    """A list has no place for a mark, so its layout has to tell."""
+    """A JSON list has no room for a marker, so a file is jaxq's if it is formatted as jaxq's."""
     with contextlib.suppress(ValueError):
-        return _text(load_rules(path)) == path.read_text(encoding="utf-8")
+        return _to_text(load_rules(path)) == path.read_text(encoding="utf-8")
     return False
 
 
 def load_rules(path: str | os.PathLike[str]) -> list[Rule | Format]:
     """Reads a JSON list of formats, and of objects with the attributes of a `Rule`.
 
-    Values may be in any case, but for patterns. The format "none" is the same as null.
+    Values other than patterns may be in any case. The format "none" is the same as null.
     """
     with open(os.path.expanduser(path), "rb") as file:
         data = file.read(_MAX_BYTES + 1)
     try:
         if len(data) > _MAX_BYTES:
             raise ValueError(f"it is over the limit of {_MAX_BYTES >> 20} MiB")
-        if not isinstance(entries := json.loads(data, object_pairs_hook=_object), list):
+        if not isinstance(entries := json.loads(data, object_pairs_hook=_without_duplicates), list):
             raise ValueError("it is not a JSON list")
-        return list(map(_parsed, entries))
+        return list(map(_from_json, entries))
     except (RecursionError, TypeError, ValueError) as error:
         raise ValueError(
             f'cannot read rules from {path}: {error}; write a list such as [{{"pattern": "*mlp*", '
@@ -71,7 +71,7 @@ def load_rules(path: str | os.PathLike[str]) -> list[Rule | Format]:
         ) from None
 
 
-def _described(entry: Rule | Format | str) -> Any:
+def _to_json(entry: Rule | Format | str) -> Any:
     if not isinstance(entry, Rule):
         return str(Format.parse(entry))
     changed = {
@@ -80,7 +80,7 @@ def _described(entry: Rule | Format | str) -> Any:
     return changed | {"format": entry.format and str(entry.format)}
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     """`json` would keep the last of two values, and say nothing."""
     if len(entry := dict(pairs)) < len(pairs):
         [(key, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
@@ -88,7 +88,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return entry
 
 
-def _parsed(entry: Any) -> Rule | Format:
+def _from_json(entry: Any) -> Rule | Format:
     if not isinstance(entry, dict):
         return Rule("*", None) if entry and _normalized(entry) is None else Format.parse(entry)
     name = f"rule {entry.get('pattern', entry)!r:.80}"

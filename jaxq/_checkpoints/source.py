@@ -1,4 +1,4 @@
-"""Recognises a checkpoint by its content, and opens it without reading the weights."""
+"""Recognizes a local checkpoint by its content, and opens it without reading the weights."""
 
 import dataclasses
 import os
@@ -20,7 +20,7 @@ _SHARD = re.compile(r"-\d+-of-0*([2-9]|[1-9]\d+)\.safetensors$", re.IGNORECASE)
 
 
 class NoWeightsError(FileNotFoundError, ValueError):
-    """A folder has none that jaxq opens, as against damaged ones."""
+    """A folder has no weights in a format that jaxq opens. Damaged ones raise another error."""
 
 
 def check_exists(path: pathlib.Path) -> None:
@@ -35,7 +35,7 @@ def open_checkpoint(path: pathlib.Path) -> Checkpoint:
 
 
 def open_model(path: pathlib.Path) -> Checkpoint:
-    """From the file that `choose_weights` named."""
+    """Opens the file that `choose_weights` named, together with its folder's config."""
     checkpoint = _open_file(path, alone=False)
     if checkpoint.published:
         refuse_loose_parts(checkpoint.tree, path)
@@ -49,7 +49,7 @@ def _open_file(path: pathlib.Path, *, alone: bool) -> Checkpoint:
         return safetensors_file.read_index(path)
     with path.open("rb") as file:
         start = file.read(32)
-    if start.startswith(gguf_file.MAGIC):
+    if gguf_file.is_gguf(path):
         return gguf_file.read(path)
     if not is_safetensors(start):
         refuse_lookalike(path, start)

@@ -1,4 +1,4 @@
-"""Where a checkpoint goes, and as what."""
+"""The kinds of checkpoint that jaxq writes, and which of them a destination asks for."""
 
 import contextlib
 import dataclasses
@@ -6,23 +6,51 @@ import mimetypes
 import os
 import pathlib
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
-from jaxq._checkpoints import writers
-from jaxq._checkpoints.destination import (
-    Destination,
-    FolderKind,
-    Replace,
-)
+from jaxq._checkpoints import manifest
+from jaxq._checkpoints.containers import msgpack_file, orbax_folder, safetensors_file
+from jaxq._checkpoints.destination import Destination, FolderKind, Replace
+from jaxq._checkpoints.exporters import compressed_tensors_model, gguf_model
 from jaxq._checkpoints.exporters.exporter import Exporter
-from jaxq._checkpoints.exporters.registry import EXPORTERS
+from jaxq._checkpoints.manifest import Contents
 from jaxq._checkpoints.source import PICKLE_SUFFIXES
-from jaxq._checkpoints.writers import WRITERS
+from jaxq._checkpoints.tensor import Output, nbytes_of
 
-KINDS = (*WRITERS, *EXPORTERS)
 
-# What other programs read. `mimetypes` knows the kinds of file that are not for models.
+def _is_own_file(file: pathlib.Path) -> bool:
+    return msgpack_file.is_own(file) or manifest.is_described(safetensors_file.metadata_of(file))
+
+
+def _orbax_output(contents: Contents) -> Output:
+    from jaxq._checkpoints.containers import orbax_writer  # Orbax is slow to import
+
+    return Output(nbytes_of(contents.arrays), lambda path: orbax_writer.write(path, contents))
+
+
+class Container(NamedTuple):
+    """A kind of checkpoint that holds any tree. `folder` and `is_own` are as in `Destination`."""
+
+    output: Callable[[Contents], Output]
+    folder: FolderKind | None = None
+    is_own: Callable[[pathlib.Path], bool] = _is_own_file
+
+
+CONTAINERS = {
+    "safetensors": Container(
+        lambda c: safetensors_file.output(c.tensors, c.metadata | c.own_metadata)
+    ),
+    "orbax": Container(
+        _orbax_output,
+        FolderKind(orbax_folder.TREE_FILE, orbax_folder.entries, orbax_folder.own_entries),
+    ),
+    "msgpack": Container(msgpack_file.output),
+}
+EXPORTERS = {"compressed-tensors": compressed_tensors_model.EXPORTER, "gguf": gguf_model.EXPORTER}
+KINDS: dict[str, Container | Exporter] = CONTAINERS | EXPORTERS
+
+# Suffixes of model files that jaxq does not write. `mimetypes` knows those of other files.
 _MODEL_SUFFIXES = {
     *(".onnx", ".ort", ".tflite", ".litertlm", ".task", ".mlpackage", ".mlmodel", ".mlmodelc"),
     *(".aimodel", ".pte", ".pt2", ".ptl", ".torchscript", ".npy", ".npz", ".joblib", ".keras"),
@@ -33,7 +61,7 @@ _MODEL_SUFFIXES = {
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """`to` is one of `KINDS`. With `new_folder`, the file appears together with its folder."""
+    """Where to write, and which of `KINDS`. With `new_folder`, the file's folder is made too."""
 
     path: pathlib.Path
     to: str
@@ -45,8 +73,8 @@ class Target:
         return EXPORTERS.get(self.to)
 
     def check(self) -> None:
-        if self.to in WRITERS:
-            WRITERS[self.to].check_path(self.path)
+        if self.to == "orbax":
+            orbax_folder.check_destination(self.path)
         self._destination.check()
 
     @contextlib.contextmanager
@@ -57,8 +85,12 @@ class Target:
                 draft.mkdir()
             yield draft / self.path.name if self.new_folder else draft
 
+    def write(self, output: Output) -> None:
+        with self.draft() as draft:
+            output.write(draft)
+
     def refuse_unused(self, **options: Any) -> None:
-        """Takes the options that only exporters have."""
+        """Refuses an exporter's option that this kind would ignore."""
         for option, value in options.items():
             kinds = [kind for kind, row in EXPORTERS.items() if option in row.options]
             if value is not None and self.to not in kinds:
@@ -69,11 +101,11 @@ class Target:
 
     @property
     def _destination(self) -> Destination:
-        is_own = self.exporter.is_own if self.exporter else writers.is_own
+        kind = KINDS[self.to]
         if not self.new_folder:
-            return Destination(self.path, self.replace, is_own, _folder_kind(self.to))
+            return Destination(self.path, self.replace, kind.is_own, kind.folder)
         only_the_file = FolderKind(self.path.name, lambda _: (), lambda _: ())
-        return Destination(self.path.parent, self.replace, is_own, only_the_file)
+        return Destination(self.path.parent, self.replace, kind.is_own, only_the_file)
 
 
 def target_of(name: str, to: str | None, *, replace: Replace) -> Target:
@@ -88,7 +120,7 @@ def target_of(name: str, to: str | None, *, replace: Replace) -> Target:
     kind = (suffix if suffix in KINDS else "safetensors") if to is None else str(to).strip().lower()
     if kind not in KINDS:
         raise ValueError(f"cannot save to {to!r}; choose from {', '.join(KINDS)}")
-    if name.endswith(("/", os.sep)) and _folder_kind(kind) is None:
+    if name.endswith(("/", os.sep)) and KINDS[kind].folder is None:
         return Target(path / f"model.{kind}", kind, replace, new_folder=not os.path.lexists(path))
     if to is None and suffix != kind and f".{suffix}" in {*_MODEL_SUFFIXES, *mimetypes.types_map}:
         raise ValueError(
@@ -97,7 +129,3 @@ def target_of(name: str, to: str | None, *, replace: Replace) -> Target:
             "compiler such as IREE, jax.export gives StableHLO"
         )
     return Target(path, kind, replace)
-
-
-def _folder_kind(kind: str) -> FolderKind | None:
-    return EXPORTERS[kind].folder if kind in EXPORTERS else WRITERS[kind].folder

@@ -9,15 +9,16 @@ import math
 import os
 import pathlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.typing import DTypeLike
 
-from jaxq._checkpoints.limits import MAX_RANK
+from jaxq._checkpoints.limits import check_shape
 from jaxq._formats.format import element_of
 from jaxq._numerics.blocks import Shape
 from jaxq._qarray.qarray import QArray, leaves_of
@@ -45,13 +46,13 @@ class Tensor:
 
     Attributes:
         read: Gives the whole array, which does not depend on any file.
-        open_slices: Gives something to index, if a part can be read without the rest.
+        read_part: Gives `read()[index]` without reading the rest, if the container can.
     """
 
     shape: Shape
     dtype: np.dtype
     read: Callable[[], np.ndarray]
-    open_slices: Callable[[], Any] | None = None
+    read_part: Callable[[Any], np.ndarray] | None = None
 
     @property
     def ndim(self) -> int:
@@ -64,6 +65,9 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    def part(self, index: Any) -> np.ndarray:
+        return self.read_part(index) if self.read_part else self.read()[index]
 
     def map(
         self, change: Callable[[np.ndarray], np.ndarray], shape: Shape, dtype: DTypeLike
@@ -100,9 +104,9 @@ class Checkpoint:
         tree: Dicts, lists and tuples of Tensors, QArrays of Tensors, PRNG keys and plain values.
         metadata: What the source says besides, as JSON values.
         files: The files and folders that it is read from.
-        folder: Where a model's config and tokenizer would be.
+        folder: For safetensors, where the model's config and tokenizer would be.
         published: Whether another library made its QArrays, which then have no dtype of their own.
-        name: What opens the same source again; on the Hub, the same commit.
+        name: A path or hf:// name that opens it again, at the same commit.
         quantization: The settings that a published model's config gives.
     """
 
@@ -113,6 +117,27 @@ class Checkpoint:
     published: bool = False
     name: str = ""
     quantization: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class Output(NamedTuple):
+    """A file or folder that is ready to be written, with none of its tensors read yet.
+
+    Attributes:
+        nbytes: Its size on disk. Orbax compresses, so there it is an estimate.
+        write: Reads each tensor in turn, and writes all to a path that does not exist yet.
+    """
+
+    nbytes: int
+    write: Callable[[pathlib.Path], None]
+
+
+def sequential_file(pieces: Sequence[bytes | Tensor]) -> Output:
+    def write(path: pathlib.Path) -> None:
+        with path.open("xb") as file:
+            for piece in pieces:
+                file.write(raw_bytes(piece.read()) if isinstance(piece, Tensor) else piece)
+
+    return Output(sum(x.nbytes if isinstance(x, Tensor) else len(x) for x in pieces), write)
 
 
 def in_memory(x: np.ndarray) -> Tensor:
@@ -131,30 +156,39 @@ def in_file(path: pathlib.Path, offset: int, shape: Shape, dtype: DTypeLike) -> 
             check_unchanged(file, file.readinto(raw_bytes(x)) == x.nbytes)
         return x
 
-    def open_slices() -> np.ndarray:
+    def read_part(index: Any) -> np.ndarray:
         with path.open("rb") as file:
             check_unchanged(file, True)
-            return np.memmap(file, np.uint8, "r", offset, tensor.nbytes).view(dtype).reshape(shape)
+            mapped = np.memmap(file, np.uint8, "r", offset, math.prod(shape) * dtype.itemsize)
+            return np.array(mapped.view(dtype).reshape(shape)[index])
 
     def check_unchanged(file: Any, complete: bool) -> None:
         if not complete or _version(os.fstat(file.fileno())) != version:
             raise ValueError(f"{path} changed while it was being read; try again")
 
-    tensor = Tensor(shape, dtype, read, open_slices if math.prod(shape) else None)
-    return tensor
+    return Tensor(shape, dtype, read, read_part if math.prod(shape) else None)
 
 
 def _version(status: os.stat_result) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def check_shape(shape: Shape, path: pathlib.Path) -> None:
-    # An empty tensor takes no bytes, so the size of the file does not bound its other axes.
-    if len(shape) > MAX_RANK or math.prod(max(n, 1) for n in shape) >= 1 << 48:
-        raise ValueError(
-            f"{path} has a tensor of shape {str(shape)[:80]}, past the limits of {MAX_RANK} axes "
-            "and 2**48 values"
-        )
+def spans_processes(x: Any) -> bool:
+    return isinstance(x, jax.Array) and not x.is_fully_addressable
+
+
+def host_tensor(x: Any) -> Tensor:
+    """If `x` spans processes, all of them must read the result together."""
+    if isinstance(x, Tensor):
+        return x
+
+    def read() -> np.ndarray:
+        if not spans_processes(x):
+            return np.asarray(x)
+        with jax.set_mesh(None):
+            return multihost_utils.process_allgather(x, tiled=True)
+
+    return Tensor(tuple(x.shape), np.dtype(x.dtype), read)
 
 
 def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
@@ -170,9 +204,12 @@ def raw_bytes(x: np.ndarray) -> memoryview:
     return np.ascontiguousarray(x).reshape(-1).view(np.uint8).data
 
 
-def deferred(abstract: Any, compute: Callable[[], Any]) -> Any:
-    """Tensors for the leaves of one result. Each is let go once it has been read."""
-    structure: Any = jax.tree.structure(abstract)
+def deferred(like: Any, compute: Callable[[], Any]) -> Any:
+    """`compute()` as a tree of Tensors, with the shapes and dtypes of `like`.
+
+    It runs once for all the leaves, and each is freed once it has been read.
+    """
+    structure: Any = jax.tree.structure(like)
     unread: dict[int, Any] = {}
 
     def tensor(index: int, leaf: Any) -> Tensor:
@@ -183,7 +220,7 @@ def deferred(abstract: Any, compute: Callable[[], Any]) -> Any:
 
         return Tensor(tuple(leaf.shape), np.dtype(leaf.dtype), read)
 
-    return structure.unflatten(tensor(*item) for item in enumerate(jax.tree.leaves(abstract)))
+    return structure.unflatten(tensor(*item) for item in enumerate(jax.tree.leaves(like)))
 
 
 def abstract(tree: Any) -> Any:
@@ -199,7 +236,7 @@ def nbytes_of(tree: Any) -> int:
 
 
 def check_finite(name: str, x: Any, hint: str = "") -> None:
-    """For an array or a QArray that has been read."""
+    """For an array or a QArray that has been read, in whose leaves FP8 is held as bytes."""
     parts, byte_types = {"": x}, {}
     if isinstance(x, QArray):
         element, parts = element_of(x.format), leaves_of(x).present
@@ -211,8 +248,8 @@ def check_finite(name: str, x: Any, hint: str = "") -> None:
         if key in byte_types and y.dtype == np.uint8:
             every_byte = np.arange(256, dtype=np.uint8).view(byte_types[key])
             bad = np.flatnonzero(~np.isfinite(every_byte.astype(np.float32))).astype(np.uint8)
-            spoiled = any((y == code).any() for code in bad)
+            is_bad = any((y == code).any() for code in bad)
         else:
-            spoiled = jnp.issubdtype(y.dtype, jnp.floating) and not np.isfinite(y).all()
-        if spoiled:
+            is_bad = jnp.issubdtype(y.dtype, jnp.floating) and not np.isfinite(y).all()
+        if is_bad:
             raise ValueError(f"tensor {name!r} holds NaN or Inf; repair it{hint}")

@@ -1,6 +1,7 @@
-"""`report`."""
+"""`report`, and measuring a weight's signal-to-quantization-noise ratio (SQNR)."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -9,66 +10,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._formats.format import element_of
 from jaxq._interpreter.survey import survey_tree
 from jaxq._ops.quantize import dequantize
 from jaxq._qarray import structure
-from jaxq._qarray.leaves import PER_ENTRY
-from jaxq._qarray.qarray import QArray, layout_of, leaves_of, relayout, with_leaves
+from jaxq._qarray.qarray import QArray, layout_of
 from jaxq._qarray.transforms import runs_in
 from jaxq._report.report import Report, Row
 from jaxq._trees.conventions import classify
 from jaxq._trees.paths import Leaf, flatten
 
-_SAMPLED_SHARE, _FEWEST_SAMPLED, _ENOUGH_RUNS = 1 / 64, 1 << 15, 512
-
-
-def estimate_powers(q: QArray, original: Any) -> np.ndarray:
-    """From a random sample of rows, as measuring them all takes longer than quantizing them."""
-    steps = [
-        math.lcm(structure.alignment(q, axis), runs_in(layout_of(q)).get(axis - q.ndim, 1))
-        for axis in range(q.ndim)
-    ]
-    runs = [length // step for length, step in zip(q.shape, steps, strict=True)]
-    axis = max(range(q.ndim), key=lambda a: min(runs[a], _ENOUGH_RUNS), default=0)
-    share = max(_SAMPLED_SHARE, _FEWEST_SAMPLED / max(q.size, 1))
-    if share >= 1 or runs[axis] < 2 or leaves_of(q).order is not None:
-        return measure_powers(q, original)
-    step, count = steps[axis], math.ceil(runs[axis] * share)
-    chosen = np.sort(np.random.default_rng(0).choice(runs[axis], count, replace=False))
-
-    def sample(x: Any, per_run: int) -> np.ndarray:  # in NumPy, so as to compile nothing more
-        indices = (chosen[:, None] * per_run + np.arange(per_run)).ravel()
-        return np.asarray(x) if x.shape[axis] == 1 else np.asarray(x).take(indices, axis)
-
-    is_packed = axis == structure.packed_axis(q)
-    stored, per_run = leaves_of(q), step // q.block_shape[axis]
-    data = sample(stored.data, step * element_of(q.format).bits // 8 if is_packed else step)
-    side = {k: sample(x, step if k in PER_ENTRY else per_run) for k, x in stored.side.items()}
-    part = with_leaves(q, data=data, **side)
-    part = relayout(part, spare_bits=0 if is_packed else layout_of(q).spare_bits)
-    return measure_powers(part, sample(original, step)) * q.size / part.size
-
-
-def measure_powers(q: QArray, original: Any) -> np.ndarray:
-    """The sums of squares of the signal and of the error."""
-    peak, *powers = np.array(_relative_powers(q, original), np.float64)
-    return np.array(powers) * peak**2
-
-
-@jax.jit
-def _relative_powers(q: QArray, original: Any) -> tuple[jax.Array, ...]:
-    """In units of the largest magnitude, so that the squares neither overflow nor vanish."""
-    x = dequantize(original).astype(jnp.float32)
-    peak = jnp.clip(jnp.abs(x).max(initial=0), 2.0**-100, 2.0**100)
-    error = x - dequantize(q).astype(jnp.float32)
-    return peak, jnp.sum((x / peak) ** 2), jnp.sum((error / peak) ** 2)
-
-
-def decibels(powers: np.ndarray) -> float:
-    signal, error = powers
-    with np.errstate(divide="ignore"):
-        return math.inf if error == 0 else float(10 * np.log10(signal / error))
+_SAMPLED_SHARE = 1 / 64
+_MIN_SAMPLED_VALUES = 1 << 15
+_ENOUGH_SLICES = 512  # the first axis with this many is the one that is sampled
 
 
 def report(
@@ -102,10 +55,10 @@ def report(
 
 
 def _compare(qtree: Any, reference: Any) -> Report:
-    originals = {leaf.keys: leaf.value for leaf in _stored(flatten(reference)[0]).values()}
+    originals = {leaf.keys: leaf.value for leaf in _arrays(flatten(reference)[0]).values()}
     powers = {
         leaf.keys: measure_powers(leaf.value, _original(leaf, originals.get(leaf.keys)))
-        for leaf in _stored(flatten(qtree)[0]).values()
+        for leaf in _arrays(flatten(qtree)[0]).values()
         if isinstance(leaf.value, QArray)
     }
     return summarize(qtree, powers, sum(map(_nbytes, originals.values())), {})
@@ -118,7 +71,7 @@ def summarize(
     notes: Mapping[tuple[str, ...], str],
 ) -> Report:
     """A report that reads no weights. `powers` and `notes` are by a leaf's keys."""
-    leaves = list(_stored(flatten(qtree)[0]).values())
+    leaves = list(_arrays(flatten(qtree)[0]).values())
     rows = []
     for leaf, kind in zip(leaves, classify(leaves), strict=True):
         x = leaf.value
@@ -134,20 +87,20 @@ def summarize(
 
 
 def _with_usage(result: Report, qtree: Any, trace: Callable[[Any], Any]) -> Report:
-    leaves, structure = flatten(qtree)
-    findings = survey_tree(trace, leaves, structure)
+    leaves, tree_structure = flatten(qtree)
+    findings = survey_tree(trace, leaves, tree_structure)
     rows = [
         dataclasses.replace(
             row,
             consumed_by=tuple(sorted(findings[i].consumed_by)),
             fallbacks=tuple(sorted(findings[i].fallbacks)),
         )
-        for row, i in zip(result.rows, _stored(leaves), strict=True)
+        for row, i in zip(result.rows, _arrays(leaves), strict=True)
     ]
     return dataclasses.replace(result, rows=tuple(rows), traced=True)
 
 
-def _stored(leaves: Sequence[Leaf]) -> dict[int, Leaf]:
+def _arrays(leaves: Sequence[Leaf]) -> dict[int, Leaf]:
     """The arrays by index. An NNX variable at several paths counts once."""
     return {i: leaf for i, leaf in enumerate(leaves) if leaf.is_array and leaf.shares is None}
 
@@ -164,3 +117,51 @@ def _original(leaf: Leaf, original: Any) -> Any:
             "pass the tree that was quantized"
         )
     return original
+
+
+def measure_powers(q: QArray, original: Any) -> np.ndarray:
+    """The sums of squares of the signal and of the error."""
+    return _absolute(*_relative_powers(q, original))
+
+
+def estimate_powers(q: QArray, original: Any) -> np.ndarray:
+    """From a random sample of slices, as measuring them all takes longer than quantizing them."""
+    runs = runs_in(layout_of(q))
+    sizes = [math.lcm(structure.alignment(q, a), runs.get(a - q.ndim, 1)) for a in range(q.ndim)]
+    counts = [length // size for length, size in zip(q.shape, sizes, strict=True)]
+    axis = max(range(q.ndim), key=lambda a: min(counts[a], _ENOUGH_SLICES), default=0)
+    share = max(_SAMPLED_SHARE, _MIN_SAMPLED_VALUES / max(q.size, 1))
+    if share >= 1 or counts[axis] < 2 or axis in structure.order_axes(q):
+        return measure_powers(q, original)
+    size, count = sizes[axis], math.ceil(counts[axis] * share)
+    starts = size * np.sort(np.random.default_rng(0).choice(counts[axis], count, replace=False))
+    # In NumPy, since XLA would widen all of a bfloat16 array in order to slice it.
+    slices = np.asarray(original).take(starts[:, None] + np.arange(size), axis)
+    return _absolute(*_powers_of_slices(q, slices, starts, axis)) * q.size / slices.size
+
+
+def decibels(powers: np.ndarray) -> float:
+    signal, error = powers
+    with np.errstate(divide="ignore"):
+        return math.inf if error == 0 else float(10 * np.log10(signal / error))
+
+
+@jax.jit
+def _relative_powers(q: QArray, original: Any) -> tuple[jax.Array, ...]:
+    """In units of the largest magnitude, so that the squares neither overflow nor vanish."""
+    x = dequantize(original).astype(jnp.float32)
+    peak = jnp.clip(jnp.abs(x).max(initial=0), 2.0**-100, 2.0**100)
+    error = x - dequantize(q).astype(jnp.float32)
+    return peak, jnp.sum((x / peak) ** 2), jnp.sum((error / peak) ** 2)
+
+
+@functools.partial(jax.jit, static_argnums=3)
+def _powers_of_slices(q: QArray, slices: Any, starts: Any, axis: int) -> tuple[jax.Array, ...]:
+    def of_one(x: jax.Array, start: jax.Array) -> tuple[jax.Array, ...]:
+        return _relative_powers(structure.slice_axis(q, axis, start, x.shape[axis]), x)
+
+    return jax.vmap(of_one, (axis, 0))(slices, starts)
+
+
+def _absolute(peak: jax.Array, *powers: jax.Array) -> np.ndarray:
+    return (np.array(powers, np.float64) * np.array(peak, np.float64) ** 2).reshape(2, -1).sum(1)

@@ -1,11 +1,11 @@
 """`Rule`, and which rule each leaf follows."""
 
-import collections
 import dataclasses
 import difflib
+import glob
 import re
-from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Sequence
+from fnmatch import translate
 
 from jaxq._formats.format import Format
 from jaxq._numerics.scales import Scaling, resolve_scaling
@@ -53,6 +53,9 @@ class Rule:
             raise type(error)(f"rule {self.pattern!r}: {error}") from None
 
 
+Rules = Format | str | Rule | Sequence[Rule | Format | str]
+
+
 def _check_axis(axis: object) -> None:
     axes = () if axis is None else axis if isinstance(axis, tuple | range) else (axis,)
     if not all(hasattr(a, "__index__") and not isinstance(a, bool) for a in axes):
@@ -62,9 +65,6 @@ def _check_axis(axis: object) -> None:
 def format_of(rule: Rule | None) -> Format | None:
     """What a rule quantizes to, if there is a rule and it quantizes."""
     return None if rule is None or rule.format is None else Format.parse(rule.format)
-
-
-Rules = Format | str | Rule | Sequence[Rule | Format | str]
 
 
 def as_entries(rules: Rules) -> Sequence[Rule | Format | str]:
@@ -83,10 +83,12 @@ def assign_rules(rules: Rules, leaves: Sequence[Leaf], roles: Sequence[Role]) ->
     """The first rule that takes each leaf, at any of its paths. A bare format takes weights."""
     assigned: list[Rule | None] = [None] * len(leaves)
     firsts = [i if leaf.shares is None else leaf.shares for i, leaf in enumerate(leaves)]
-    matching = _matcher([leaf.path for leaf in leaves])
+    by_path: dict[str, list[int]] = {}
+    for i, leaf in enumerate(leaves):
+        by_path.setdefault(leaf.path, []).append(i)
     for entry in as_entries(rules):
         if isinstance(entry, Rule):
-            rule, taken = entry, _taken(entry, matching(entry.pattern), leaves, roles)
+            rule, taken = entry, _taken(entry, _matching(entry.pattern, by_path), leaves, roles)
         else:
             rule = Rule("*", Format.parse(entry))
             taken = [i for i, role in enumerate(roles) if role is Role.WEIGHT]
@@ -95,36 +97,23 @@ def assign_rules(rules: Rules, leaves: Sequence[Leaf], roles: Sequence[Role]) ->
     return [assigned[first] for first in firsts]
 
 
-def _matcher(paths: Sequence[str]) -> Callable[[str], list[int]]:
-    """There may be a rule for each weight, so a pattern is not tried on every path."""
-    by_fragment: dict[str, list[int]] = collections.defaultdict(list)
-
-    def matching(pattern: str) -> list[int]:
-        for i, path in enumerate([] if by_fragment else paths):
-            for fragment in _fragments(path) | {path}:
-                by_fragment[fragment].append(i)
-        is_literal = not re.search(r"[*?[]", pattern)
-        texts = re.split(r"[*?]|\[!?.[^]]*\]", pattern)
-        needed = [pattern] if is_literal else [f for text in texts for f in _fragments(text)]
-        candidates = min((by_fragment[f] for f in needed), key=len, default=range(len(paths)))
-        exact = {i for i in by_fragment[pattern] if paths[i] == pattern}
-        globbed = (i for i in candidates if not is_literal and fnmatchcase(paths[i], pattern))
-        return sorted(exact.union(globbed))
-
-    return matching
-
-
-def _fragments(text: str) -> set[str]:
-    return {text[i : i + 4] for i in range(len(text) - 3)}
+def _matching(pattern: str, by_path: dict[str, list[int]]) -> list[int]:
+    """`plan` gives each weight a rule, so a path is looked up, not tried on every leaf."""
+    unescaped = re.sub(r"\[([*?[])\]", r"\1", pattern)
+    is_path = glob.escape(unescaped) == pattern
+    matches = [unescaped] if is_path else filter(re.compile(translate(pattern)).match, by_path)
+    paths = {pattern, *matches} & by_path.keys()  # a path with brackets may be written as it is
+    return sorted(i for path in paths for i in by_path[path])
 
 
 def _taken(
     rule: Rule, matched: list[int], leaves: Sequence[Leaf], roles: Sequence[Role]
 ) -> list[int]:
+    """Of the leaves that a rule matches, the weights, or all of them if none is a weight."""
     if not matched:
         raise ValueError(
             f"rule {rule.pattern!r} matches no path. A pattern must match the whole path, so try "
-            f"a `*` on each side. Nearest paths: {_nearest(rule.pattern, leaves)}"
+            f"a `*` on each side. Nearest paths: {_nearest_paths(rule.pattern, leaves)}"
         )
     if rule.format is None:
         return matched
@@ -138,7 +127,7 @@ def _taken(
     return taken or matched
 
 
-def _nearest(pattern: str, leaves: Sequence[Leaf]) -> str:
+def _nearest_paths(pattern: str, leaves: Sequence[Leaf]) -> str:
     text = pattern.replace("*", "").lower()
 
     def distance(path: str) -> tuple[int, int]:

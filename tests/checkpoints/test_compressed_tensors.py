@@ -108,7 +108,7 @@ def test_other_layouts_are_repacked(folder):
     [
         ("model out --format nf4-g32", "no layout for 'model.mlp.down_proj.weight' in nf4-g32"),
         ("model out --format int4-g48", "has 64 inputs, which 48 does not divide"),
-        ("model out --format bfloat16", "not bfloat16"),
+        ("model out --format bfloat16", "no quantized weight to turn into bfloat16"),
         ("model out", "needs a --format"),
         ("model out --rule *embed*=int8", "only Linear layers"),
         ("model model --format int8 --force", "is the source"),

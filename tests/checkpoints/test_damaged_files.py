@@ -226,7 +226,7 @@ def test_a_kill_leaves_the_old_checkpoint(number):
     # The signal arrives when the draft is half written.
     script = (
         "import os, signal; from jaxq import _cli;"
-        f"_cli.Watcher.advanced = lambda *_: os.kill(os.getpid(), signal.{number});"
+        f"_cli._Meter.advanced = lambda *_: os.kill(os.getpid(), signal.{number});"
         "_cli.app(['convert', 'in', 'out', '--force'])"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True)
@@ -249,7 +249,7 @@ if {cause!r} == "full disk":
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
 else:
     turns, number = itertools.count(), getattr(signal, {cause!r})
-    _cli.Watcher.advanced = lambda *_: next(turns) == 5 and os.kill(os.getpid(), number)
+    _cli._Meter.advanced = lambda *_: next(turns) == 5 and os.kill(os.getpid(), number)
 _cli.app(["convert", "in", "out", "--to", "orbax"])
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -174,12 +174,17 @@ def test_what_no_type_holds_exactly_is_refused():
         (weight("uint4-g32-asym-f16", offset=0.1), "float16 cannot hold its minimum 0.1"),
         (weight("int4-g16-f16", grid=(2, 4)), "each scale covers 16 of a row's inputs"),
         (weight("int4-g32-f16", grid=(1, 64), block_shape=(2, 1)), "each scale covers 1 of"),
-        (weight("int4-g32-f16", group_index=np.arange(64) % 2), "its groups are scattered"),
         (weight("uint8-g32-asym-f16", zero_point=3), "no block type has its values"),
         (weight("nf4-g32-f16"), "no block type has its values"),
         (weight("fp4-g32-f16"), "no block type has its values"),
     ]:
         assert_not_exported({"w": q}, f"'w' in {q.format} exactly: {why}")
+    for q, what in [
+        (weight("int4-g32-f16", group_index=np.arange(64) % 2), "in act-order"),
+        (weight("int4-g32-f16", input_scale=np.ones((1, 64))), "smoothed"),
+        (weight("int4-g32-f16-h32"), "rotated"),
+    ]:
+        assert_not_exported({"w": q}, f"'w' is {what}, which GGUF cannot hold")
     with pytest.warns(UserWarning, match="zero points"):
         assert_not_exported({"w": weight("uint4-g32-asym-f16", zero_point=40)}, "outside the range")
     assert_not_exported({"w": normal(2, 64).astype("float8_e4m3fn")}, "GGUF has no type for 'w'")

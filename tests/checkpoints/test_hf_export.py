@@ -234,7 +234,7 @@ def test_experts_that_no_engine_splits_stay_in_floats_and_are_ignored():
         ("base --format int8 --rule *k_proj*=int4", "the same rule", "transformers"),
         ("moe --format int4-g32 --activations int8", "vLLM has no kernel", "transformers"),
         ("moe --format fp8-tensor --activations fp8", "vLLM has no kernel", "transformers"),
-        ("biased --format int8-h32", "transformers ignores rotations", None),
+        ("biased --format int8-h32", "transformers ignores transforms", None),
     ],
 )
 def test_what_one_engine_would_misread_needs_the_other_to_be_named(arguments, cause, engine):

@@ -63,7 +63,7 @@ def test_the_report_and_the_progress():
 
 def test_a_large_checkpoint_says_that_its_sqnr_is_estimated(monkeypatch):
     assert "estimated" not in convert("in out --format int4")
-    monkeypatch.setattr(_cli, "_MOST_VALUES_MEASURED", 100)
+    monkeypatch.setattr(_cli, "_MAX_VALUES_MEASURED", 100)
     assert "SQNR is estimated" in convert("in out --format int4 --force")
 
 

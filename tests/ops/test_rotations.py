@@ -393,7 +393,7 @@ def base(tmp_path, monkeypatch):
 
 def test_compressed_tensors_holds_them_as_transforms(base):
     tree = jaxq.quantize_tree(jaxq.load("base"), [Rule(DOWN, "int4-g32-h16"), "int8-h32"])
-    with pytest.raises(ValueError, match=r"transformers ignores rotations.*engine='vllm'"):
+    with pytest.raises(ValueError, match=r"transformers ignores transforms.*engine='vllm'"):
         jaxq.save("out", tree, to="compressed-tensors", base="base")
     jaxq.save("out", tree, to="compressed-tensors", base="base", engine="vllm")
     assert_same_bits(jaxq.load("out"), tree)

@@ -1,5 +1,6 @@
+import glob
+import time
 import warnings
-from fnmatch import fnmatchcase
 
 import flax.linen as nn
 import jax
@@ -11,9 +12,9 @@ from support import assert_close, assert_same_bits, floats, is_qarray, normal, s
 
 import jaxq
 from jaxq import Rule
-from jaxq._trees import rules
 from jaxq._trees.conventions import Role, classify
 from jaxq._trees.paths import flatten
+from jaxq._trees.rules import assign_rules
 
 pytestmark = pytest.mark.unoptimized
 
@@ -377,16 +378,29 @@ def test_weights_that_read_one_input_can_share_a_tensor_scale():
     assert sqnr_db(tree["a"], q["a"]) == pytest.approx(sqnr_db(tree["a"], alone["a"]))
 
 
-@pytest.mark.parametrize("pattern", ["h/{}/kernel", "*/{}/*", "h/{}/kerne[l]"])
-def test_a_rule_for_each_weight_is_not_tried_on_every_path(pattern, monkeypatch):
-    tried = []
-    monkeypatch.setattr(
-        rules, "fnmatchcase", lambda *args: tried.append(args) or fnmatchcase(*args)
-    )
-    leaves = flatten({f"h/{i:04}/kernel": 0 for i in range(500)})[0]
-    each = [Rule(pattern.format(f"{i:04}"), "int8") for i in range(500)]
-    assert rules.assign_rules(each, leaves, [Role.WEIGHT] * 500) == each
-    assert len(tried) <= 500
+@pytest.mark.parametrize(
+    ("pattern", "taken"),
+    [
+        ("h1/w", {"h1/w"}),
+        ("h?/w", {"h1/w", "h2/w"}),
+        ("h[!1]/*", {"h2/w"}),
+        ("h[[]1]/w", {"h[1]/w"}),
+        ("h[1]/w", {"h1/w", "h[1]/w"}),
+    ],
+)
+def test_a_pattern_is_a_glob_or_a_whole_path(pattern, taken):
+    tree = {name: {"w": normal(8, 8)} for name in ("h1", "h2", "h[1]", "xh1")}
+    assert quantized_names(tree, rules=Rule(pattern, "int8", axis=0)) == taken
+
+
+@pytest.mark.parametrize("path", ["h/{}/kernel", "h[{}]/kernel"])
+def test_a_rule_for_each_of_thousands_of_weights_is_quick(path):
+    """Trying each rule on each path would take 400 million matches, and over a minute."""
+    leaves = flatten({path.format(i): 0 for i in range(20_000)})[0]
+    each = [Rule(glob.escape(leaf.path), None) for leaf in leaves]
+    start = time.process_time()
+    assert assign_rules(each, leaves, [Role.WEIGHT] * len(leaves)) == each
+    assert time.process_time() - start < 10
 
 
 def test_a_stored_rules_file_of_version_1_opens():

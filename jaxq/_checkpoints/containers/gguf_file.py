@@ -1,7 +1,7 @@
-"""GGUF files. The gguf package names their types and sizes.
+"""GGUF files.
 
-Its reader makes NumPy views for every token of a vocabulary, which takes many seconds, and believes
-every count in a header. So headers are parsed here.
+The gguf package gives the types and their sizes. Headers are parsed here, since its reader takes
+many seconds over a vocabulary, and trusts every count in a header.
 """
 
 import contextlib
@@ -19,14 +19,14 @@ import numpy as np
 
 from jaxq._checkpoints.limits import MAX_DEPTH, MAX_HEADER_BYTES, MAX_HEADER_VALUES
 from jaxq._checkpoints.schemes import gguf_blocks
-from jaxq._checkpoints.tensor import DTYPES, Checkpoint, Tensor, in_file, raw_bytes
+from jaxq._checkpoints.tensor import DTYPES, Checkpoint, Output, Tensor, in_file, sequential_file
 from jaxq._extras import import_extra
 from jaxq._numerics.blocks import Shape
 from jaxq._qarray.qarray import QArray
 
 MAGIC = b"GGUF"
-PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
-ALIGNMENT_KEY = "general.alignment"
+_PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
+_ALIGNMENT_KEY = "general.alignment"
 
 _UINT32, _STRING, _ARRAY = 4, 8, 9
 _SCALARS = dict(zip([*range(8), 10, 11, 12], "BbHhIif?Qqd", strict=True))
@@ -60,16 +60,23 @@ class Model(typing.NamedTuple):
 
 
 class UnsupportedTypeError(ValueError):
-    """The file is sound, and `read_model` opens it, but nothing decodes one of its types."""
+    """The file is valid, and `read_model` opens it, but nothing decodes one of its types."""
 
     def __init__(self, message: str, path: pathlib.Path) -> None:
         super().__init__(message)
         self.path = path
 
 
+def is_gguf(path: pathlib.Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(MAGIC)) == MAGIC
+
+
 def part_names(name: str) -> list[str]:
     """All the files of a model that was split, from the name of one."""
-    if not (match := PART.search(name)):
+    if not (match := _PART.search(name)):
         return [name]
     stem, count = name[: match.start()], match[2]
     return [f"{stem}-{n:05}-of-{count}.gguf" for n in range(1, int(count) + 1)] or [name]
@@ -98,10 +105,8 @@ def decoded(entry: Entry) -> Tensor | QArray:
 
 
 def floats(kind: str, rows: np.ndarray) -> np.ndarray:
-    """As the gguf package decodes them, without any `scale`."""
-    return (
-        rows if kind in DTYPES else package().dequantize(rows, package().GGMLQuantizationType[kind])
-    )
+    """The rows as the gguf package decodes them, without any `scale`."""
+    return rows if kind in DTYPES else package().dequantize(rows, _type(kind))
 
 
 @functools.cache
@@ -112,12 +117,12 @@ def can_decode(kind: str) -> bool:
     return False
 
 
-def scale_name(name: str) -> str:
+def _scale_name(name: str) -> str:
     return f"{name.removesuffix('.weight')}.scale"
 
 
 def read_model(path: pathlib.Path) -> Model:
-    """Whatever its types, and with all its parts."""
+    """The headers of all the parts of a model. Its tensors may be of any type."""
     import_extra("gguf", path)
     files = tuple(path.with_name(name) for name in part_names(path.name))
     fields: dict[str, Field] = {}
@@ -141,11 +146,11 @@ def read_model(path: pathlib.Path) -> Model:
         fields |= {key: field for key, field in part.fields.items() if key not in fields}
         entries |= part.entries
     for name, entry in list(entries.items()):
-        scale, matrices = entries.get(scale_name(name)), math.prod(entry.shape[:-2])
+        scale, matrices = entries.get(_scale_name(name)), math.prod(entry.shape[:-2])
         if entry.kind == "NVFP4" and scale and scale.kind == "F32":
             if scale.data.size not in (1, matrices):
-                raise ValueError(f"{path}: {scale_name(name)!r} is not one for each matrix")
-            entries[name] = entry._replace(scale=entries.pop(scale_name(name)).data)
+                raise ValueError(f"{path}: {_scale_name(name)!r} is not one for each matrix")
+            entries[name] = entry._replace(scale=entries.pop(_scale_name(name)).data)
     return Model(fields, entries, files)
 
 
@@ -153,7 +158,7 @@ def _read_part(path: pathlib.Path) -> Model:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         header, size = _Header(data), len(data)
         fields, records = header.parse()
-    alignment, encoded = fields.get(ALIGNMENT_KEY, uint32(_ALIGNMENT))
+    alignment, encoded = fields.get(_ALIGNMENT_KEY, uint32(_ALIGNMENT))
     if encoded[0] != _UINT32 or alignment.bit_count() != 1:
         raise ValueError("its alignment is not a power of two in a uint32")
     start = end = header.position + -header.position % alignment
@@ -161,9 +166,8 @@ def _read_part(path: pathlib.Path) -> Model:
     for name, (offset, kind, shape) in records.items():
         entries[name] = Entry(kind, shape, in_file(path, start + offset, *stored_as(kind, shape)))
     # As llama.cpp requires, only padding lies between tensors. That exposes a wrong size.
-    for offset, nbytes, name in sorted(
-        (records[n][0], x.data.nbytes, n) for n, x in entries.items()
-    ):
+    spans = sorted((records[name][0], x.data.nbytes, name) for name, x in entries.items())
+    for offset, nbytes, name in spans:
         if start + offset != end:
             raise ValueError(f"the tensor {name!r} does not start where the last one ends")
         if end + nbytes > size:
@@ -188,9 +192,13 @@ def package() -> Any:
     return import_extra("gguf", "GGUF")
 
 
+def _type(kind: str) -> int:
+    return package().GGMLQuantizationType[kind]
+
+
 def _block_size(kind: str) -> tuple[int, int]:
     """In values and in bytes."""
-    return package().GGML_QUANT_SIZES[package().GGMLQuantizationType[kind]]
+    return package().GGML_QUANT_SIZES[_type(kind)]
 
 
 class _Header:
@@ -264,44 +272,23 @@ def uint32(value: int) -> Field:
     return Field(value, struct.pack("<II", _UINT32, value))
 
 
-def write(path: pathlib.Path, fields: Mapping[str, Field], entries: Mapping[str, Entry]) -> None:
-    """A tensor at a time, at the default alignment."""
-    entries = _with_scales(entries)
-    with path.open("xb") as file:
-        file.write(_header(fields, entries))
-        for entry in entries.values():
-            file.write(raw_bytes(entry.data.read()))
-            file.write(bytes(-entry.data.nbytes % _ALIGNMENT))
-
-
-def file_size(fields: Mapping[str, Field], entries: Mapping[str, Entry]) -> int:
-    entries = _with_scales(entries)
-    return len(_header(fields, entries)) + sum(_padded(x.data.nbytes) for x in entries.values())
-
-
-def _with_scales(entries: Mapping[str, Entry]) -> dict[str, Entry]:
-    result = {}
-    for name, entry in entries.items():
-        result[name] = entry
-        if entry.scale:
-            result[scale_name(name)] = Entry("F32", entry.scale.shape, entry.scale)
-    return result
-
-
-def _header(fields: Mapping[str, Field], entries: Mapping[str, Entry]) -> bytes:
+def output(fields: Mapping[str, Field], entries: Mapping[str, Entry]) -> Output:
     def string(text: str) -> bytes:
         return struct.pack("<Q", len(text.encode())) + text.encode()
 
-    parts = [MAGIC, struct.pack("<IQQ", 3, len(entries), len(fields))]
-    parts += [string(key) + field.encoded for key, field in fields.items()]
+    stored = {}
+    for name, entry in entries.items():
+        stored[name] = entry
+        if entry.scale:
+            stored[_scale_name(name)] = Entry("F32", entry.scale.shape, entry.scale)
+    header = bytearray(MAGIC + struct.pack("<IQQ", 3, len(stored), len(fields)))
+    header += b"".join(string(key) + field.encoded for key, field in fields.items())
+    body: list[bytes | Tensor] = []
     offset = 0
-    for name, (kind, shape, data, _) in entries.items():
-        numbers = len(shape), *reversed(shape), package().GGMLQuantizationType[kind], offset
-        parts += [string(name), struct.pack(f"<I{len(shape)}QIQ", *numbers)]
-        offset += _padded(data.nbytes)
-    header = b"".join(parts)
-    return header.ljust(_padded(len(header)), b"\0")
-
-
-def _padded(nbytes: int) -> int:
-    return nbytes + -nbytes % _ALIGNMENT
+    for name, (kind, shape, data, _) in stored.items():
+        numbers = len(shape), *reversed(shape), _type(kind), offset
+        header += string(name) + struct.pack(f"<I{len(shape)}QIQ", *numbers)
+        padding = bytes(-data.nbytes % _ALIGNMENT)
+        body += [data, padding]
+        offset += data.nbytes + len(padding)
+    return sequential_file([bytes(header), bytes(-len(header) % _ALIGNMENT), *body])

@@ -1,7 +1,7 @@
 """The files of `flax.serialization`.
 
-Flax and msgpack handle only whole files, or whole arrays, in memory. Here the maps and the arrays'
-frames are walked, and msgpack does the rest, so that an array is read only when it is wanted.
+Flax and msgpack hold a whole file, or a whole array, in memory. To read an array only when it is
+wanted, this module parses the maps and the arrays' headers itself, and leaves numbers to msgpack.
 """
 
 import json
@@ -13,26 +13,33 @@ from typing import Any, BinaryIO
 
 import jax
 import jax.numpy as jnp
+import msgpack  # type: ignore[import-untyped]
 import numpy as np
 
 from jaxq._checkpoints import flax_state, manifest
 from jaxq._checkpoints.flax_state import CHUNKED_KEY, METADATA_KEY
-from jaxq._checkpoints.limits import MAX_HEADER_BYTES, MAX_HEADER_VALUES, MAX_RANK
+from jaxq._checkpoints.limits import (
+    MAX_HEADER_BYTES,
+    MAX_HEADER_VALUES,
+    check_depth,
+    check_shape,
+    prefixed_errors,
+)
 from jaxq._checkpoints.tensor import (
     Checkpoint,
+    Output,
     Tensor,
     aligned_empty,
-    check_shape,
     deferred,
     in_file,
-    raw_bytes,
+    sequential_file,
 )
 
 # Flax's extension types, and how it splits an array that is too long for msgpack.
 _ARRAY, _COMPLEX, _SCALAR = 1, 2, 3
 _CHUNK_BYTES = 1 << 30
 
-# By first byte: the kind of a value that has a length, the bytes that hold it, and else the length.
+# By a value's first byte: its kind, how many bytes hold its length, and the length if none do.
 _FRAMES = {
     **{0x80 + n: ("map", 0, n) for n in range(16)},
     **{0x90 + n: ("list", 0, n) for n in range(16)},
@@ -74,29 +81,24 @@ def read(path: pathlib.Path) -> Checkpoint:
                 f"{path} is not a valid Flax msgpack file: {error!s:.300}; it may be cut short or "
                 "in another format"
             ) from None
-    try:
+    with prefixed_errors(f"cannot load {path}"):
         if not isinstance(stored, dict) or METADATA_KEY not in stored:
-            return Checkpoint(flax_state.restored(stored), files=(path,))
+            return Checkpoint(flax_state.restore_qarrays(stored), files=(path,))
         with manifest.checking_description():
             metadata = dict(json.loads(stored.pop(METADATA_KEY)))
         description = manifest.read_description(metadata)
         tensors = flax_state.named_tensors(stored, description, state_dict=True)
         tree = manifest.from_tensors(tensors, description)
         return Checkpoint(tree, manifest.users_metadata(metadata), (path,))
-    except ValueError as error:
-        raise ValueError(f"cannot load {path}: {error}") from None
 
 
 class _Reader:
     def __init__(self, path: pathlib.Path, file: BinaryIO) -> None:
-        import msgpack  # type: ignore[import-untyped]
-
         self.path, self.file, self.size = path, file, path.stat().st_size
-        self.unpack = msgpack.unpackb
         self.bytes_left, self.values_left = MAX_HEADER_BYTES, MAX_HEADER_VALUES
 
     def value(self, depth: int) -> Any:
-        manifest.check_depth(depth - 3)  # a QArray's leaves and their chunks are further down
+        check_depth(depth - 3)  # a QArray's leaves and their chunks are further down
         kind, length = self.frame()
         if kind in ("map", "list"):
             self.values_left -= length
@@ -107,7 +109,7 @@ class _Reader:
                 node = {self.value(depth + 1): self.value(depth + 1) for _ in range(length)}
                 if len(node) < length or not manifest.has_plain_keys(node):
                     raise ValueError("the keys of a map are not distinct strings or integers")
-                return self.joined(node) if CHUNKED_KEY in node else node
+                return self.chunked_array(node) if CHUNKED_KEY in node else node
             case "list":
                 return [self.value(depth + 1) for _ in range(length)]
             case "str":
@@ -116,7 +118,7 @@ class _Reader:
                 return self.take(length)
             case "ext":
                 return self.extension(self.take(1)[0], length, depth)
-        return self.unpack(bytes([length]) + self.take(_NUMBER_BYTES.get(length, 0)))
+        return msgpack.unpackb(bytes([length]) + self.take(_NUMBER_BYTES.get(length, 0)))
 
     def frame(self) -> tuple[str, int]:
         """The kind of the next value and its length, or "other" and its first byte."""
@@ -134,11 +136,11 @@ class _Reader:
 
     def extension(self, code: int, length: int, depth: int) -> Any:
         if code == _COMPLEX:
-            return complex(*self.unpack(self.take(length)))
+            return complex(*msgpack.unpackb(self.take(length)))
         end = self.file.tell() + length
         if code not in (_ARRAY, _SCALAR) or self.frame() != ("list", 3):
             raise ValueError(f"it has an unknown extension of type {code}")
-        shape, dtype = _shape(self.value(depth + 1)), _dtype(self.value(depth + 1))
+        shape, dtype = _shape(self.value(depth + 1), self.path), _dtype(self.value(depth + 1))
         frame, start = self.frame(), self.file.tell()
         nbytes = math.prod(shape) * dtype.itemsize
         if frame != ("bin", nbytes) or not start + nbytes == end <= self.size:
@@ -146,12 +148,11 @@ class _Reader:
         self.file.seek(end)
         return in_file(self.path, start, shape, dtype)
 
-    def joined(self, node: dict[Any, Any]) -> Tensor:
+    def chunked_array(self, node: dict[Any, Any]) -> Tensor:
         sizes, chunks = (
             [x[str(i)] for i in range(len(x))] for x in (node["shape"], node["chunks"])
         )
-        shape = _shape(sizes)
-        check_shape(shape, self.path)
+        shape = _shape(sizes, self.path)
         if not all(isinstance(x, Tensor) and x.dtype == chunks[0].dtype for x in chunks) or (
             sum(x.size for x in chunks) != math.prod(shape)
         ):
@@ -167,11 +168,10 @@ class _Reader:
         return Tensor(shape, chunks[0].dtype, read)
 
 
-def _shape(sizes: Any) -> tuple[int, ...]:
+def _shape(sizes: Any, path: pathlib.Path) -> tuple[int, ...]:
     if not isinstance(sizes, list) or not all(type(n) is int and n >= 0 for n in sizes):
         raise ValueError(f"an array has the shape {sizes!r:.80}")
-    if len(sizes) > MAX_RANK:
-        raise ValueError(f"an array is past the limit of {MAX_RANK} axes")
+    check_shape(tuple(sizes), path)
     return tuple(sizes)
 
 
@@ -183,19 +183,7 @@ def _dtype(name: Any) -> np.dtype:
     raise ValueError(f"an array has the unsupported dtype {name!r:.80}")
 
 
-def write(path: pathlib.Path, contents: manifest.Contents) -> None:
-    with path.open("wb") as file:
-        for piece in _pieces(contents):
-            file.write(raw_bytes(piece.read()) if isinstance(piece, Tensor) else piece)
-
-
-def file_size(contents: manifest.Contents) -> int:
-    return sum(x.nbytes if isinstance(x, Tensor) else len(x) for x in _pieces(contents))
-
-
-def _pieces(contents: manifest.Contents) -> Iterator[bytes | Tensor]:
-    import msgpack
-
+def output(contents: manifest.Contents) -> Output:
     packer, tensors = msgpack.Packer(), contents.tensors
 
     def pieces(node: Any) -> Iterator[bytes | Tensor]:
@@ -203,12 +191,7 @@ def _pieces(contents: manifest.Contents) -> Iterator[bytes | Tensor]:
         if isinstance(node, Tensor) and node.nbytes > _CHUNK_BYTES:
             node = _chunked(node)
         if isinstance(node, dict):
-            is_root = node is state
-            yield (
-                struct.pack(">BI", 0xDF, len(node))
-                if is_root
-                else packer.pack_map_header(len(node))
-            )
+            yield packer.pack_map_header(len(node))
             for key, child in node.items():
                 yield packer.pack(key)
                 yield from pieces(child)
@@ -222,17 +205,20 @@ def _pieces(contents: manifest.Contents) -> Iterator[bytes | Tensor]:
 
     state = flax_state.skeleton(contents.description, state_dict=True)
     is_dict = bool(contents.description.get("dict"))
-    if contents.metadata or not is_dict or _loses(contents.description, state):
-        state = {METADATA_KEY: json.dumps(contents.all_metadata)} | state
-    return pieces(state)
+    if contents.metadata or not is_dict or _needs_description(contents.description, state):
+        state = {METADATA_KEY: json.dumps(contents.metadata | contents.own_metadata)} | state
+    _, *entries = pieces(state)
+    return sequential_file([struct.pack(">BI", _OWN_START[0], len(state)), *entries])
 
 
-def _loses(description: Any, state: Any) -> bool:
-    """Whether a reader needs the description. If not, the file is a plain state dict."""
+def _needs_description(description: Any, state: Any) -> bool:
+    """Whether the state dict alone would load as another tree."""
     match description:
         case {"dict": items}:
             keys = [key for key, _ in items]
-            return keys != list(state) or any(_loses(child, state[key]) for key, child in items)
+            return keys != list(state) or any(
+                _needs_description(child, state[key]) for key, child in items
+            )
         case {"value": value}:
             return value is not state
     return description.keys() not in ({"array"}, {"qarray"})

@@ -1,7 +1,8 @@
-"""Reading Orbax checkpoints: a bare one, a step with several items, or a folder of steps.
+"""Orbax checkpoints: a single pytree, or a step with several items.
 
 Orbax lists the arrays, and restores strings and PRNG keys. Arrays are read with TensorStore, since
-a call of `restore` for each would take time quadratic in their number.
+a call of `restore` for each would take time quadratic in their number. Orbax is slow to import, so
+that is put off until a checkpoint needs it.
 """
 
 import contextlib
@@ -19,15 +20,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxq._checkpoints import flax_state, manifest
-from jaxq._checkpoints.limits import check_header_size, read_json
-from jaxq._checkpoints.tensor import (
-    DTYPES,
-    Checkpoint,
-    Tensor,
-    aligned_empty,
+from jaxq._checkpoints.limits import (
+    check_depth,
+    check_header_size,
     check_shape,
-    in_memory,
+    prefixed_errors,
+    read_json,
 )
+from jaxq._checkpoints.tensor import DTYPES, Checkpoint, Tensor, aligned_empty, in_memory
 from jaxq._qarray.leaves import Leaves, unlabelled
 
 TREE_FILE, STEP_FILE = "_METADATA", "_CHECKPOINT_METADATA"
@@ -44,17 +44,15 @@ _MAX_KEY_WORDS = 1 << 24
 
 @dataclasses.dataclass(frozen=True)
 class BareLeaves:
-    """The leaves of a QArray that a user's own checkpointer saved, and its children's names."""
+    """A QArray that a user's own checkpointer saved: its leaves and their keys, but no layout."""
 
     leaves: dict[str, Any]
     names: frozenset[str]
 
 
 def is_orbax(folder: pathlib.Path) -> bool:
-    marks = (TREE_FILE, STEP_FILE, "manifest.ocdbt", "_sharding")
-    return any((folder / name).exists() for name in marks) or (
-        (folder / "default" / TREE_FILE).exists()
-    )
+    marks = (TREE_FILE, STEP_FILE, "manifest.ocdbt", "_sharding", f"default/{TREE_FILE}")
+    return any((folder / name).exists() for name in marks)
 
 
 def check_location(folder: pathlib.Path) -> None:
@@ -76,7 +74,7 @@ def check_destination(folder: pathlib.Path) -> None:
 
 
 def entries(folder: pathlib.Path) -> list[str]:
-    """What Orbax wrote there. A new checkpoint would hide other things, such as steps."""
+    """Orbax's files in a folder. One that holds something else, such as steps, is refused."""
     names = [name for name in os.listdir(folder) if not name.startswith(".")]
     if names and TREE_FILE not in names:
         raise FileExistsError(
@@ -116,7 +114,7 @@ def read(folder: pathlib.Path) -> Checkpoint:
             trees[name] = inner.tree
             metadata |= {f"{name}/{key}": value for key, value in inner.metadata.items()}
         else:
-            metadata |= _texts(item)
+            metadata |= _text_files(item)
     if missing and not trees:
         raise FileNotFoundError(f"{folder} lacks {missing}, which it lists; copy it again")
     if missing:  # Orbax opens it too: people delete the optimizer's state, or copy one item
@@ -129,7 +127,7 @@ def read(folder: pathlib.Path) -> Checkpoint:
     return Checkpoint(trees if len(trees) > 1 else next(iter(trees.values())), metadata)
 
 
-def _texts(item: pathlib.Path) -> dict[str, str]:
+def _text_files(item: pathlib.Path) -> dict[str, str]:
     texts = {}
     for file in sorted(item.rglob("*")):
         if file.is_file() and file.name != "commit_success.txt":
@@ -152,8 +150,8 @@ def _step_metadata(folder: pathlib.Path) -> tuple[dict[str, Any], Any]:
 
     if not (folder / STEP_FILE).exists():
         return {}, None
-    read_json(folder / STEP_FILE)  # Orbax has no limits of its own
-    with _as_damage(str(folder / STEP_FILE)):
+    read_json(folder / STEP_FILE)  # for its size limits, as Orbax has none
+    with _reported_as_damaged(str(folder / STEP_FILE)):
         step = ocp.metadata.get_step_metadata(folder)
     return _as_dict(step.custom_metadata), step.item_handlers
 
@@ -164,29 +162,26 @@ def _as_dict(custom_metadata: Any) -> dict[str, Any]:
 
 
 def _read_item(folder: pathlib.Path) -> tuple[Any, dict[str, Any]]:
-    # Orbax has no limits of its own.
     for file in [*folder.glob("array_metadatas/process_*"), *folder.glob("_s[ht]*")]:
-        read_json(file)
-    # Its API does not tell this. Older checkpoints leave out chunks of zeros.
-    has_every_chunk = bool(
-        read_json(folder / TREE_FILE).get("store_array_data_equal_to_fill_value")
-    )
-    try:
-        with _as_damage("its list of arrays"):
-            item = _Item(folder, has_every_chunk)
+        read_json(file)  # for its size limits
+    # Older checkpoints leave out chunks of zeros, and Orbax's API does not say which do.
+    has_every_chunk = read_json(folder / TREE_FILE).get("store_array_data_equal_to_fill_value")
+    with prefixed_errors(f"cannot load {folder}"):
+        with _reported_as_damaged("its list of arrays"):
+            item = _Item(folder, bool(has_every_chunk))
         metadata = _as_dict(item.listing.custom_metadata)
         if not manifest.is_described(metadata):
-            return flax_state.restored(item.tree(native=True), _bare_leaves), metadata
+            return flax_state.restore_qarrays(item.tree(read_values=True), _bare_leaves), metadata
         description = manifest.read_description(metadata)
-        tensors = flax_state.named_tensors(item.tree(native=False), description, state_dict=False)
+        tensors = flax_state.named_tensors(
+            item.tree(read_values=False), description, state_dict=False
+        )
         with manifest.checking_description():
             for name, (shape, dtype) in dict(metadata.pop(EMPTY_KEY, {})).items():
                 if 0 not in shape:
                     raise ValueError(f"the tensor {name!r} is not empty")
                 tensors[name] = in_memory(np.empty(shape, DTYPES[dtype]))
         return manifest.from_tensors(tensors, description), manifest.users_metadata(metadata)
-    except ValueError as error:
-        raise ValueError(f"cannot load {folder}: {error}") from None
 
 
 class _Item:
@@ -204,43 +199,39 @@ class _Item:
         self._is_ocdbt = ocp.type_handlers.is_ocdbt_checkpoint(self._directory)
         self._context = tensorstore.Context({_OCDBT_CACHE: {"total_bytes_limit": 10**8}})
         self.listing = self._handler.metadata(self._directory)
-        for keys, about in jax.tree.leaves_with_path(self.listing.tree):
-            manifest.check_depth(len(keys) - 1)
-            if ".." in about.name.split("/") or about.name.startswith("/"):
-                raise ValueError(f"the name {about.name!r} points outside the folder")
-            if not isinstance(about, ocp.metadata.ArrayMetadata | ocp.metadata.StringMetadata):
-                raise ValueError(f"{about.name!r} is in the aggregated form of old releases")
+        for keys, info in jax.tree.leaves_with_path(self.listing.tree):
+            check_depth(len(keys) - 1)
+            if ".." in info.name.split("/") or info.name.startswith("/"):
+                raise ValueError(f"the name {info.name!r} points outside the folder")
+            if not isinstance(info, ocp.metadata.ArrayMetadata | ocp.metadata.StringMetadata):
+                raise ValueError(f"{info.name!r} is in the aggregated form of old releases")
 
-    def tree(self, *, native: bool) -> Any:
-        """With `native`, PRNG keys and plain values are read, as no description has them."""
+    def tree(self, *, read_values: bool) -> Any:
+        """`read_values` reads PRNG keys, strings and numbers, which a description would hold."""
         import orbax.checkpoint as ocp
 
-        def leaf(about: Any) -> Any:
-            if about.name in restored:
-                return restored[about.name]
-            if not native and type(about) is not ocp.metadata.ArrayMetadata:
+        def leaf(info: Any) -> Any:
+            if info.name in restored:
+                return restored[info.name]
+            if not read_values and type(info) is not ocp.metadata.ArrayMetadata:
                 return None
-            x = self._tensor(about)
-            is_python = x.dtype in (bool, np.int64, np.float64)
-            return (
-                x.read().item()
-                if is_python and isinstance(about, ocp.metadata.ScalarMetadata)
-                else x
-            )
+            x = self._tensor(info)
+            is_scalar = isinstance(info, ocp.metadata.ScalarMetadata)
+            return x.read().item() if is_scalar and x.dtype in (bool, np.int64, np.float64) else x
 
-        with _as_damage("its list of arrays"):
-            restored = self._strings_and_keys() if native else {}
+        with _reported_as_damaged("its list of arrays"):
+            restored = self._strings_and_keys() if read_values else {}
             return jax.tree.map(leaf, self.listing.tree)
 
     def _strings_and_keys(self) -> dict[str, Any]:
         """The listing shows a key as its uint32 words. Only restoring them tells what they are."""
         import orbax.checkpoint as ocp
 
-        def how_to_restore(about: Any) -> Any:
-            if isinstance(about, ocp.metadata.StringMetadata):
+        def how_to_restore(info: Any) -> Any:
+            if isinstance(info, ocp.metadata.StringMetadata):
                 return ocp.RestoreArgs(restore_type=str)
-            is_words = about.dtype == np.uint32 and tuple(about.shape[-1:]) in [(1,), (2,), (4,)]
-            if is_words and math.prod(about.shape) <= _MAX_KEY_WORDS:
+            is_words = info.dtype == np.uint32 and tuple(info.shape[-1:]) in [(1,), (2,), (4,)]
+            if is_words and math.prod(info.shape) <= _MAX_KEY_WORDS:
                 return ocp.ArrayRestoreArgs(restore_type=jax.Array, sharding=on_one_device)
             return None
 
@@ -258,62 +249,52 @@ class _Item:
         )
         values = jax.tree.leaves(self._handler.restore(self._directory, args=args))
         found: dict[str, Any] = {}
-        for about, x in zip(listed, values, strict=True):
+        for info, x in zip(listed, values, strict=True):
             if isinstance(x, str):
-                found[about.name] = x
+                found[info.name] = x
             elif isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key):
-                words = jnp.array(np.asarray(jax.random.key_data(x)))  # free of that sharding
-                found[about.name] = jax.random.wrap_key_data(words, impl=jax.random.key_impl(x))
+                words = jnp.array(np.asarray(jax.random.key_data(x)))  # uncommitted
+                found[info.name] = jax.random.wrap_key_data(words, impl=jax.random.key_impl(x))
         return found
 
-    def _tensor(self, about: Any) -> Tensor:
+    def _tensor(self, info: Any) -> Tensor:
         import tensorstore
 
-        shape, dtype = tuple(about.shape), np.dtype(about.dtype)
+        shape, dtype = tuple(info.shape), np.dtype(info.dtype)
         check_shape(shape, self._folder)
-        files = {"driver": "file", "path": f"{self._directory}/"}
+        store: dict[str, Any] = {"driver": "file", "path": f"{self._directory}/"}
+        if self._is_ocdbt:
+            store = {"driver": "ocdbt", "base": store, "cache_pool": _OCDBT_CACHE}
         spec = {
             "driver": "zarr3" if self.listing.use_zarr3 else "zarr",
-            "kvstore": (
-                {"driver": "ocdbt", "base": files, "cache_pool": _OCDBT_CACHE}
-                if self._is_ocdbt
-                else files
-            ),
-            "path": about.name,
+            "kvstore": store,
+            "path": info.name,
             "recheck_cached_data": False,
             "recheck_cached_metadata": False,
             "fill_missing_data_reads": not self._has_every_chunk,
         }
 
         def read(index: Any = ...) -> np.ndarray:
-            with _as_damage(f"the tensor {about.name!r} in {self._folder}"):
+            with _reported_as_damaged(f"the tensor {info.name!r} in {self._folder}"):
                 whole = tensorstore.open(spec, read=True, open=True, context=self._context).result()
                 x = aligned_empty((part := whole[index]).shape, dtype)
                 tensorstore.array(x, copy=False, write=True).write(part).result()
                 return x
 
-        return Tensor(shape, dtype, read, lambda: _Slices(read))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Slices:
-    read: Any
-
-    def __getitem__(self, index: Any) -> np.ndarray:
-        return self.read(index)
+        return Tensor(shape, dtype, read, read)
 
 
 @contextlib.contextmanager
-def _as_damage(what: str) -> Iterator[None]:
+def _reported_as_damaged(what: str) -> Iterator[None]:
     try:
         yield
     except MemoryError:
         raise
     except Exception as error:  # Orbax does not check its files, so it can raise anything
-        raise ValueError(f"{what} is damaged or incomplete: {brief(error)}") from None
+        raise ValueError(f"{what} is damaged or incomplete: {short_message(error)}") from None
 
 
-def brief(error: Exception) -> str:
+def short_message(error: Exception) -> str:
     """Without TensorStore's trailing specs and source locations."""
     text = str(error) if isinstance(error, ValueError | OSError) else repr(error)
     return text.split(" [source locations")[0].split(" [tensorstore_spec")[0][:600]
@@ -321,8 +302,7 @@ def brief(error: Exception) -> str:
 
 def _bare_leaves(node: dict[str, Any]) -> BareLeaves | None:
     named = {unlabelled(str(key)): x for key, x in node.items()}
-    if {*Leaves._fields[:5]} <= named.keys() <= {*Leaves._fields} and isinstance(
-        node["data"], Tensor
-    ):
+    has_the_keys = {*Leaves._fields[:5]} <= named.keys() <= {*Leaves._fields}
+    if has_the_keys and isinstance(node["data"], Tensor):
         return BareLeaves({name: x for name, x in named.items() if x is not None}, frozenset(node))
     return None

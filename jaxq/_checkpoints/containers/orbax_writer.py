@@ -12,10 +12,9 @@ import numpy as np
 import orbax.checkpoint as ocp  # type: ignore[import-untyped]
 
 from jaxq._checkpoints import flax_state, manifest
-from jaxq._checkpoints.containers.orbax_folder import EMPTY_KEY, brief, check_location
+from jaxq._checkpoints.containers.orbax_folder import EMPTY_KEY, check_location, short_message
 from jaxq._checkpoints.destination import deferring_interrupts
-from jaxq._checkpoints.processes import host_tensor, is_spread
-from jaxq._checkpoints.tensor import TAGS, Tensor
+from jaxq._checkpoints.tensor import TAGS, Tensor, host_tensor, spans_processes
 
 _CHUNK_BYTES = 1 << 25  # also how much is written at once
 _WRITES_AT_ONCE = 64  # each has a thread
@@ -25,27 +24,24 @@ _QUIET_SECONDS = 0.5
 def write(path: pathlib.Path, contents: manifest.Contents) -> None:
     """JAX arrays go to Orbax as they are, so that each process writes its own shards."""
     check_location(path)
-    alone, leaves = jax.process_count() == 1, {}
+    streamed: dict[str, Tensor] = {}
 
-    def leaf(slot: flax_state.Slot) -> Any:
+    def leaf(slot: Any) -> Any:
+        if not isinstance(slot, flax_state.Slot):
+            return slot
         x = contents.arrays[slot.name]
         if x.size == 0:  # which Orbax refuses
             return None
-        if slot.key_impl and (alone or is_spread(x)):
-            return jax.random.wrap_key_data(x, impl=slot.key_impl)
-        if isinstance(x, jax.Array) and (alone or is_spread(x)):
-            return x
-        leaves[slot.name] = host_tensor(x)
-        return leaves[slot.name]
+        if isinstance(x, jax.Array) and (jax.process_count() == 1 or spans_processes(x)):
+            return jax.random.wrap_key_data(x, impl=slot.key_impl) if slot.key_impl else x
+        return streamed.setdefault(slot.name, host_tensor(x))
 
-    tree = flax_state.fill(flax_state.skeleton(contents.description, state_dict=False), leaf)
+    tree = jax.tree.map(leaf, flax_state.skeleton(contents.description, state_dict=False))
     if not jax.tree.leaves(tree):  # which it refuses too
         tree[flax_state.METADATA_KEY] = 1
-    own = {k: v for k, v in contents.all_metadata.items() if k not in contents.metadata}
-    own[EMPTY_KEY] = {
-        name: [x.shape, TAGS[x.dtype]] for name, x in contents.arrays.items() if x.size == 0
-    }
-    streamer = _Streamer([leaves[name] for name in contents.arrays if name in leaves])
+    empty = {name: [x.shape, TAGS[x.dtype]] for name, x in contents.arrays.items() if x.size == 0}
+    own = contents.own_metadata | {EMPTY_KEY: empty}
+    streamer = _Streamer([streamed[name] for name in contents.arrays if name in streamed])
     handlers = ocp.type_handlers
     registry = handlers.create_type_handler_registry(
         (Tensor, streamer),
@@ -54,7 +50,7 @@ def write(path: pathlib.Path, contents: manifest.Contents) -> None:
     chunked = ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES)
     save_args = jax.tree.map(lambda x: chunked if np.ndim(x) else ocp.SaveArgs(), tree)
     handler = ocp.PyTreeCheckpointHandler(type_handler_registry=registry)
-    with deferring_interrupts(streamer.stop):  # inside Orbax, one would leave threads writing
+    with deferring_interrupts(streamer.stop):  # Ctrl-C in Orbax would leave threads writing
         try:
             with ocp.Checkpointer(handler) as saver:
                 saver.save(
@@ -63,7 +59,7 @@ def write(path: pathlib.Path, contents: manifest.Contents) -> None:
                     custom_metadata=contents.metadata,
                 )
         except Exception as error:
-            if not streamer.error:  # or else this is only about the arrays that are missing
+            if not streamer.error:  # else Orbax only complains of the arrays that were skipped
                 streamer.fail(error)
         if streamer.write_failed:
             _wait_until_quiet(path.parent)
@@ -74,7 +70,7 @@ def write(path: pathlib.Path, contents: manifest.Contents) -> None:
 class _Streamer(ocp.type_handlers.NumpyHandler):
     """Stores Tensors as NumPy arrays, reading the next only when the last are on disk.
 
-    It keeps its errors, since on one Orbax abandons the writes that are under way.
+    It records an error and does not raise it, which would make Orbax abandon running writes.
     """
 
     def __init__(self, order: Sequence[Tensor]) -> None:
@@ -91,7 +87,7 @@ class _Streamer(ocp.type_handlers.NumpyHandler):
     def fail(self, error: Exception) -> None:
         self.write_failed = True
         # TensorStore reports a full disk as a ValueError.
-        self.stop(OSError(brief(error)) if isinstance(error, ValueError) else error)
+        self.stop(OSError(short_message(error)) if isinstance(error, ValueError) else error)
 
     def memory_size(self, values: Sequence[Any]) -> Sequence[tuple[int, int]]:
         return [(x.nbytes, x.nbytes) for x in values]
@@ -122,7 +118,7 @@ class _Streamer(ocp.type_handlers.NumpyHandler):
 
 
 def _wait_until_quiet(folder: pathlib.Path) -> None:
-    """After a failed write, others go on with no way to join them, and would remake the draft."""
+    """After a write fails, the others cannot be joined, and would recreate a deleted draft."""
     before = None
     while (now := [*os.walk(folder)]) != before:
         before = now

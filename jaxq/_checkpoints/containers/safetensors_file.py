@@ -1,4 +1,4 @@
-"""Named tensors in a safetensors file.
+"""Safetensors files, and the index of a model that is split into several.
 
 The library parses and checks every header. It cannot give FP8 tensors to NumPy, and it writes only
 tensors that are all in memory at once, so the bytes are read and written here.
@@ -15,17 +15,33 @@ import numpy as np
 import safetensors
 
 from jaxq._checkpoints import manifest
-from jaxq._checkpoints.limits import MAX_HEADER_BYTES, check_present, read_json, refuse_lookalike
+from jaxq._checkpoints.limits import (
+    MAX_HEADER_BYTES,
+    check_present,
+    prefixed_errors,
+    read_json,
+    refuse_lookalike,
+)
 from jaxq._checkpoints.schemes.select import CONFIG_FILES, join_weights, might_be_quantized
-from jaxq._checkpoints.tensor import DTYPES, TAGS, Checkpoint, Tensors, in_file, raw_bytes
+from jaxq._checkpoints.tensor import DTYPES, TAGS, Checkpoint, Output, Tensors, in_file, raw_bytes
+
+INDEX_SUFFIX = ".safetensors.index.json"
+# In an export's metadata, the digest of each other file that jaxq wrote in the folder.
+FILES_KEY = "jaxq.files"
+
+# Gives a file's tensors and metadata. The Hub has one that downloads only the header.
+Reader = Callable[[pathlib.Path], tuple[Tensors, dict[str, str]]]
 
 
 def is_safetensors(start: bytes) -> bool:
     return start[8:9] == b"{" and start[9:10] in b'"} \t\r\n'
 
 
+def is_index(name: str) -> bool:
+    return name.lower().endswith(INDEX_SUFFIX)
+
+
 def read_tensors(path: pathlib.Path) -> tuple[Tensors, dict[str, str]]:
-    """The library guarantees that the tensors follow each other up to the end of the file."""
     check_present(path)
     with path.open("rb") as file:
         start = file.read(32)
@@ -58,15 +74,74 @@ def read_tensors(path: pathlib.Path) -> tuple[Tensors, dict[str, str]]:
             f"the system refused ({error}); check that it is the right file, or raise `ulimit -v`"
         ) from None
 
-    offset, tensors = 8 + length, {}
+    offset, tensors = 8 + length, {}  # the library has checked that the tensors leave no gaps
     for name, (tag, shape) in headers.items():
         tensors[name] = in_file(path, offset, tuple(shape), dtype_of(tag, name, path))
         offset += tensors[name].nbytes
     return tensors, dict(sorted(metadata.items()))
 
 
+def read_file(
+    path: pathlib.Path, read: Reader = read_tensors, *, alone: bool = False
+) -> Checkpoint:
+    """`alone` says that the user named the file, so a config beside it may be unrelated."""
+    tensors, metadata = read(path)
+    metadata.pop(FILES_KEY, None)
+    if not manifest.is_described(metadata):
+        if alone and not might_be_quantized(tensors):
+            return Checkpoint(tensors, metadata, (path,), path.parent)
+        return _published(tensors, metadata, path, [path])
+    with prefixed_errors(f"cannot load {path}"):
+        tree = manifest.from_tensors(tensors, manifest.read_description(metadata))
+    return Checkpoint(tree, manifest.users_metadata(metadata), (path,), path.parent)
+
+
+def read_index(index: pathlib.Path, read: Reader = read_tensors) -> Checkpoint:
+    weight_map = shards_by_tensor(index)
+    shards = {name: index.parent / name for name in sorted({*weight_map.values()})}
+    tensors: Tensors = {}
+    metadata: dict[str, Any] = {}
+    shard_of: dict[str, str] = {}
+    for name, shard in shards.items():
+        held, own_metadata = read(shard)
+        own_metadata.pop(FILES_KEY, None)
+        if manifest.is_described(own_metadata):
+            raise ValueError(f"{shard} is a whole jaxq file, not a shard; name it directly")
+        if twice := held.keys() & tensors.keys():
+            raise ValueError(f"{min(twice)!r} is in both {shard_of[min(twice)]} and {shard}")
+        tensors |= held
+        shard_of |= dict.fromkeys(held, name)
+        for key, text in own_metadata.items():
+            metadata[key if metadata.get(key, text) == text else f"{name}:{key}"] = text
+    for tensor, name in weight_map.items():
+        if shard_of.get(tensor) != name:
+            raise ValueError(f"{shards[name]} lacks {tensor!r}, though {index.name} puts it there")
+    return _published(tensors, metadata, index, [index, *shards.values()])
+
+
+def shards_by_tensor(index: pathlib.Path) -> dict[str, str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ValueError(f"{index} has no weight_map that names a file for each tensor")
+    for name in weight_map.values():
+        # Links are followed, as the Hub's cache is made of them; only the name must stay inside.
+        if not isinstance(name, str) or re.search(r"^[/\\]|^\w:|(^|[/\\])\.\.($|[/\\])|\0", name):
+            raise ValueError(f"{index} points outside its folder, at {name!r:.200}")
+    return weight_map
+
+
+def _published(
+    tensors: Tensors, metadata: dict[str, Any], path: pathlib.Path, files: Sequence[pathlib.Path]
+) -> Checkpoint:
+    tree, settings = join_weights(tensors, path)
+    configs = (path.with_name(name) for name in CONFIG_FILES)
+    return Checkpoint(
+        tree, metadata, (*files, *configs), path.parent, published=True, quantization=settings
+    )
+
+
 def metadata_of(path: pathlib.Path) -> dict[str, str]:
-    """Empty unless it is a sound safetensors file."""
+    """Empty unless it is a valid safetensors file."""
     with contextlib.suppress(OSError, ValueError):
         return read_tensors(path)[1]
     return {}
@@ -78,20 +153,7 @@ def dtype_of(tag: str, name: str, path: pathlib.Path) -> np.dtype:
     return DTYPES[tag]
 
 
-def write_tensors(path: pathlib.Path, tensors: Tensors, metadata: Mapping[str, Any]) -> None:
-    header, offsets = _header(tensors, metadata)
-    with path.open("wb") as file:
-        file.write(header)
-        for name, tensor in tensors.items():
-            file.seek(len(header) + offsets[name])
-            file.write(raw_bytes(tensor.read()))
-
-
-def file_size(tensors: Tensors, metadata: Mapping[str, Any]) -> int:
-    return len(_header(tensors, metadata)[0]) + sum(x.nbytes for x in tensors.values())
-
-
-def _header(tensors: Tensors, metadata: Mapping[str, Any]) -> tuple[bytes, dict[str, int]]:
+def output(tensors: Tensors, metadata: Mapping[str, Any]) -> Output:
     texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in metadata.items()}
     entries: dict[str, Any] = {"__metadata__": texts}
     offsets, end = {}, 0
@@ -107,77 +169,12 @@ def _header(tensors: Tensors, metadata: Mapping[str, Any]) -> tuple[bytes, dict[
             f"the header would take {len(text):,} bytes, past the limit of {MAX_HEADER_BYTES:,}; "
             "save fewer tensors or less text in one file"
         )
-    return len(text).to_bytes(8, "little") + text, offsets
 
+    def write(path: pathlib.Path) -> None:
+        with path.open("xb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for name, tensor in tensors.items():  # in their own order, which keeps a QArray whole
+                file.seek(8 + len(text) + offsets[name])
+                file.write(raw_bytes(tensor.read()))
 
-INDEX_SUFFIX = ".safetensors.index.json"
-# In an export's metadata, the digest of each other file that jaxq wrote in the folder.
-FILES_KEY = "jaxq.files"
-
-
-Reader = Callable[[pathlib.Path], tuple[Tensors, dict[str, str]]]
-
-
-def is_index(name: str) -> bool:
-    return name.lower().endswith(INDEX_SUFFIX)
-
-
-def read_file(
-    path: pathlib.Path, read: Reader = read_tensors, *, alone: bool = False
-) -> Checkpoint:
-    """A file that is named `alone` may have nothing to do with the config beside it."""
-    tensors, metadata = read(path)
-    metadata.pop(FILES_KEY, None)
-    if not manifest.is_described(metadata):
-        if alone and not might_be_quantized(tensors):
-            return Checkpoint(tensors, metadata, (path,), path.parent)
-        return _published(tensors, metadata, path, [path])
-    try:
-        tree = manifest.from_tensors(tensors, manifest.read_description(metadata))
-    except ValueError as error:
-        raise ValueError(f"cannot load {path}: {error}") from None
-    return Checkpoint(tree, manifest.users_metadata(metadata), (path,), path.parent)
-
-
-def read_index(index: pathlib.Path, read: Reader = read_tensors) -> Checkpoint:
-    places = shards_by_tensor(index)
-    shards = {name: index.parent / name for name in sorted({*places.values()})}
-    tensors: Tensors = {}
-    metadata: dict[str, Any] = {}
-    found: dict[str, str] = {}
-    for name, shard in shards.items():
-        held, notes = read(shard)
-        notes.pop(FILES_KEY, None)
-        if manifest.is_described(notes):
-            raise ValueError(f"{shard} is a whole jaxq file, not a shard; name it directly")
-        if twice := held.keys() & tensors.keys():
-            raise ValueError(f"{min(twice)!r} is in both {found[min(twice)]} and {shard}")
-        tensors |= held
-        found |= dict.fromkeys(held, name)
-        for key, text in notes.items():
-            metadata[key if metadata.get(key, text) == text else f"{name}:{key}"] = text
-    for tensor, name in places.items():
-        if found.get(tensor) != name:
-            raise ValueError(f"{shards[name]} lacks {tensor!r}, though {index.name} puts it there")
-    return _published(tensors, metadata, index, [index, *shards.values()])
-
-
-def shards_by_tensor(index: pathlib.Path) -> dict[str, str]:
-    places = read_json(index).get("weight_map")
-    if not isinstance(places, dict) or not places:
-        raise ValueError(f"{index} has no weight_map that names a file for each tensor")
-    for name in places.values():
-        # Links are followed, as the Hub's cache is made of them; only the name must stay inside.
-        if not isinstance(name, str) or re.search(r"^[/\\]|^\w:|(^|[/\\])\.\.($|[/\\])|\0", name):
-            raise ValueError(f"{index} points outside its folder, at {name!r:.200}")
-    return places
-
-
-def _published(
-    tensors: Tensors, metadata: dict[str, Any], path: pathlib.Path, files: Sequence[pathlib.Path]
-) -> Checkpoint:
-    tree, settings = join_weights(tensors, path)
-    configs = (path.with_name(name) for name in CONFIG_FILES)
-    return Checkpoint(
-        tree, metadata, (*files, *configs), path.parent, published=True, quantization=settings
-    )
+    return Output(8 + len(text) + end, write)

@@ -1,1 +1,1 @@
-"""Writers of the layouts that other runtimes load."""
+"""Whole models for other runtimes: a tree's weights, with the rest taken from a base model."""

@@ -1,52 +1,27 @@
-"""What vLLM 0.36 needs of a model's schemes, and what it misreads, going by its source."""
+"""What transformers and vLLM need of a compressed-tensors model, and what each would misread.
 
-import collections
+The facts about vLLM come from the source of its release 0.36. Those about transformers are tested.
+"""
+
 import json
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxq._checkpoints.exporters import hf_base, hf_modules
-from jaxq._checkpoints.exporters.checks import checked
-from jaxq._checkpoints.exporters.exporter import Inputs
+from jaxq._checkpoints.exporters.exporter import checked
 from jaxq._checkpoints.exporters.hf_base import Base
 from jaxq._checkpoints.exporters.hf_modules import Schemes
 from jaxq._checkpoints.schemes.common import E4M3
-from jaxq._checkpoints.schemes.compressed_tensors import activation_formats
-from jaxq._formats.format import Format, is_mx, without_rotation
-from jaxq._qarray.qarray import QArray, leaves_of, with_leaves
+from jaxq._checkpoints.schemes.compressed_tensors import Activations, activation_formats
+from jaxq._formats.format import Format, is_mx
+from jaxq._qarray.qarray import QArray, leaves_of, split, with_leaves
+from jaxq._qarray.transforms import Transform
 from jaxq._trees.conventions import joined_family
 
-
-class Layers(NamedTuple):
-    """All by the names of weights.
-
-    Attributes:
-        tree: Every tensor.
-        linear: The weights that could be quantized.
-        schemes: For those that are, their entry of `config_groups`.
-        inputs: For those whose activations are quantized too.
-        rotations: For those that are rotated, the size.
-        base: The model's config.
-    """
-
-    tree: Mapping[str, Any]
-    linear: Collection[str]
-    schemes: Schemes
-    inputs: Mapping[str, Inputs]
-    rotations: Mapping[str, int]
-    base: Base
-
-
-class Objection(NamedTuple):
-    """`problem` follows the engine's name."""
-
-    problem: str
-    fix: str
-
-
+# Model types of transformers, as benchmarks/survey_transformers.py prints them.
 # Their Linear layers have other names in a checkpoint than in the model.
 _RENAMED = """
 audio-spectrogram-transformer axk2 bailing_hybrid beit cohere_asr cohere_asr_v2 cosmos3_edge
@@ -84,10 +59,6 @@ t5gemma2 timesformer tipsv2 tipsv2_vision_model udop ultravbert umt5 unispeech u
 videoprism videoprism_vision_model vitdet vjepa2 wav2vec2 wav2vec2-bert wav2vec2-conformer wavlm
 xclip xcodec xcodec2 xlstm
 """
-RENAMED, SPLIT, NEED_FLOAT_WEIGHTS = (
-    frozenset(kinds.split()) for kinds in (_RENAMED, _SPLIT, _NEED_FLOAT_WEIGHTS)
-)
-
 
 # transformers decodes a model's stacked experts by the first group that mentions experts, and only
 # its FP8 decoder lets floats through. This group selects that decoder, and matches no module.
@@ -98,10 +69,55 @@ _FOR_FLOAT_EXPERTS = {
     "targets": ["re:experts_stay_in_floats$"],
 }
 _FOR_EXPERTS = "give the experts int4-g32 or int8 with float activations, or fp8"
+_FOR_TRANSFORMS = "give it a format with no -hN"
+_FOR_TENSOR_SCALES = "quantize with quantize_tree(..., share_scales=True), fit or `jaxq convert`"
 
 
-def loadable(config: dict[str, Any], layers: Layers) -> dict[str, Any]:
-    """The settings of config.json with which it loads. Other engines pass over the additions."""
+class Layers(NamedTuple):
+    """The model that is to be written. Everything is keyed by the names of weights.
+
+    Attributes:
+        tree: Every tensor.
+        linear: The weights that could be quantized.
+        schemes: For those that are, their entry of `config_groups`.
+        inputs: For those whose activations are quantized too.
+        transforms: For those that have any, their transforms.
+        base: The model's config.
+    """
+
+    tree: Mapping[str, Any]
+    linear: Collection[str]
+    schemes: Schemes
+    inputs: Mapping[str, Activations]
+    transforms: Mapping[str, list[Transform]]
+    base: Base
+
+
+class Objection(NamedTuple):
+    """Why an engine would misread a model. In a message, `problem` follows the engine's name."""
+
+    problem: str
+    fix: str
+
+
+def check(layers: Layers, engine: str | None) -> None:
+    """Refuses what the engine, or with None any engine, would misread."""
+    for each, objections in ENGINES.items():
+        if engine in (None, each) and (objection := next(objections(layers), None)):
+            raise _refusal(layers, each, objection)
+
+
+def _refusal(layers: Layers, engine: str, objection: Objection) -> Exception:
+    (other,) = ENGINES.keys() - {engine}
+    other_reads_it = next(ENGINES[other](layers), None) is None
+    return ValueError(
+        f"{'vLLM' if engine == 'vllm' else engine} {objection.problem}; {objection.fix}"
+        + f". For {other} alone, pass engine={other!r} or --engine {other}" * other_reads_it
+    )
+
+
+def config_settings(config: dict[str, Any], layers: Layers) -> dict[str, Any]:
+    """What transformers needs in config.json to load the model. vLLM ignores the additions."""
     experts, dense = _experts(layers), _dense(layers)
     if experts and experts.isdisjoint(layers.schemes):
         groups = {"experts_in_floats": _FOR_FLOAT_EXPERTS} | config["config_groups"]
@@ -116,20 +132,25 @@ def loadable(config: dict[str, Any], layers: Layers) -> dict[str, Any]:
     return settings
 
 
-def transformers_objections(layers: Layers) -> Iterator[Objection]:
-    if split := SPLIT.intersection(layers.base.settings("model_type")):
-        problem = f"splits a weight of {min(split)} as it loads, which fails in a quantized model"
+def _transformers_objections(layers: Layers) -> Iterator[Objection]:
+    if kinds := _model_types(layers, _SPLIT):
+        problem = f"splits a weight of {min(kinds)} as it loads, which fails in a quantized model"
         yield Objection(problem, "keep this model in floats there")
-    for name in layers.rotations:
-        yield Objection(f"ignores rotations, such as that of {name!r}", "use a format with no -hN")
-    yield from _about_experts(_experts(layers), layers.schemes)
+    for name, (transform, *_) in layers.transforms.items():
+        problem = f"ignores transforms of a layer's input, and {name!r} is {transform.name}"
+        yield Objection(problem, _FOR_TRANSFORMS)
+    yield from _objections_to_experts(_experts(layers), layers.schemes)
     if not _decodes_on_loading(layers):
-        yield from _about_packed_modules(layers)
+        yield from _objections_to_packed_layers(layers)
+
+
+def _model_types(layers: Layers, among: str) -> set[str]:
+    return {*layers.base.settings("model_type")} & {*among.split()}
 
 
 def _experts(layers: Layers) -> set[str]:
-    """Those that it joins into stacks."""
-    joins = hf_base.are_restacked(layers.base)
+    """The weights that transformers joins into stacks."""
+    joins = hf_base.joins_experts(layers.base)
     return {name for name in layers.linear if joins and hf_modules.is_expert(name)}
 
 
@@ -143,12 +164,15 @@ def _is_mixed(schemes: Schemes) -> bool:
 
 
 def _decodes_on_loading(layers: Layers) -> bool:
-    """That works for every model, but knows one format besides the experts', and no activations."""
+    """Whether transformers can dequantize as it loads, which works for every model type.
+
+    It can with one format besides the experts', and no quantized activations.
+    """
     has_inputs = any(scheme["input_activations"] for scheme in layers.schemes.values())
     return not has_inputs and not _is_mixed(_dense(layers))
 
 
-def _about_experts(experts: Collection[str], schemes: Schemes) -> Iterator[Objection]:
+def _objections_to_experts(experts: Collection[str], schemes: Schemes) -> Iterator[Objection]:
     used = {name: schemes[name] for name in experts if name in schemes}
     for scheme in used.values():
         weights = scheme["weights"]
@@ -163,17 +187,17 @@ def _about_experts(experts: Collection[str], schemes: Schemes) -> Iterator[Objec
         yield Objection("has one format for a model's experts", "quantize all the experts alike")
 
 
-def _about_packed_modules(layers: Layers) -> Iterator[Objection]:
-    kinds, dense = set(layers.base.settings("model_type")), _dense(layers)
+def _objections_to_packed_layers(layers: Layers) -> Iterator[Objection]:
+    dense = _dense(layers)
     is_packed = any("pack" in scheme["format"] for scheme in dense.values())
-    if is_packed and (needs_floats := kinds & NEED_FLOAT_WEIGHTS):
+    if is_packed and (needs_floats := _model_types(layers, _NEED_FLOAT_WEIGHTS)):
         yield Objection(
             f"cannot load {min(needs_floats)} with packed weights in several formats or beside "
             "quantized activations",
             "use fp8, int8 on both sides, or one format alone",
         )
     left = [n for n in layers.linear if n not in layers.schemes and not hf_modules.head_of(n)]
-    if (left or _is_mixed(dense)) and (renamed := kinds & RENAMED):
+    if (left or _is_mixed(dense)) and (renamed := _model_types(layers, _RENAMED)):
         yield Objection(
             f"renames the layers of {min(renamed)}, and then misses the config's names for them",
             "give all the Linear layers one format, or leave activations in floats and use one "
@@ -181,10 +205,12 @@ def _about_packed_modules(layers: Layers) -> Iterator[Objection]:
         )
 
 
-def needed_inputs(weights: Mapping[str, QArray], given: Collection[str]) -> dict[str, Inputs]:
-    """It has FP8 experts only with FP8 activations."""
+def vllm_expert_activations(
+    weights: Mapping[str, QArray], given: Collection[str]
+) -> dict[str, Activations]:
+    """vLLM runs FP8 experts only on FP8 activations, so this adds those that are not `given`."""
     needed = {
-        name: Inputs(Format.parse(activation_formats(q)[0]))
+        name: Activations(Format.parse(activation_formats(q)[0]))
         for name, q in weights.items()
         if q.format.element == E4M3 and not is_mx(q.format)
         if hf_modules.is_expert(name) and name not in given
@@ -198,24 +224,29 @@ def needed_inputs(weights: Mapping[str, QArray], given: Collection[str]) -> dict
     return needed
 
 
-def vllm_objections(layers: Layers) -> Iterator[Objection]:
-    yield from _about_families(layers)
+def _vllm_objections(layers: Layers) -> Iterator[Objection]:
+    yield from _objections_to_joined_layers(layers)
     for name, scheme in layers.schemes.items():
-        yield from _about_scheme(name, layers.tree[name].format, scheme)
-    for name in layers.rotations:
-        if f"{hf_modules.module_of(name)}.bias" in layers.tree:
-            problem = f"rotates only layers with no bias, and {name!r} has one"
-            yield Objection(problem, "give it a format with no -hN")
+        yield from _objections_to_scheme(name, split(layers.tree[name])[0].format, scheme)
+    for name, transforms in layers.transforms.items():
+        has_bias = f"{hf_modules.module_of(name)}.bias" in layers.tree
+        mixes_outputs = any(each.run and each.run[0] != -1 for each in transforms)
+        if has_bias or mixes_outputs or hf_modules.is_expert(name):
+            yield Objection(
+                "transforms only the inputs of Linear layers that have no bias and are no experts, "
+                f"so {name!r} cannot be {transforms[0].name} as it is",
+                _FOR_TRANSFORMS,
+            )
 
 
-def _about_scheme(name: str, format: Format, scheme: dict[str, Any]) -> Iterator[Objection]:
+def _objections_to_scheme(name: str, format: Format, scheme: dict[str, Any]) -> Iterator[Objection]:
     layout, weights, inputs = scheme["format"], scheme["weights"], scheme["input_activations"]
     is_expert = hf_modules.is_expert(name)
     if inputs is None:
         if layout == "mxfp8-quantized" or (layout.startswith("mxfp4") and not is_expert):
             yield Objection(
                 f"rounds the activations of {name!r} to {format} too, on a Blackwell GPU",
-                f"ask for that with --activations {without_rotation(format)}, or use "
+                f"ask for that with --activations {format}, or use "
                 + ("fp8" if layout == "mxfp8-quantized" else "nvfp4 or int4-g32"),
             )
     elif is_expert and weights["type"] == "int":
@@ -238,41 +269,40 @@ def _about_scheme(name: str, format: Format, scheme: dict[str, Any]) -> Iterator
         )
 
 
-def _about_families(layers: Layers) -> Iterator[Objection]:
-    tree, linear, schemes, inputs, rotations, _ = layers
+def _objections_to_joined_layers(layers: Layers) -> Iterator[Objection]:
+    tree, linear, schemes, inputs, transforms, _ = layers
 
     def described(name: str) -> str:
         activations = f" with {inputs[name].format} activations" if name in inputs else ""
         return f"{name!r} is {tree[name].format if name in schemes else 'floats'}{activations}"
 
-    for first, *others in _families(linear, hf_modules.layer_family):
-        for name in others:
-            if any(each.get(name) != each.get(first) for each in (schemes, rotations)):
-                yield Objection(
-                    f"runs layers that it joins in one format, but {described(first)} and "
-                    f"{described(name)}",
-                    "give them the same rule",
-                )
+    firsts: dict[Hashable, str] = {}
+    for name in sorted(linear):
+        first = firsts.setdefault(hf_modules.vllm_layer(name), name)
+        if any(each.get(name) != each.get(first) for each in (schemes, transforms)):
+            yield Objection(
+                f"runs layers that it joins in one format, but {described(first)} and "
+                f"{described(name)}",
+                "give them the same rule",
+            )
 
 
-def watching_tensor_scales(
-    weights: Mapping[str, QArray], refuse: Callable[[Objection], Exception]
-) -> dict[str, QArray]:
-    """Raises as the scales are written, since reading one may mean quantizing its weight."""
+def with_tensor_scales_checked(weights: Mapping[str, QArray], layers: Layers) -> dict[str, QArray]:
+    """vLLM keeps one tensor scale for layers that it joins.
+
+    They are compared as they are written, since reading one may mean quantizing its weight.
+    """
     first: dict[Hashable, tuple[str, np.ndarray]] = {}
 
     def watched(name: str, q: QArray) -> QArray:
         def compare(scale: np.ndarray) -> None:
             other, known = first.setdefault(joined_family(name), (name, scale))
             if known != scale:
-                raise refuse(
-                    Objection(
-                        f"keeps one tensor scale for layers that it joins, but {other!r} and "
-                        f"{name!r} have their own",
-                        "quantize the floats with quantize_tree(..., share_scales=True), with fit "
-                        "or with `jaxq convert`",
-                    )
+                problem = (
+                    f"keeps one tensor scale for layers that it joins, but {other!r} and {name!r} "
+                    "have their own"
                 )
+                raise _refusal(layers, "vllm", Objection(problem, _FOR_TENSOR_SCALES))
 
         scale = leaves_of(q).tensor_scale
         return q if scale is None else with_leaves(q, tensor_scale=checked(scale, compare))
@@ -280,8 +310,4 @@ def watching_tensor_scales(
     return {name: watched(name, q) for name, q in weights.items()}
 
 
-def _families(names: Collection[str], family: Callable[[str], Hashable]) -> list[list[str]]:
-    members = collections.defaultdict(list)
-    for name in sorted(names):
-        members[family(name)].append(name)
-    return list(members.values())
+ENGINES = {"transformers": _transformers_objections, "vllm": _vllm_objections}

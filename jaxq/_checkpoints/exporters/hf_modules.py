@@ -1,49 +1,55 @@
-"""What a tensor's name says about the module that transformers and vLLM build for it."""
+"""The modules that transformers and vLLM build, and the config that names them for quantizing.
+
+No model code is run, so a module's kind is judged by its tensor's name.
+"""
 
 import collections
+import itertools
 import json
 import re
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 from jaxq._trees.conventions import joined_family
 
-# A tied head has no tensor of its own.
-OUTPUT_HEADS = (
+# The config must list these as ignored even if the checkpoint lacks them: a tied head has no
+# tensor, a task's head may be added on loading, and an engine may give a router its other name.
+_OUTPUT_HEADS = (
     *("lm_head", "proj_out", "decoder", "embed_out", "output_projection", "lm_head.out_proj"),
     *("vocab_projector", "generator_lm_head", "pred_layer.proj", "lm_loss"),
 )
-# A task's head may be added when the model is loaded.
 TASK_HEADS = ("classifier", "pre_classifier", "score", "qa_outputs", "pooler.dense")
-# An engine may give a router the other of these names.
-ROUTERS = ("gate", "router")
+_ROUTERS = ("gate", "router")
 # Routers, tables and other modules that have a matrix, but are not built as a quantized Linear.
-_PLAIN = re.compile(
-    r"(^|\.)((gate|router|router_mlp|shared_expert_gate|embed_tokens|embed_positions"
+_NOT_LINEAR = re.compile(
+    rf"(^|\.)(({'|'.join(_ROUTERS)}|router_mlp|shared_expert_gate|embed_tokens|embed_positions"
     r"|relative_attention_bias_layer)\.|transformer\.w\.weight|(vte|unembed)\.weight)"
 )
 _EXPERT = re.compile(r"(^|\.)experts\.\d+\.")
 # Levels that transformers adds to a name, or drops from it.
 _WRAPPERS = ("model", "text_model", "vision_model")
 
+# By the name of a weight, its entry of `config_groups`.
+Schemes = Mapping[str, dict[str, Any]]
+
 
 def module_of(name: str) -> str:
     return name.removesuffix(".weight")
 
 
-def is_plain(name: str) -> bool:
-    return bool(_PLAIN.search(name))
+def is_never_linear(name: str) -> bool:
+    return bool(_NOT_LINEAR.search(name))
 
 
 def head_of(name: str) -> str | None:
-    return next((head for head in OUTPUT_HEADS if f".{name}".endswith(f".{head}.weight")), None)
+    return next((head for head in _OUTPUT_HEADS if f".{name}".endswith(f".{head}.weight")), None)
 
 
 def is_expert(name: str) -> bool:
     return bool(_EXPERT.search(name))
 
 
-def layer_family(name: str) -> Hashable:
+def vllm_layer(name: str) -> Hashable:
     """Equal for the weights that vLLM runs as one layer."""
     expert = _EXPERT.search(name)
     return (name[: expert.start()], "experts") if expert else joined_family(name)
@@ -54,54 +60,8 @@ def format_family(name: str) -> Hashable:
     return "experts" if is_expert(name) else joined_family(name)
 
 
-def patterns(modules: Iterable[str], others: Collection[str], exact: bool = False) -> list[str]:
-    """Patterns that match each of `modules`, none of `others`, and if `exact` no container.
-
-    Engines put modules under other parents than the checkpoint has, so a pattern leaves out as much
-    of a name as it can, and relies on a wrapper only if nothing else tells two modules apart.
-    """
-    loose, strict = _Ends(others, _WRAPPERS), _Ends(others, ())
-    return sorted({loose.pattern(x, exact) or strict.pattern(x, exact) or x for x in modules})
-
-
-class _Ends:
-    """Finds the shortest end of the largest subtree that has none of the `others`."""
-
-    def __init__(self, others: Iterable[str], optional: Collection[str]) -> None:
-        self.optional = optional
-        names = [tuple(p for p in name.split(".") if p not in optional) for name in others]
-        self.taken = {parts[i:j] for parts in names for i, j in _spans(len(parts))}
-        self.subtrees = {parts[:n] for parts in names for n in range(len(parts) + 1)}
-
-    def pattern(self, module: str, exact: bool) -> str | None:
-        whole = module.split(".")
-        places = [i for i, part in enumerate(whole) if part not in self.optional]
-        parts = tuple(whole[i] for i in places)
-        for n in [len(parts)] if exact else range(1, len(parts) + 1):
-            # An exact one names a parent, since a container may be named as a layer is elsewhere.
-            for i in () if parts[:n] in self.subtrees else reversed(range(n - exact)):
-                if parts[i:n] not in self.taken and (not parts[i].isdigit() or i == 0):
-                    *parents, last = map(re.escape, whole[places[i] : places[n - 1] + 1])
-                    path = "".join(
-                        rf"({p}\.)?" if p in self.optional else rf"{p}\." for p in parents
-                    )
-                    return rf"re:(.*\.)?{path}{last}" + ("$" if exact else r"(\..*)?$")
-        return None
-
-
-def ending_in(*ends: str) -> str:
-    return rf"re:(.*\.)?({'|'.join(map(re.escape, ends))})$"
-
-
-def _spans(length: int) -> Iterator[tuple[int, int]]:
-    return ((i, j) for i in range(length) for j in range(i + 1, length + 1))
-
-
-Schemes = Mapping[str, dict[str, Any]]
-
-
 def config_of(schemes: Schemes, floats: Collection[str]) -> dict[str, Any]:
-    """Both are by the names of weights. `floats` are the matrices that are not quantized."""
+    """The `quantization_config`. `floats` are the names of the matrices that are not quantized."""
     modules = [*map(module_of, schemes)]
     members = collections.defaultdict(list)
     # transformers takes the first group that mentions experts to be theirs.
@@ -113,7 +73,7 @@ def config_of(schemes: Schemes, floats: Collection[str]) -> dict[str, Any]:
     ]
     heads = [
         head
-        for head in (*OUTPUT_HEADS, *TASK_HEADS, *ROUTERS)
+        for head in (*_OUTPUT_HEADS, *TASK_HEADS, *_ROUTERS)
         if not any(f".{module}".endswith(f".{head}") for module in modules)
     ]
     # vLLM asks about single experts, even where the checkpoint has them in a stack.
@@ -125,19 +85,65 @@ def config_of(schemes: Schemes, floats: Collection[str]) -> dict[str, Any]:
         "quantization_status": "compressed",
         "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "config_groups": {f"group_{i}": group for i, group in enumerate(groups)},
-        "ignore": ["lm_head"] * ("lm_head" in heads) + [ending_in(*heads), *ignored],
+        "ignore": ["lm_head"] * ("lm_head" in heads) + [_ending_in(*heads), *ignored],
         "kv_cache_scheme": None,
         "version": "0.21.0",  # the release whose layouts these are
     }
 
 
 def _targets(names: list[str], schemes: Collection[str]) -> list[str]:
-    """A class survives renaming. But in vLLM it outranks the names of layers that are joined."""
+    """Targets `Linear` if no other dense layer differs: vLLM prefers it to a fused layer's name."""
     others = sorted({*schemes} - {*names})
     has_experts = any(map(is_expert, names))
     has_head = "lm_head" in map(head_of, names)
     if all(is_expert(name) or head_of(name) for name in others) and not (others and has_experts):
-        return ["Linear"] + [ending_in("lm_head")] * has_head
+        return ["Linear"] + [_ending_in("lm_head")] * has_head
     dense = (module_of(name) for name in names if not is_expert(name))
     by_name = patterns(dense, [*map(module_of, others)])
     return [r"re:(.*\.)?experts\..*"] * has_experts + by_name
+
+
+def patterns(modules: Iterable[str], others: Collection[str], exact: bool = False) -> list[str]:
+    """Regexes that match each of `modules`, none of `others`, and if `exact` no container.
+
+    Engines put modules under other parents than the checkpoint has, so a pattern leaves out as much
+    of a name as it can, and relies on a wrapper only if nothing else tells two modules apart.
+    """
+    loose, strict = _Suffixes(others, _WRAPPERS), _Suffixes(others, ())
+    return sorted({loose.pattern(x, exact) or strict.pattern(x, exact) or x for x in modules})
+
+
+class _Suffixes:
+    """Finds the shortest suffix regex that matches a module and none of the `others`.
+
+    Unless it is to be exact, it matches the module's outermost parent that holds none of them.
+    """
+
+    def __init__(self, others: Iterable[str], optional: Collection[str]) -> None:
+        self.optional = optional
+        names = [tuple(p for p in name.split(".") if p not in optional) for name in others]
+        self.taken = {
+            parts[i:j]
+            for parts in names
+            for i, j in itertools.combinations(range(len(parts) + 1), 2)
+        }
+        self.subtrees = {parts[:n] for parts in names for n in range(len(parts) + 1)}
+
+    def pattern(self, module: str, exact: bool) -> str | None:
+        whole = module.split(".")
+        places = [i for i, part in enumerate(whole) if part not in self.optional]
+        parts = tuple(whole[i] for i in places)
+        for n in [len(parts)] if exact else range(1, len(parts) + 1):
+            # An exact regex includes a parent, as a container elsewhere may have the layer's name.
+            for i in () if parts[:n] in self.subtrees else reversed(range(n - exact)):
+                if parts[i:n] not in self.taken and (not parts[i].isdigit() or i == 0):
+                    *parents, last = map(re.escape, whole[places[i] : places[n - 1] + 1])
+                    path = "".join(
+                        rf"({p}\.)?" if p in self.optional else rf"{p}\." for p in parents
+                    )
+                    return rf"re:(.*\.)?{path}{last}" + ("$" if exact else r"(\..*)?$")
+        return None
+
+
+def _ending_in(*ends: str) -> str:
+    return rf"re:(.*\.)?({'|'.join(map(re.escape, ends))})$"

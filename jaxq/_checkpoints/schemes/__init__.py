@@ -1,1 +1,1 @@
-"""One module for each way in which another library stores quantized weights."""
+"""How other libraries pack quantized weights: reading them as QArrays, and writing some."""

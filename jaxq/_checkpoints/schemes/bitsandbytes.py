@@ -55,13 +55,13 @@ def _take_4bit(tensors: Tensors, name: str, kind: str) -> QArray:
     setting(state, "quant_type", [kind])
     shape, blocksize = tuple(state["shape"]), _blocksize(state, "blocksize")
     size = math.prod(shape)
-    # For FSDP, the bytes may be passed off as floats.
+    # For FSDP, the bytes may be stored under a float dtype.
     stored = take(tensors, name, ["uint8", "int8", *FLOATS])
     if stored.nbytes != -(-size // 2):
         raise ValueError(f"the tensor {name!r} is {stored}, not 4-bit codes for {list(shape)}")
-    take(tensors, f"{name}.quant_map", FLOATS, (16,))  # the library too goes by `quant_type`
+    take(tensors, f"{name}.quant_map", FLOATS, (16,))  # unused, as in the library
     absmax = _take_absmax(tensors, name, state, -(-size // blocksize))
-    # Blocks run on from one row into the next. Cut to a size that divides a row, they do not.
+    # Its blocks may span two rows, so each is split into groups of a size that divides a row.
     group = math.gcd(shape[-1], blocksize)
     grid = (*shape[:-1], shape[-1] // group)
 
@@ -73,8 +73,8 @@ def _take_4bit(tensors: Tensors, name: str, kind: str) -> QArray:
     def scales(x: np.ndarray) -> np.ndarray:
         return (x / np.float32(peak))[np.arange(0, size, group) // blocksize].reshape(grid)
 
-    data = stored.map(repack, common.packed_shape(shape, width), np.uint8)
-    return common.weight(element, (group, 1), shape, data, absmax.map(scales, grid, np.float32))
+    scale = absmax.map(scales, grid, np.float32)
+    return common.weight(element, (group, 1), shape, stored, scale, repack=repack)
 
 
 def _take_state(tensors: Tensors, name: str) -> Config:

@@ -1,88 +1,26 @@
-"""What the schemes share: taking a module's tensors, and making a QArray of them."""
+"""What the schemes share: checking a config, taking a weight's tensors, and making its QArray.
 
-from collections.abc import Collection, Mapping
+A `take` function removes tensors from a dict, so that what is left at the end is unquantized. Bits
+are packed in NumPy, so that reading a weight compiles nothing.
+"""
+
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
+from jaxq._checkpoints.limits import prefixed_errors
 from jaxq._checkpoints.tensor import Tensor, Tensors, in_memory
 from jaxq._formats.format import Format, element_of
-from jaxq._numerics import blocks, packing
+from jaxq._numerics import blocks
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.packing import bytes_per_run, codes_per_run, packed_length
 from jaxq._numerics.scales import scale_storage_dtype
 from jaxq._qarray import parts
 from jaxq._qarray.layout import Layout
 from jaxq._qarray.leaves import Leaves
-from jaxq._qarray.qarray import QArray, from_leaves, leaves_of, relayout, with_leaves
-
-
-def word_count(length: int, bits: int) -> int:
-    return -(-length * bits // 32)
-
-
-def stream(words: np.ndarray, bits: int, length: int) -> np.ndarray:
-    """The bytes that hold the first `length` codes of a stream of int32 words."""
-    data = np.ascontiguousarray(words).view(np.uint8)[..., : packed_length(length, bits)]
-    return _trimmed(data, bits, length)
-
-
-def words(data: np.ndarray) -> np.ndarray:
-    return np.ascontiguousarray(_padded(data, 4)).view(np.int32)
-
-
-def flip_signs(data: np.ndarray, bits: int, length: int) -> np.ndarray:
-    """Turns two's complement into offset binary, and back."""
-    return data ^ pack(np.full(length, 1 << (bits - 1), np.uint8), bits)
-
-
-def unpack(data: np.ndarray, bits: int, length: int) -> np.ndarray:
-    """One code in each byte."""
-    runs = _runs(data, bytes_per_run(bits))
-    codes = np.empty((*runs.shape[:-1], codes_per_run(bits)), np.uint8)
-    for place in range(codes.shape[-1]):
-        byte, shift = divmod(place * bits, 8)
-        code = runs[..., byte] >> shift
-        if shift + bits > 8:
-            code |= runs[..., byte + 1] << (8 - shift)
-        codes[..., place] = code & ((1 << bits) - 1)
-    return _merged(codes)[..., :length]
-
-
-def pack(codes: np.ndarray, bits: int) -> np.ndarray:
-    """`codes` are uint8 below 2**bits."""
-    if bits == 8:
-        return codes
-    runs = _runs(codes, codes_per_run(bits))
-    data = np.zeros((*runs.shape[:-1], bytes_per_run(bits)), np.uint8)
-    for place in range(runs.shape[-1]):
-        byte, shift = divmod(place * bits, 8)
-        data[..., byte] |= runs[..., place] * np.uint8(1 << shift)  # NumPy's << is slower
-        if shift + bits > 8:
-            data[..., byte + 1] |= runs[..., place] >> (8 - shift)
-    return _merged(data)[..., : packed_length(codes.shape[-1], bits)]
-
-
-def _trimmed(data: np.ndarray, bits: int, length: int) -> np.ndarray:
-    if spare := -length * bits % 8:
-        data = data.copy()
-        data[..., -1] &= 0xFF >> spare
-    return data
-
-
-def _padded(x: np.ndarray, multiple: int) -> np.ndarray:
-    spare = -x.shape[-1] % multiple
-    return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, spare)]) if spare else x
-
-
-def _runs(x: np.ndarray, size: int) -> np.ndarray:
-    x = _padded(x, size)
-    return x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
-
-
-def _merged(x: np.ndarray) -> np.ndarray:
-    return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])
-
+from jaxq._qarray.qarray import QArray, from_leaves, leaves_of, with_leaves, with_transforms
+from jaxq._qarray.transforms import ActOrder
 
 Config = Mapping[str, Any]
 
@@ -124,7 +62,7 @@ def take_matrix(
 def take_scale(
     tensors: Tensors, name: str, dtypes: Collection[str], shape: Shape, block: tuple[int, int]
 ) -> Tensor:
-    """Shaped like the grid. Axes of length 1 at its end may be left out in the file."""
+    """A tensor with a number for each block. Axes of length 1 at its end may be left out."""
     grid = blocks.grid_shape(shape, _block_shape(shape, block))
     shorter = (grid[:n] for n in range(len(grid)) if {*grid[n:]} == {1})
     shared = [(1,) * n for n in range(len(grid) + 1) if block == (0, 0)]
@@ -142,6 +80,7 @@ def _block_shape(shape: Shape, block: tuple[int, int]) -> Shape:
 
 
 def setting(config: Config, key: str, choices: Collection[Any], default: Any = None) -> Any:
+    """A config's value, which must be one of `choices`. Text may be in any case."""
     value = default if config.get(key) is None else config[key]
     value = value.lower() if isinstance(value, str) else value
     if not any(type(value) is type(choice) and value == choice for choice in choices):
@@ -171,12 +110,16 @@ def weight(
     data: Tensor,
     scale: Tensor,
     *,
+    repack: Callable[[np.ndarray], np.ndarray] | None = None,
     zero_point: Tensor | None = None,
     offset: Tensor | None = None,
     tensor_scale: Tensor | None = None,
     centered: bool = False,
 ) -> QArray:
-    """Blocks run along the last axis, and so does `data`, a stream of codes as jaxq packs them."""
+    """A QArray whose blocks run along the last axis.
+
+    `data` is its codes, packed along that axis as jaxq packs them, or `repack` makes those of it.
+    """
     format = Format(
         element,
         block=block,
@@ -193,23 +136,21 @@ def weight(
         spare_bits=-shape[-1] * width % 8,
         centered=centered,
     )
-    data, scale = (
-        data.view(element_of(format).storage_dtype),
-        scale.view(scale_storage_dtype(format)),
-    )
+    if repack:
+        data = data.map(repack, packed_shape(shape, width), np.uint8)
+    data = data.view(element_of(format).storage_dtype)
+    scale = scale.view(scale_storage_dtype(format))
     return from_leaves(layout, Leaves(data, scale, zero_point, offset, tensor_scale))
 
 
 def packed_shape(shape: Shape, width: int) -> Shape:
-    return (*shape[:-1], packing.packed_length(shape[-1], width))
+    return (*shape[:-1], packed_length(shape[-1], width))
 
 
-def scattered(q: QArray, group_index: np.ndarray, name: str) -> QArray:
-    """The matrix whose inputs belong to these groups, with its codes sorted by group."""
-    try:
+def in_act_order(q: QArray, group_index: np.ndarray, name: str) -> QArray:
+    """Sorts a matrix's codes by group, given the group of each input, as in GPTQ's `g_idx`."""
+    with prefixed_errors(f"the tensor {name!r} has uneven groups"):
         order = parts.checked_order(group_index, q.shape, q.block_shape, (1,))
-    except ValueError as error:
-        raise ValueError(f"the tensor {name!r} has uneven groups: {error}") from None
     if order is None:
         return q
     columns, width, data = np.asarray(order), element_of(q.format).bits, leaves_of(q).data
@@ -218,10 +159,74 @@ def scattered(q: QArray, group_index: np.ndarray, name: str) -> QArray:
         codes = unpack(stream.view(np.uint8), width, q.shape[1])
         return pack(codes.take(columns[0], axis=1), width).view(data.dtype)
 
-    q = with_leaves(q, data=data.map(sort, data.shape, data.dtype), order=in_memory(columns))
-    return relayout(q, order_axis=-1)
+    order_leaf: Any = in_memory(columns)
+    q = with_leaves(q, data=data.map(sort, data.shape, data.dtype))
+    return with_transforms(q, ActOrder(order_leaf, (-1,)))
 
 
 def reciprocal(x: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         return np.asarray(np.float32(1) / x)
+
+
+def word_count(length: int, bits: int) -> int:
+    return -(-length * bits // 32)
+
+
+def from_words(words: np.ndarray, bits: int, length: int) -> np.ndarray:
+    """The bytes that hold the first `length` codes of each row of int32 words."""
+    data = np.ascontiguousarray(words).view(np.uint8)[..., : packed_length(length, bits)]
+    if spare := -length * bits % 8:
+        data = data.copy()
+        data[..., -1] &= 0xFF >> spare
+    return data
+
+
+def to_words(data: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(_padded(data, 4)).view(np.int32)
+
+
+def flip_signs(data: np.ndarray, bits: int, length: int) -> np.ndarray:
+    """Turns two's complement into offset binary, and back."""
+    return data ^ pack(np.full(length, 1 << (bits - 1), np.uint8), bits)
+
+
+def unpack(data: np.ndarray, bits: int, length: int) -> np.ndarray:
+    """One code in each byte."""
+    runs = _runs(data, bytes_per_run(bits))
+    codes = np.empty((*runs.shape[:-1], codes_per_run(bits)), np.uint8)
+    for place in range(codes.shape[-1]):
+        byte, shift = divmod(place * bits, 8)
+        code = runs[..., byte] >> shift
+        if shift + bits > 8:
+            code |= runs[..., byte + 1] << (8 - shift)
+        codes[..., place] = code & ((1 << bits) - 1)
+    return _merged(codes)[..., :length]
+
+
+def pack(codes: np.ndarray, bits: int) -> np.ndarray:
+    """`codes` are uint8 below 2**bits."""
+    if bits == 8:
+        return codes
+    runs = _runs(codes, codes_per_run(bits))
+    data = np.zeros((*runs.shape[:-1], bytes_per_run(bits)), np.uint8)
+    for place in range(runs.shape[-1]):
+        byte, shift = divmod(place * bits, 8)
+        data[..., byte] |= runs[..., place] * np.uint8(1 << shift)  # NumPy's << is slower
+        if shift + bits > 8:
+            data[..., byte + 1] |= runs[..., place] >> (8 - shift)
+    return _merged(data)[..., : packed_length(codes.shape[-1], bits)]
+
+
+def _padded(x: np.ndarray, multiple: int) -> np.ndarray:
+    spare = -x.shape[-1] % multiple
+    return np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, spare)]) if spare else x
+
+
+def _runs(x: np.ndarray, size: int) -> np.ndarray:
+    x = _padded(x, size)
+    return x.reshape(*x.shape[:-1], x.shape[-1] // size, size)
+
+
+def _merged(x: np.ndarray) -> np.ndarray:
+    return x.reshape(*x.shape[:-2], x.shape[-2] * x.shape[-1])

@@ -1,24 +1,18 @@
-"""Reading the layouts of the compressed-tensors library."""
+"""The layouts of the compressed-tensors library: reading them, then writing them.
+
+Integers are written as `pack-quantized`, except with 8 bits on both sides, since only then does
+vLLM take `int-quantized`.
+"""
 
 import dataclasses
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxq._checkpoints.exporters.exporter import Inputs
 from jaxq._checkpoints.schemes import common
-from jaxq._checkpoints.schemes.common import (
-    E4M3,
-    E8M0,
-    FLOATS,
-    Config,
-    reciprocal,
-    setting,
-    take,
-    take_matrix,
-)
+from jaxq._checkpoints.schemes.common import E4M3, E8M0, FLOATS, Config, reciprocal, setting, take
 from jaxq._checkpoints.tensor import Tensor, Tensors, in_memory
 from jaxq._formats.format import Format, element_of
 from jaxq._numerics import blocks
@@ -26,97 +20,6 @@ from jaxq._numerics.blocks import Shape
 from jaxq._numerics.hadamard import signs
 from jaxq._qarray.qarray import QArray, layout_of, leaves_of, with_transforms
 from jaxq._qarray.transforms import Rotation
-
-# compressed-tensors' `transform_config`, for the Hadamard that engines apply to a layer's input.
-#
-# Transforms of the weights alone were folded in before saving, and leave an ordinary model.
-
-_FOLDED = ["weight_input", "weight_output"]
-
-
-def module_class(module: str) -> str:
-    is_embedding = re.search(r"embed(?!.*proj)|^wte$", module.rpartition(".")[2])
-    return "Embedding" if is_embedding else "Linear"
-
-
-def matches_pattern(module: str, target: str) -> bool:
-    try:
-        return target.startswith("re:") and bool(re.match(target.removeprefix("re:"), module))
-    except re.error as error:
-        raise ValueError(f"the target {target!r:.80} is not a valid pattern: {error}") from None
-
-
-def with_rotations(
-    weights: Mapping[str, QArray], others: Tensors, config: Any
-) -> dict[str, QArray]:
-    """Takes the transforms' own matrices out of `others`."""
-    online, result = _online(config), dict(weights)
-    for group, _, _ in online:
-        for name in [name for name in others if name.endswith(f".{group}_input.weight")]:
-            matrix = others.pop(name).read().astype(np.float32)
-            if matrix.ndim != 2 or not np.array_equal(matrix, signs(max(len(matrix), 2))):
-                raise ValueError(f"the tensor {name!r} is not Sylvester's Hadamard matrix")
-    every: dict[str, Any] = {**others, **weights}
-    for name, x in every.items():
-        module = name.removesuffix(".weight")
-        for _, scheme, use in online if module != name and x.ndim == 2 else ():
-            if not _matches(module, use.get("targets")) or _matches(module, use.get("ignore")):
-                continue
-            if name not in weights or result[name].format.rotation:
-                raise ValueError(f"{name!r} is rotated twice, or stored rotated and in floats")
-            size = scheme.get("head_dim") or x.shape[1]
-            result[name] = with_transforms(weights[name], Rotation(size, 1 - x.ndim))
-            if x.shape[1] % size:
-                raise ValueError(f"the head_dim {size} does not divide the inputs of {name!r}")
-    return result
-
-
-def _online(config: Any) -> list[tuple[str, Config, Config]]:
-    """(group, its scheme, where it applies) for each transform that runs with the model."""
-    found = []
-    try:
-        for group, scheme in config["config_groups"].items():
-            for use in scheme["apply"]:
-                if setting(use, "location", ["input", *_FOLDED]) == "input":
-                    setting(scheme, "type", ["hadamard"])
-                    setting(scheme, "randomize", [False], False)
-                    setting(scheme, "requires_grad", [False], False)
-                    found.append((group, scheme, use))
-    except (AttributeError, KeyError, TypeError):
-        raise ValueError(
-            "transform_config needs config_groups, each with a list to apply"
-        ) from None
-    except ValueError as error:
-        raise ValueError(f"in transform_config, {error}") from None
-    return found
-
-
-def _matches(module: str, targets: Any) -> bool:
-    return any(
-        matches_pattern(module, target) or target in (module, module_class(module))
-        for target in map(str, [targets] if isinstance(targets, str) else targets or ())
-    )
-
-
-def written(
-    sizes: Mapping[str, int], targets_of: Callable[[list[str]], list[str]]
-) -> tuple[Config, Tensors]:
-    """The config, and the one matrix that each group shares, for these modules' rotations."""
-    groups, tensors = {}, {}
-    for size in sorted(set(sizes.values())):
-        own = [module for module in sizes if sizes[module] == size]
-        targets = targets_of(own)
-        groups[f"h{size}"] = {
-            "type": "hadamard",
-            "head_dim": size,
-            "apply": [
-                {"targets": targets, "location": "input"},
-                {"targets": targets, "location": "weight_input", "inverse": True},
-            ],
-        }
-        tensors[f"{own[0]}.h{size}_input.weight"] = in_memory(signs(size))
-    return {"config_groups": groups}, tensors
-
 
 # For each `format`, the kinds of number that it stores and the dtypes of their scales.
 _FORMATS = {
@@ -128,6 +31,24 @@ _FORMATS = {
     "mxfp4-pack-quantized": (["float"], ("uint8", E8M0)),
     "mxfp8-quantized": (["float"], ("uint8", E8M0)),
 }
+# For each preset: its `format`, its `strategy` and its `scale_dtype`.
+_MICROSCALED = {
+    "mxfp4": ("mxfp4-pack-quantized", "group", "torch.uint8"),
+    "mxfp8": ("mxfp8-quantized", "group", "torch.uint8"),
+    "nvfp4": ("nvfp4-pack-quantized", "tensor_group", "torch.float8_e4m3fn"),
+}
+CHOICES = "int2 to int8 by channel or -gN, fp8, fp8-tensor, fp8-gNxM, mxfp8, mxfp4 or nvfp4"
+# What `transform_config` can write.
+TRANSFORMS = (Rotation,)
+# A transform at these locations was folded into the weights, and leaves an ordinary model.
+_FOLDED = ["weight_input", "weight_output"]
+
+
+class Activations(NamedTuple):
+    """How a layer's input is quantized. Static `scales` are keyed by their names' suffixes."""
+
+    format: Format
+    scales: Tensors | None = None
 
 
 def take_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
@@ -142,7 +63,7 @@ def take_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
         name = f"{module}.weight"
         found[name] = _take(tensors, name, _format(group, config), group["weights"], config)
     rotations = config.get("transform_config")
-    return with_rotations(found, tensors, rotations) if rotations else found
+    return _with_rotations(found, tensors, rotations) if rotations else found
 
 
 def input_scheme(module: str, config: Config) -> Config:
@@ -175,11 +96,23 @@ def _group_of(module: str, groups: list[Config]) -> Config:
     if module in targets:
         return targets[module]
     for target in sorted(targets):
-        if matches_pattern(module, target):
+        if _matches_pattern(module, target):
             return targets[target]
-    if (kind := module_class(module)) not in targets:
+    if (kind := _module_class(module)) not in targets:
         raise ValueError(f"no entry of config_groups has {module!r} among its targets")
     return targets[kind]
+
+
+def _module_class(module: str) -> str:
+    is_embedding = re.search(r"embed(?!.*proj)|^wte$", module.rpartition(".")[2])
+    return "Embedding" if is_embedding else "Linear"
+
+
+def _matches_pattern(module: str, target: str) -> bool:
+    try:
+        return target.startswith("re:") and bool(re.match(target.removeprefix("re:"), module))
+    except re.error as error:
+        raise ValueError(f"the target {target!r:.80} is not a valid pattern: {error}") from None
 
 
 def _take(tensors: Tensors, name: str, format: str, scheme: Config, config: Config) -> QArray:
@@ -191,7 +124,7 @@ def _take(tensors: Tensors, name: str, format: str, scheme: Config, config: Conf
         width = setting(scheme, "num_bits", [4 if "fp4" in format else 8], 8)
         setting(scheme, "symmetric", [True], True)
         stored = (f"{name}_packed", ["uint8"]) if width == 4 else (name, [E4M3])
-        data = take_matrix(tensors, *stored)
+        data = common.take_matrix(tensors, *stored)
         shape = (data.shape[0], data.shape[1] * 8 // width)
         scale = common.take_scale(tensors, f"{name}_scale", scale_dtypes, shape, block)
         multiplier = None
@@ -203,11 +136,11 @@ def _take(tensors: Tensors, name: str, format: str, scheme: Config, config: Conf
     unused = tensors.pop(f"{name}_zero_point", None)
     if unused and unused.read().astype(np.float32).any():
         raise ValueError(f"the tensor '{name}_zero_point' is not zero, but `symmetric` is true")
-    is_scattered = scheme.get("actorder") in (True, "group", "dynamic")
-    if f"{name}_g_idx" not in tensors and not is_scattered:
+    has_act_order = scheme.get("actorder") in (True, "group", "dynamic")
+    if f"{name}_g_idx" not in tensors and not has_act_order:
         return q
     index = take(tensors, f"{name}_g_idx", ["int32", "int64"], q.shape[1:]).read()
-    return q if (index == -1).all() else common.scattered(q, index, f"{name}_g_idx")
+    return q if (index == -1).all() else common.in_act_order(q, index, f"{name}_g_idx")
 
 
 def _block(scheme: Config) -> tuple[int, int]:
@@ -237,16 +170,16 @@ def _take_integers(
         _refuse_padded_words(tensors.get(f"{name}_packed"), shape, width, config.get("version"))
         stored = (shape[0], common.word_count(shape[1], width))
         data = take(tensors, f"{name}_packed", ["int32"], stored).map(
-            lambda x: common.flip_signs(common.stream(x, width, shape[1]), width, shape[1]),
+            lambda x: common.flip_signs(common.from_words(x, width, shape[1]), width, shape[1]),
             common.packed_shape(shape, width),
             np.uint8,
         )
     else:
-        data = take_matrix(tensors, name, ["int8"])
+        data = common.take_matrix(tensors, name, ["int8"])
         shape = data.shape
         if width < 8:
             packed = common.packed_shape(shape, width)
-            data = data.map(lambda x: _packed(x, width, name), packed, np.uint8)
+            data = data.map(lambda x: _packed_int8(x, width, name), packed, np.uint8)
     scale = common.take_scale(tensors, f"{name}_scale", FLOATS, shape, block)
     zero_point = None
     if not setting(scheme, "symmetric", [True, False], True):
@@ -255,7 +188,7 @@ def _take_integers(
 
 
 def _refuse_padded_words(words: Tensor | None, shape: Shape, width: int, version: Any) -> None:
-    """Older releases let no code span two words. Only in short rows does that go unseen."""
+    """Older releases let no code span two words. In short rows, only the version shows that."""
     padded = -(-shape[1] // (32 // width))
     if 32 % width == 0 or padded == 1 or words is None or words.shape != (shape[0], padded):
         return
@@ -267,7 +200,7 @@ def _refuse_padded_words(words: Tensor | None, shape: Shape, width: int, version
         )
 
 
-def _packed(values: np.ndarray, width: int, name: str) -> np.ndarray:
+def _packed_int8(values: np.ndarray, width: int, name: str) -> np.ndarray:
     if values.min() < -(1 << width - 1) or values.max() >= 1 << width - 1:
         raise ValueError(f"the tensor {name!r} has values that do not fit in {width} bits")
     return common.pack(values.view(np.uint8) & (1 << width) - 1, width)
@@ -281,34 +214,73 @@ def _take_zero_point(
     rows, columns = scale.shape
 
     def unpack(words: np.ndarray) -> np.ndarray:
-        codes = common.unpack(common.stream(words.T, width, rows), width, rows).T
+        codes = common.unpack(common.from_words(words.T, width, rows), width, rows).T
         return (codes - np.uint8(1 << width - 1)).view(np.int8)
 
     words = take(tensors, name, ["int32"], (common.word_count(rows, width), columns))
     return words.map(unpack, scale.shape, np.int8)
 
 
-# Writing the layouts of the compressed-tensors library.
-#
-# Integers are `pack-quantized`, except with 8 bits on both sides: only then does vLLM take
-# `int-quantized`.
+def _with_rotations(
+    weights: Mapping[str, QArray], others: Tensors, config: Any
+) -> dict[str, QArray]:
+    """Takes the transforms' own matrices out of `others`."""
+    online, result = _online_transforms(config), dict(weights)
+    for group, _, _ in online:
+        for name in [name for name in others if name.endswith(f".{group}_input.weight")]:
+            matrix = others.pop(name).read().astype(np.float32)
+            if matrix.ndim != 2 or not np.array_equal(matrix, signs(max(len(matrix), 2))):
+                raise ValueError(f"the tensor {name!r} is not Sylvester's Hadamard matrix")
+    every: dict[str, Any] = {**others, **weights}
+    for name, x in every.items():
+        module = name.removesuffix(".weight")
+        for _, scheme, use in online if module != name and x.ndim == 2 else ():
+            if not _matches(module, use.get("targets")) or _matches(module, use.get("ignore")):
+                continue
+            if name not in weights or result[name].format.rotation:
+                raise ValueError(f"{name!r} is rotated twice, or stored rotated and in floats")
+            size = scheme.get("head_dim") or x.shape[1]
+            result[name] = with_transforms(weights[name], Rotation(size, -1))
+            if x.shape[1] % size:
+                raise ValueError(f"the head_dim {size} does not divide the inputs of {name!r}")
+    return result
 
-_MICROSCALED = {
-    "mxfp4": ("mxfp4-pack-quantized", "group", "torch.uint8"),
-    "mxfp8": ("mxfp8-quantized", "group", "torch.uint8"),
-    "nvfp4": ("nvfp4-pack-quantized", "tensor_group", "torch.float8_e4m3fn"),
-}
-CHOICES = "int2 to int8 by channel or -gN, fp8, fp8-tensor, fp8-gNxM, mxfp8, mxfp4 or nvfp4"
+
+def _online_transforms(config: Any) -> list[tuple[str, Config, Config]]:
+    """(group, its scheme, where it applies) for each transform that runs with the model."""
+    found = []
+    try:
+        for group, scheme in config["config_groups"].items():
+            for use in scheme["apply"]:
+                if setting(use, "location", ["input", *_FOLDED]) == "input":
+                    setting(scheme, "type", ["hadamard"])
+                    setting(scheme, "randomize", [False], False)
+                    setting(scheme, "requires_grad", [False], False)
+                    found.append((group, scheme, use))
+    except (AttributeError, KeyError, TypeError):
+        raise ValueError(
+            "transform_config needs config_groups, each with a list to apply"
+        ) from None
+    except ValueError as error:
+        raise ValueError(f"in transform_config, {error}") from None
+    return found
 
 
-def scheme_of(name: str, q: QArray, inputs: Inputs | None) -> dict[str, Any]:
-    """An entry of `config_groups`, without its targets."""
-    layout, weights = _weights(name, q, inputs is not None)
-    activations = None if inputs is None else _activations(name, q, inputs)
+def _matches(module: str, targets: Any) -> bool:
+    return any(
+        _matches_pattern(module, target) or target in (module, _module_class(module))
+        for target in map(str, [targets] if isinstance(targets, str) else targets or ())
+    )
+
+
+def scheme_of(name: str, q: QArray, inputs: Activations | None) -> dict[str, Any]:
+    """For a QArray with no transforms, an entry of `config_groups` without its targets."""
+    layout, weights = _weight_scheme(name, q, inputs is not None)
+    activations = None if inputs is None else _activation_scheme(name, q, inputs)
     return {"format": layout, "weights": weights, "input_activations": activations}
 
 
-def _arguments(format: Format) -> dict[str, Any]:
+def _quantization_args(format: Format) -> dict[str, Any]:
     element, (along, across) = element_of(format), format.block
     arguments = {
         "num_bits": element.bits,
@@ -323,10 +295,10 @@ def _arguments(format: Format) -> dict[str, Any]:
     return arguments
 
 
-def _weights(name: str, q: QArray, has_inputs: bool) -> tuple[str, dict[str, Any]]:
+def _weight_scheme(name: str, q: QArray, has_inputs: bool) -> tuple[str, dict[str, Any]]:
     format, element, stored = q.format, element_of(q.format), leaves_of(q)
     along, across = format.block
-    weights = _arguments(format) | {"symmetric": stored.zero_point is None}
+    weights = _quantization_args(format) | {"symmetric": stored.zero_point is None}
     layout, is_plain = None, format.scale_dtype in FLOATS and stored.offset is None
     if str(format) in _MICROSCALED:
         layout = _MICROSCALED[str(format)][0]
@@ -344,17 +316,9 @@ def _weights(name: str, q: QArray, has_inputs: bool) -> tuple[str, dict[str, Any
         raise ValueError(
             f"compressed-tensors has no layout for {name!r} in {format}; use {CHOICES}"
         )
-    if stored.input_scale is not None:
-        raise ValueError(
-            f"compressed-tensors has no input scale, and {name!r} is smoothed; drop smooth=True"
-        )
-    if stored.order is not None:
-        raise ValueError(f"compressed-tensors no longer holds act-order weights, such as {name!r}")
     packed_axis = -1 if element.bits < 8 else None
-    if (q.block_shape, layout_of(q).packed_axis) != (
-        blocks.block_shape(q.shape, [1], format.block),
-        packed_axis,
-    ):
+    block_shape = blocks.block_shape(q.shape, [1], format.block)
+    if (q.block_shape, layout_of(q).packed_axis) != (block_shape, packed_axis):
         raise ValueError(f"compressed-tensors needs the blocks of {name!r} along its last axis")
     if weights["group_size"] and q.shape[1] % along:
         raise ValueError(
@@ -371,7 +335,7 @@ def _weights(name: str, q: QArray, has_inputs: bool) -> tuple[str, dict[str, Any
 
 
 def activation_formats(q: QArray) -> list[str]:
-    """What engines multiply this weight by. The first is the usual one."""
+    """The activations that engines can multiply this weight by, the usual format first."""
     format, element = q.format, element_of(q.format)
     if str(format) in _MICROSCALED:
         return [str(format)]
@@ -381,7 +345,7 @@ def activation_formats(q: QArray) -> list[str]:
     return [] if format.asymmetric else ["int8", "int8-asym"]
 
 
-def _activations(name: str, q: QArray, inputs: Inputs) -> dict[str, Any]:
+def _activation_scheme(name: str, q: QArray, inputs: Activations) -> dict[str, Any]:
     format, is_static = inputs.format, inputs.scales is not None
     if is_static and format.block == (0, 0):  # a static scale is one for the whole tensor anyway
         format = dataclasses.replace(format, block=(0, 1))
@@ -391,7 +355,7 @@ def _activations(name: str, q: QArray, inputs: Inputs) -> dict[str, Any]:
             + (f"use {' or '.join(choices)}" if choices else "use symmetric weights")
             + ", or --activations none"
         )
-    arguments = _arguments(format)
+    arguments = _quantization_args(format)
     if format.two_level:
         if not is_static:
             raise ValueError(
@@ -411,7 +375,7 @@ def _activations(name: str, q: QArray, inputs: Inputs) -> dict[str, Any]:
 
 
 def parts_of(q: QArray, layout: str) -> Tensors:
-    """By what follows the weight's name."""
+    """The tensors to store, by the suffix that each adds to the weight's name."""
     if layout == "pack-quantized":
         return _integer_parts(q)
     stored = leaves_of(q)
@@ -431,11 +395,11 @@ def _integer_parts(q: QArray) -> Tensors:
 
     def codes(data: np.ndarray) -> np.ndarray:
         data = data.view(np.uint8)
-        return common.words(common.flip_signs(data, width, columns) if element.signed else data)
+        return common.to_words(common.flip_signs(data, width, columns) if element.signed else data)
 
     def zero_points(points: np.ndarray) -> np.ndarray:
         unsigned = points.view(np.uint8) + np.uint8(-element.lowest)
-        return common.words(common.pack(unsigned.T, width)).T
+        return common.to_words(common.pack(unsigned.T, width)).T
 
     parts = {
         "_packed": stored.data.map(codes, (rows, common.word_count(columns, width)), np.int32),
@@ -446,3 +410,24 @@ def _integer_parts(q: QArray) -> Tensors:
         shape = (common.word_count(rows, width), stored.scale.shape[1])
         parts["_zero_point"] = stored.zero_point.map(zero_points, shape, np.int32)
     return parts
+
+
+def transform_config(
+    transforms: Mapping[str, list[Any]], targets_of: Callable[[list[str]], list[str]]
+) -> tuple[Config, Tensors]:
+    """The config, and the one matrix that each group shares, for these modules' rotations."""
+    sizes = {module: rotation.size for module, (rotation,) in transforms.items()}
+    groups, tensors = {}, {}
+    for size in sorted(set(sizes.values())):
+        own = [module for module in sizes if sizes[module] == size]
+        targets = targets_of(own)
+        groups[f"h{size}"] = {
+            "type": "hadamard",
+            "head_dim": size,
+            "apply": [
+                {"targets": targets, "location": "input"},
+                {"targets": targets, "location": "weight_input", "inverse": True},
+            ],
+        }
+        tensors[f"{own[0]}.h{size}_input.weight"] = in_memory(signs(size))
+    return {"config_groups": groups}, tensors

@@ -17,7 +17,7 @@ from jaxq._checkpoints.tensor import Tensor, deferred
 from jaxq._formats.element import ELEMENTS
 from jaxq._formats.format import Format, element_of, has_e4m3_scale, has_e8m0_scale
 from jaxq._numerics.blocks import Shape
-from jaxq._qarray.qarray import QArray, layout_of, leaves_of, needs_arithmetic
+from jaxq._qarray.qarray import QArray, layout_of, leaves_of
 
 Parts = tuple[np.ndarray, ...]
 
@@ -38,39 +38,36 @@ def _fields(data: np.ndarray, width: int, run: int) -> np.ndarray:
     return np.stack(places, axis=2).reshape(len(data), -1)
 
 
-def _half(b: np.ndarray, start: int) -> np.ndarray:
+def _f16(b: np.ndarray, start: int) -> np.ndarray:
     return b[:, start : start + 2].copy().view(np.float16)
 
 
-def _times(b: np.ndarray, start: int, factors: np.ndarray) -> np.ndarray:
+def _f16_times(b: np.ndarray, start: int, factors: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
-        return _half(b, start).astype(np.float32) * factors
+        return _f16(b, start).astype(np.float32) * factors
 
 
 def _q5_codes(b: np.ndarray) -> np.ndarray:
-    return _fields(b[:, -16:], 4, 16) | _fields(b[:, -20:-16], 1, 1) * 16
+    return _nibbles(b) | _fields(b[:, -20:-16], 1, 1) * 16
 
 
 def _q2_k(b: np.ndarray) -> Parts:
-    return (
-        _fields(b[:, 16:80], 2, 32),
-        _times(b, 80, b[:, :16] & 15),
-        -_times(b, 82, b[:, :16] >> 4),
-    )
+    codes, factors = _fields(b[:, 16:80], 2, 32), b[:, :16]
+    return codes, _f16_times(b, 80, factors & 15), -_f16_times(b, 82, factors >> 4)
 
 
 def _q3_k(b: np.ndarray) -> Parts:
     factors = _fields(b[:, 96:104], 4, 8) | _fields(b[:, 104:108], 2, 4) * 16
     codes = _fields(b[:, 32:96], 2, 32) | _fields(b[:, :32], 1, 32) * 4
-    return codes, _times(b, 108, factors.view(np.int8) - 32)
+    return codes, _f16_times(b, 108, factors.view(np.int8) - 32)
 
 
 def _q4_k(b: np.ndarray) -> Parts:
     scales, minimums, low_bits = b[:, 4:8], b[:, 8:12], b[:, 12:16]
     return (
         _fields(b[:, -128:], 4, 32),
-        _times(b, 0, np.hstack([scales & 63, low_bits & 15 | (scales >> 6) * 16])),
-        -_times(b, 2, np.hstack([minimums & 63, low_bits >> 4 | (minimums >> 6) * 16])),
+        _f16_times(b, 0, np.hstack([scales & 63, low_bits & 15 | (scales >> 6) * 16])),
+        -_f16_times(b, 2, np.hstack([minimums & 63, low_bits >> 4 | (minimums >> 6) * 16])),
     )
 
 
@@ -81,12 +78,12 @@ def _q5_k(b: np.ndarray) -> Parts:
 
 def _q6_k(b: np.ndarray) -> Parts:
     codes = _fields(b[:, :128], 4, 64) | _fields(b[:, 128:192], 2, 32) * 16
-    return codes, _times(b, 208, b[:, 192:208].view(np.int8))
+    return codes, _f16_times(b, 208, b[:, 192:208].view(np.int8))
 
 
 def _iq4_xs(b: np.ndarray) -> Parts:
     factors = _fields(b[:, 4:8], 4, 1) | _fields(b[:, 2:4], 2, 1) * 16
-    return _IQ4[_fields(b[:, 8:], 4, 16)], _times(b, 0, factors.view(np.int8) - 32)
+    return _IQ4[_fields(b[:, 8:], 4, 16)], _f16_times(b, 0, factors.view(np.int8) - 32)
 
 
 def _tq1_0(b: np.ndarray) -> Parts:
@@ -95,12 +92,21 @@ def _tq1_0(b: np.ndarray) -> Parts:
         return [(data * np.uint8(3**i)).astype(np.uint16) * 3 // 256 for i in range(count)]
 
     codes = np.hstack(digits(b[:, :32], 5) + digits(b[:, 32:48], 5) + digits(b[:, 48:52], 4))
-    return codes.astype(np.int8) - 1, _half(b, 52)
+    return codes.astype(np.int8) - 1, _f16(b, 52)
 
 
 def _nvfp4(b: np.ndarray) -> Parts:
     scales = b[:, :4]  # they have no sign, and llama.cpp reads NaN as 0
     return _fields(b[:, 4:], 4, 8), np.where(scales == 0x7F, 0, scales & 0x7F)
+
+
+def _tq2_0(b: np.ndarray) -> Parts:
+    return _fields(b[:, :64], 2, 32).view(np.int8) - 1, _f16(b, 64)
+
+
+def _nibbles(b: np.ndarray) -> np.ndarray:
+    """The 32 codes that end a block."""
+    return _fields(b[:, -16:], 4, 16)
 
 
 class _Type(typing.NamedTuple):
@@ -112,34 +118,22 @@ class _Type(typing.NamedTuple):
 
 
 TYPES = {
-    "Q8_0": _Type("int8", 32, "float16", False, lambda b: (b[:, 2:], _half(b, 0))),
-    "Q4_0": _Type("uint4", 32, "float16", False, lambda b: (_fields(b[:, 2:], 4, 16), _half(b, 0))),
-    "Q4_1": _Type(
-        "uint4", 32, "float16", True, lambda b: (_fields(b[:, 4:], 4, 16), _half(b, 0), _half(b, 2))
-    ),
-    "Q5_0": _Type("uint5", 32, "float16", False, lambda b: (_q5_codes(b), _half(b, 0))),
-    "Q5_1": _Type("uint5", 32, "float16", True, lambda b: (_q5_codes(b), _half(b, 0), _half(b, 2))),
-    "MXFP4": _Type(
-        "float4_e2m1fn", 32, "uint8", False, lambda b: (_fields(b[:, 1:], 4, 16), b[:, :1])
-    ),
+    "Q8_0": _Type("int8", 32, "float16", False, lambda b: (b[:, 2:], _f16(b, 0))),
+    "Q4_0": _Type("uint4", 32, "float16", False, lambda b: (_nibbles(b), _f16(b, 0))),
+    "Q4_1": _Type("uint4", 32, "float16", True, lambda b: (_nibbles(b), _f16(b, 0), _f16(b, 2))),
+    "Q5_0": _Type("uint5", 32, "float16", False, lambda b: (_q5_codes(b), _f16(b, 0))),
+    "Q5_1": _Type("uint5", 32, "float16", True, lambda b: (_q5_codes(b), _f16(b, 0), _f16(b, 2))),
+    "MXFP4": _Type("float4_e2m1fn", 32, "uint8", False, lambda b: (_nibbles(b), b[:, :1])),
     "Q2_K": _Type("uint2", 16, "float32", True, _q2_k),
     "Q3_K": _Type("uint3", 16, "float32", False, _q3_k),
     "Q4_K": _Type("uint4", 32, "float32", True, _q4_k),
     "Q5_K": _Type("uint5", 32, "float32", True, _q5_k),
     "Q6_K": _Type("uint6", 16, "float32", False, _q6_k),
-    "IQ4_NL": _Type(
-        "int8", 32, "float16", False, lambda b: (_IQ4[_fields(b[:, 2:], 4, 16)], _half(b, 0))
-    ),
+    "IQ4_NL": _Type("int8", 32, "float16", False, lambda b: (_IQ4[_nibbles(b)], _f16(b, 0))),
     "IQ4_XS": _Type("int8", 32, "float32", False, _iq4_xs),
     "NVFP4": _Type("float4_e2m1fn", 16, "uint8", False, _nvfp4),
     "TQ1_0": _Type("int2", 256, "float16", False, _tq1_0),
-    "TQ2_0": _Type(
-        "int3",
-        256,
-        "float16",
-        False,
-        lambda b: (_fields(b[:, :64], 2, 32).view(np.int8) - 1, _half(b, 64)),
-    ),
+    "TQ2_0": _Type("int3", 256, "float16", False, _tq2_0),
 }
 
 
@@ -183,7 +177,7 @@ def weight(
 
 
 def is_k_quant(name: str, format: Format) -> bool:
-    """Whether the type has two levels of scales, which `pack` cannot part, and reads as this."""
+    """Whether it is a K-quant that reads as `format`. `pack` cannot recover its two scales."""
     if (kind := TYPES.get(name)) is None or kind.scale_dtype != "float32":
         return False
     return format == Format(kind.element, block=(kind.group, 1), asymmetric=kind.has_offset)
@@ -195,12 +189,8 @@ def block_length(format: Format) -> int:
 
 
 def why_unpackable(q: QArray) -> str | None:
-    """From the layout alone. `pack` can still meet a scale that float16 does not hold."""
+    """For a QArray with no transforms. `pack` may still find a scale that float16 cannot hold."""
     length, along = q.shape[-1], q.block_shape[-1]
-    if needs_arithmetic(q):
-        return "llama.cpp has no rotated or smoothed weights"
-    if leaves_of(q).order is not None:
-        return "its groups are scattered (act-order)"
     if type_for(q) == "NVFP4":
         cells = getattr(leaves_of(q).tensor_scale, "shape", ())[-2:]
         if q.block_shape != (1,) * (q.ndim - 1) + (16,) or math.prod(cells) > 1:
@@ -234,7 +224,7 @@ def pack(q: QArray, name: str) -> np.ndarray:
     if name == "NVFP4":
         if (stored.scale & 0x80).any():
             raise ValueError("NVFP4's scales have no sign")
-        codes = _packed_fields(_codes(q).reshape(*q.shape[:-1], -1, 64), 4, 8)
+        codes = _pack_fields(_codes(q).reshape(*q.shape[:-1], -1, 64), 4, 8)
         return _joined(stored.scale.reshape(*codes.shape[:-1], 4), codes)
     codes = _codes(q).reshape(*q.shape[:-1], -1, BLOCK)
 
@@ -250,7 +240,7 @@ def pack(q: QArray, name: str) -> np.ndarray:
     if not np.isfinite(scale).all():
         raise ValueError("its scales overflow")
     if name == "MXFP4":
-        return _joined(by_block(stored.scale), _packed_fields(codes, 4, 16))
+        return _joined(by_block(stored.scale), _pack_fields(codes, 4, 16))
 
     if element.signed:
         codes = codes ^ np.uint8(-element.lowest)
@@ -259,7 +249,7 @@ def pack(q: QArray, name: str) -> np.ndarray:
         zero = zero + by_block(stored.zero_point).astype(np.int32)
     if stored.offset is not None:
         minimum = by_block(stored.offset).astype(np.float64) - zero * scale.astype(np.float64)
-        halves = [_exact_half(scale, "scale"), _exact_half(minimum, "minimum")]
+        halves = [_exact_f16(scale, "scale"), _exact_f16(minimum, "minimum")]
     else:
         values = codes - np.clip(zero, -512, 512).astype(np.int16)
         half = 1 << (target.bits - 1)
@@ -268,12 +258,12 @@ def pack(q: QArray, name: str) -> np.ndarray:
         # The E8M0 scale of a block of zeros is far below float16's range.
         if has_e8m0_scale(q.format):
             scale = np.where(values.any(-1, keepdims=True), scale, 0)
-        halves = [_exact_half(scale, "scale")]
+        halves = [_exact_f16(scale, "scale")]
         codes = (values + int(target.center)).astype(np.uint8)
     if target.bits == 8:
         return _joined(*halves, codes)
-    fifth_bits = [_packed_fields(codes >> 4, 1, 1)] if target.bits == 5 else []
-    return _joined(*halves, *fifth_bits, _packed_fields(codes & 15, 4, 16))
+    fifth_bits = [_pack_fields(codes >> 4, 1, 1)] if target.bits == 5 else []
+    return _joined(*halves, *fifth_bits, _pack_fields(codes & 15, 4, 16))
 
 
 def _codes(q: QArray) -> np.ndarray:
@@ -284,7 +274,7 @@ def _codes(q: QArray) -> np.ndarray:
     return np.moveaxis(codes, -1, axis)
 
 
-def _exact_half(x: np.ndarray, what: str) -> np.ndarray:
+def _exact_f16(x: np.ndarray, what: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         half = x.astype(np.float16, order="C")
     if (inexact := (half != x) | np.isinf(half)).any():
@@ -292,7 +282,7 @@ def _exact_half(x: np.ndarray, what: str) -> np.ndarray:
     return half.view(np.uint8)
 
 
-def _packed_fields(codes: np.ndarray, width: int, run: int) -> np.ndarray:
+def _pack_fields(codes: np.ndarray, width: int, run: int) -> np.ndarray:
     """The inverse of `_fields`, on the last axis."""
     places = codes.reshape(*codes.shape[:-1], -1, 8 // width, run)
     data = sum(places[..., i, :] * np.uint8(1 << (i * width)) for i in range(8 // width))

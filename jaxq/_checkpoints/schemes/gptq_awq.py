@@ -1,4 +1,4 @@
-"""AWQ's GEMM variant: [in, out], with codes interleaved along the outputs."""
+"""GPTQ and AWQ: unsigned codes in int32 words, stored as [in, out], with zero points."""
 
 import re
 
@@ -9,14 +9,16 @@ from jaxq._checkpoints.schemes.common import FLOATS, Config, setting, take
 from jaxq._checkpoints.tensor import Tensors
 from jaxq._qarray.qarray import QArray
 
-# Version 1 stores each zero point less one. GPTQModel subtracts these from whole words instead, so
-# a zero point of 0 borrows from its neighbour. Its 3-bit fields have wrapped singly since 6.1.
+# GPTQ's version 1 stores each zero point minus one. GPTQModel instead subtracts these from whole
+# words, so that a 0 borrows from its neighbour. Since 6.1, it wraps each 3-bit field on its own.
 _WORD_OFFSETS = {
     2: [0x55555555],
     3: [0x24924924, 0x92492492, 0x49249249],
     4: [0x11111111],
     8: [0x01010101],
 }
+# AWQ's GEMM layout interleaves the eight outputs that share a word.
+_AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 def take_gptq_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
@@ -63,28 +65,22 @@ def _take_gptq(tensors: Tensors, prefix: str, config: Config, version: str) -> Q
     centered = config.get("sym") is not False and bool((points == 1 << (width - 1)).all())
     dtype = np.uint8 if points.max() < 1 << width else np.int32
     zero_point = zeros.map(lambda x: zero_points(x).astype(dtype), points.shape, dtype)
-    shape = (outputs, inputs)
-    data = words.map(
-        lambda x: common.stream(x.T, width, inputs), common.packed_shape(shape, width), np.uint8
-    )
     q = common.weight(
         f"uint{width}",
         (group, 1),
-        shape,
-        data,
+        (outputs, inputs),
+        words,
         scale.transpose((1, 0)),
+        repack=lambda x: common.from_words(x.T, width, inputs),
         zero_point=None if centered else zero_point,
         centered=centered,
     )
-    return q if group_index is None else common.scattered(q, group_index, index_name)
+    return q if group_index is None else common.in_act_order(q, group_index, index_name)
 
 
 def _gptqmodel_release(config: Config) -> tuple[int, int] | None:
     match = re.search(r"gptqmodel(?::(\d{1,9})\.(\d{1,9}))?", str(config.get("meta")).lower())
     return (int(match[1] or 0), int(match[2] or 0)) if match else None
-
-
-_NIBBLE_OF_OUTPUT = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 def take_awq_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
@@ -109,16 +105,17 @@ def _take_awq(tensors: Tensors, prefix: str, group: int) -> QArray:
         "uint4",
         (group, 1),
         shape,
-        words.map(lambda x: common.pack(_codes(x), 4), common.packed_shape(shape, 4), np.uint8),
+        words,
         scale.transpose((1, 0)),
-        zero_point=zeros.map(_codes, (outputs, groups), np.uint8),
+        repack=lambda x: common.pack(_awq_codes(x), 4),
+        zero_point=zeros.map(_awq_codes, (outputs, groups), np.uint8),
     )
 
 
-def _codes(words: np.ndarray) -> np.ndarray:
+def _awq_codes(words: np.ndarray) -> np.ndarray:
     """From [n, outputs / 8] words to [outputs, n] bytes."""
     columns = np.ascontiguousarray(words.T)
     codes = np.empty((len(columns), 8, len(words)), np.uint8)
-    for output, nibble in enumerate(_NIBBLE_OF_OUTPUT):
+    for output, nibble in enumerate(_AWQ_NIBBLES):
         codes[:, output] = (columns >> 4 * nibble) & 15
     return codes.reshape(-1, len(words))

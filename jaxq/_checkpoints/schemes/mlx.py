@@ -15,7 +15,7 @@ _BITS, _GROUPS = [1, 2, 3, 4, 5, 6, 8], [32, 64, 128]
 _READS_HIDDEN = re.compile(
     r"(^|\.)((q|k|v|qkv|q_a|gate|up|gate_up)_proj|gate|router|embed_tokens|lm_head)$"
 )
-MODEL_KEY = "jaxq.model"  # beside the settings, the whole of config.json
+MODEL_KEY = "jaxq.model"  # the key under which the settings carry all of config.json
 _NVFP4_PEAK = np.float32(6 * 448)
 
 
@@ -27,7 +27,7 @@ def take_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
             continue  # a float layer's own parameters
         # A layer's entry inherits nothing from the top level, not even the mode.
         own = config.get(module)
-        own = own if isinstance(own, dict) else _inferred(tensors, module, config, widths)
+        own = own if isinstance(own, dict) else _inferred_settings(tensors, module, config, widths)
         found[name] = _take(tensors, module, own)
     return found
 
@@ -52,8 +52,8 @@ class _Widths:
         }
         self.mentioned = {n for _, n in sizes} | {*self._outputs.values()} | self._heads
 
-    def told(self, module: str) -> set[int]:
-        """Those that its place in a decoder allows."""
+    def expected(self, module: str) -> set[int]:
+        """The widths that a layer of this name has in a transformer."""
         if _READS_HIDDEN.search(module):
             return self._hidden
         if module.endswith("o_proj"):
@@ -62,8 +62,12 @@ class _Widths:
         return {up} if up and module.endswith("down_proj") else set()
 
 
-def _inferred(tensors: Tensors, module: str, config: Config, widths: _Widths) -> Config:
-    """mlx-lm goes by the layer's width, since 8 bits in groups of 32 have the shapes of 4 in 64."""
+def _inferred_settings(tensors: Tensors, module: str, config: Config, widths: _Widths) -> Config:
+    """For a layer with no entry of its own in the config.
+
+    8 bits in groups of 32 have the same shapes as 4 bits in groups of 64. As in mlx-lm, the
+    layer's number of inputs decides.
+    """
     words, scales = (tensors.get(f"{module}.{part}") for part in ("weight", "scales"))
     if not words or not scales or not words.ndim or not scales.ndim:
         return config
@@ -76,9 +80,9 @@ def _inferred(tensors: Tensors, module: str, config: Config, widths: _Widths) ->
         inputs = scales.shape[-1] * each["group_size"]
         fitting |= {inputs: each} if inputs * each["bits"] == 32 * words.shape[-1] else {}
     usual = next((n for n, each in fitting.items() if each["bits"] == config.get("bits")), None)
-    told = widths.told(module) & fitting.keys()
-    if len(told) == 1 and usual not in told:
-        return fitting[told.pop()]
+    expected = widths.expected(module) & fitting.keys()
+    if len(expected) == 1 and usual not in expected:
+        return fitting[expected.pop()]
     if usual and usual not in widths.mentioned and (others := widths.mentioned & fitting.keys()):
         raise ValueError(
             f"{module!r} has no entry, and could have {usual} inputs, as the config's bits imply, "
@@ -104,9 +108,7 @@ def _take(tensors: Tensors, module: str, config: Config) -> QArray:
             f"groups of {group}"
         )
     shape, block = (*words.shape[:-1], inputs), (group, 1)
-    data = words.map(
-        lambda x: common.stream(x, width, inputs), common.packed_shape(shape, width), np.uint8
-    )
+    data = words.map(lambda x: x.view(np.uint8), common.packed_shape(shape, width), np.uint8)
     dtypes = FLOATS if mode == "affine" else ["uint8"]
     scale = take_scale(tensors, f"{module}.scales", dtypes, shape, block)
     if mode == "affine":

@@ -1,20 +1,11 @@
-"""gpt-oss: experts in MXFP4, stored as [experts, out, in] for a float [experts, in, out]."""
+"""FP8 and FP4 weights, as transformers, Mistral, ModelOpt and gpt-oss store them."""
 
 from jaxq._checkpoints.schemes import common
-from jaxq._checkpoints.schemes.common import (
-    E4M3,
-    E8M0,
-    FLOATS,
-    Config,
-    prefixes,
-    setting,
-    take,
-    take_matrix,
-    take_scale,
-    weight,
-)
+from jaxq._checkpoints.schemes.common import E4M3, E8M0, FLOATS, Config, setting
 from jaxq._checkpoints.tensor import Tensors
 from jaxq._qarray.qarray import QArray
+
+_MODELOPT_ALGORITHMS = ["fp8", "nvfp4", "w4a16_nvfp4"]
 
 
 def take_fp8_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
@@ -45,7 +36,7 @@ def take_mistral_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
 
 
 def _scale_names(tensors: Tensors) -> dict[str, str]:
-    """By the name of the weight."""
+    """The name of each weight's scale, in any of FP8's spellings."""
     names = common.weight_scales(tensors)
     for module in common.prefixes(tensors, ".scale"):  # which a norm may have too
         codes = tensors.get(f"{module}.weight")
@@ -55,18 +46,20 @@ def _scale_names(tensors: Tensors) -> dict[str, str]:
     return names | {name: f"{name}_scale_inv" for name in common.prefixes(tensors, "_scale_inv")}
 
 
-_ALGORITHMS = ["fp8", "nvfp4", "w4a16_nvfp4"]
-
-
 def take_modelopt_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
-    is_mixed = setting(config, "quant_algo", [*_ALGORITHMS, "mixed_precision"]) == "mixed_precision"
+    is_mixed = (
+        setting(config, "quant_algo", [*_MODELOPT_ALGORITHMS, "mixed_precision"])
+        == "mixed_precision"
+    )
     if smoothed := common.prefixes(tensors, "pre_quant_scale"):
         raise ValueError(f"the tensor '{smoothed[0]}pre_quant_scale' is not supported")
     found = {}
     for name, scale_name in common.weight_scales(tensors).items():
         layer = _layer_config(name, config) if is_mixed else config
-        if setting(layer, "quant_algo", _ALGORITHMS) == "fp8":
-            found[name] = _take_fp8(tensors, name, scale_name)
+        if setting(layer, "quant_algo", _MODELOPT_ALGORITHMS) == "fp8":
+            data = common.take_matrix(tensors, name, [E4M3], stacked=True)
+            scale = common.take_scale(tensors, scale_name, FLOATS, data.shape, (0, 0))
+            found[name] = common.weight("fp8", (0, 0), data.shape, data, scale)
         else:
             group = common.group_size(layer.get("group_size") or 16)
             found[name] = _take_nvfp4(tensors, name, scale_name, group)
@@ -74,7 +67,7 @@ def take_modelopt_weights(tensors: Tensors, config: Config) -> dict[str, QArray]
 
 
 def _layer_config(name: str, config: Config) -> Config:
-    """That of the nearest module around the weight: experts share their container's."""
+    """The entry of the weight's nearest parent that has one, as experts share their layer's."""
     layers, module = config.get("quantized_layers"), name
     while module and isinstance(layers, dict):
         if isinstance(layers.get(module), dict):
@@ -83,20 +76,14 @@ def _layer_config(name: str, config: Config) -> Config:
     raise ValueError(f"quantized_layers has no entry for {name!r}")
 
 
-def _take_fp8(tensors: Tensors, name: str, scale_name: str) -> QArray:
-    data = take_matrix(tensors, name, [E4M3], stacked=True)
-    scale = take_scale(tensors, scale_name, FLOATS, data.shape, (0, 0))
-    return common.weight("fp8", (0, 0), data.shape, data, scale)
-
-
 def _take_nvfp4(tensors: Tensors, name: str, scale_name: str, group: int) -> QArray:
-    data, swap = take_matrix(tensors, name, ["uint8"], stacked=True), (0, 2, 1)
+    data, swap = common.take_matrix(tensors, name, ["uint8"], stacked=True), (0, 2, 1)
     # The experts of Llama 4 and gpt-oss are [experts, in, out], with blocks down the columns.
     stored = tensors[scale_name]
     if is_swapped := data.ndim == stored.ndim == 3 and data.shape[1] != stored.shape[1]:
         data, tensors[scale_name] = data.transpose(swap), stored.transpose(swap)
     shape = (*data.shape[:-1], 2 * data.shape[-1])
-    scale = take_scale(tensors, scale_name, [E4M3], shape, (group, 1))
+    scale = common.take_scale(tensors, scale_name, [E4M3], shape, (group, 1))
     second = tensors.get(f"{scale_name}_2")
     is_halved = len(shape) == 3 and shape[1] % 2 == 0 and not is_swapped
     if is_halved and second and second.shape == (shape[0], 2):
@@ -105,21 +92,23 @@ def _take_nvfp4(tensors: Tensors, name: str, scale_name: str, group: int) -> QAr
             lambda x: x.repeat(shape[-2] // 2, axis=-1)[..., None], (*shape[:-1], 1), "float32"
         )
     else:
-        multiplier = take_scale(tensors, f"{scale_name}_2", ["float32"], shape, (0, 0))
+        multiplier = common.take_scale(tensors, f"{scale_name}_2", ["float32"], shape, (0, 0))
     q = common.weight("fp4", (group, 1), shape, data, scale, tensor_scale=multiplier)
     return q.transpose(swap) if is_swapped else q
 
 
 def take_gpt_oss_weights(tensors: Tensors, config: Config) -> dict[str, QArray]:
-    return {name: _take_gpt_oss(tensors, name) for name in prefixes(tensors, "_blocks", "_scales")}
+    names = common.prefixes(tensors, "_blocks", "_scales")
+    return {name: _take_gpt_oss(tensors, name) for name in names}
 
 
 def _take_gpt_oss(tensors: Tensors, name: str) -> QArray:
-    blocks = take(tensors, f"{name}_blocks", ["uint8"])
+    """MXFP4 experts, stored as [experts, out, in] for a float [experts, in, out]."""
+    blocks = common.take(tensors, f"{name}_blocks", ["uint8"])
     if blocks.ndim < 3 or blocks.shape[-1] != 16:
         raise ValueError(f"the tensor '{name}_blocks' is {blocks}, not rows of 16-byte blocks")
     *rows, count, _ = blocks.shape
     shape = (*rows, 32 * count)
-    scale = take_scale(tensors, f"{name}_scales", ["uint8", E8M0], shape, (32, 1))
-    q = weight("fp4", (32, 1), shape, blocks.reshape((*rows, 16 * count)), scale)
+    scale = common.take_scale(tensors, f"{name}_scales", ["uint8", E8M0], shape, (32, 1))
+    q = common.weight("fp4", (32, 1), shape, blocks.reshape((*rows, 16 * count)), scale)
     return q.transpose(*range(q.ndim - 2), -1, -2)

@@ -1,4 +1,4 @@
-"""Which scheme a folder's config names, and the flat dict that it makes of the tensors."""
+"""Finds a model's quantization config, and joins its tensors into QArrays by the scheme named."""
 
 import pathlib
 import re
@@ -8,13 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxq._checkpoints.limits import read_json
-from jaxq._checkpoints.schemes import (
-    bitsandbytes,
-    compressed_tensors,
-    gptq_awq,
-    mlx,
-    narrow_floats,
-)
+from jaxq._checkpoints.schemes import bitsandbytes, compressed_tensors, gptq_awq, mlx, narrow_floats
 from jaxq._checkpoints.schemes.common import Config, setting
 from jaxq._checkpoints.tensor import Tensor, Tensors
 from jaxq._qarray.leaves import WIDE_FLOATS
@@ -32,23 +26,23 @@ _SCHEMES: dict[str, Callable[[Tensors, Config], dict[str, QArray]]] = {
     "mxfp4": narrow_floats.take_gpt_oss_weights,
 }
 # Older exports keep their settings in a file of their own, whose name tells the method.
-OWN_FILES = {
+_METHOD_FILES = {
     "hf_quant_config.json": "modelopt",
     "quantize_config.json": "gptq",
     "quant_config.json": "awq",
 }
 _MISTRAL_FILE = "params.json"
-CONFIG_FILES = ("config.json", *OWN_FILES, _MISTRAL_FILE)
+CONFIG_FILES = ("config.json", *_METHOD_FILES, _MISTRAL_FILE)
 _CONFIG_KEYS = ("quantization_config", "compression_config")
-# Settings under "quantization" name no method, but one of their keys gives it away.
-_TELLING_KEYS = {"qformat_weight": "mistral", "bits": "mlx", "quant_method": None}
+# Settings under "quantization" name no method, but one of their keys shows which it is.
+_METHOD_KEYS = {"qformat_weight": "mistral", "bits": "mlx", "quant_method": None}
 
 _PART = re.compile(
     r"(\.qweight|\.qzeros|weight_packed|(?P<scale>_scale_inv|(?<=weight)_(global_)?scale(_2)?))$"
 )
 # Float models use some of these names too, so they count only beside a `weight` of codes.
 _SIBLING = re.compile(r"\.(scales?|biases|qscale_weight|SCB)$")
-_PLAIN = (*WIDE_FLOATS, "int64", "bool")  # no layout keeps codes in these
+_NEVER_CODES = (*WIDE_FLOATS, "int64", "bool")
 
 
 def join_weights(tensors: Tensors, path: pathlib.Path) -> tuple[dict[str, Any], Config]:
@@ -88,7 +82,7 @@ def might_be_quantized(tensors: Tensors) -> bool:
 
 
 def _could_be_codes(x: object) -> bool:
-    return isinstance(x, Tensor) and x.ndim > 1 and x.dtype.name not in _PLAIN
+    return isinstance(x, Tensor) and x.ndim > 1 and x.dtype.name not in _NEVER_CODES
 
 
 def _is_part(name: str, tensors: Mapping[str, Any]) -> bool:
@@ -101,27 +95,27 @@ def _is_part(name: str, tensors: Mapping[str, Any]) -> bool:
     if not (match := _PART.search(name)):
         return False
     codes = tensors.get(name[: match.start()] if match["scale"] else name)
-    return codes is None or codes.dtype.name not in _PLAIN
+    return codes is None or codes.dtype.name not in _NEVER_CODES
 
 
 def config_places(model: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
     """Each object in a config.json that has quantization settings, and their key."""
     levels = [x for x in (model, model.get("text_config")) if isinstance(x, dict)]
-    # MLX goes by "quantization", whatever else is left over from the model that it converted.
-    own = [(level, "quantization") for level in levels if _telling_key(level.get("quantization"))]
+    # MLX's "quantization" comes first, as the others may be left from the model that it converted.
+    own = [(level, "quantization") for level in levels if _method_key(level.get("quantization"))]
     return own + [(level, key) for level in levels for key in _CONFIG_KEYS if key in level]
 
 
-def _telling_key(config: object) -> str | None:
-    return next((key for key in _TELLING_KEYS if isinstance(config, dict) and key in config), None)
+def _method_key(config: object) -> str | None:
+    return next((key for key in _METHOD_KEYS if isinstance(config, dict) and key in config), None)
 
 
 def _find_config(folder: pathlib.Path, tensors: Tensors) -> tuple[pathlib.Path, Config] | None:
     if config := _config_in(file := folder / "config.json"):
-        return file, _completed(config, folder)
-    for name in OWN_FILES:
+        return file, _with_method_file(config, folder)
+    for name in _METHOD_FILES:
         if (folder / name).exists():
-            return folder / name, _completed({}, folder)
+            return folder / name, _with_method_file({}, folder)
     # Beside a float model, a file of so common a name may be anything.
     if might_be_quantized(tensors) and (config := _config_in(file := folder / _MISTRAL_FILE)):
         return file, config
@@ -136,14 +130,14 @@ def _config_in(file: pathlib.Path) -> Config | None:
             if not isinstance(config, dict):
                 raise ValueError(f"{file}: {key} must be an object, not {config!r:.80}")
             if key == "quantization":
-                method = _TELLING_KEYS[str(_telling_key(config))]
+                method = _METHOD_KEYS[str(_method_key(config))]
                 return {"quant_method": method, **config, mlx.MODEL_KEY: model}
             return config
     return None
 
 
-def _completed(config: Config, folder: pathlib.Path) -> Config:
-    for name, method in OWN_FILES.items():
+def _with_method_file(config: Config, folder: pathlib.Path) -> Config:
+    for name, method in _METHOD_FILES.items():
         if (folder / name).exists() and config.get("quant_method", method) == method:
             own = read_json(folder / name)
             own = own["quantization"] if isinstance(own.get("quantization"), dict) else own

@@ -1,5 +1,7 @@
-"""Puts stored leaves on devices, in the containers, boxes and shardings of a template."""
+"""`load`: puts stored leaves on devices, in the containers, boxes and shardings of `like`."""
 
+import functools
+import os
 from typing import Any
 
 import jax
@@ -7,20 +9,47 @@ import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
 from jaxq._checkpoints.containers.orbax_folder import BareLeaves
-from jaxq._checkpoints.tensor import Checkpoint, Tensor, abstract
+from jaxq._checkpoints.hub import open_named
+from jaxq._checkpoints.limits import prefixed_errors
+from jaxq._checkpoints.source import refuse_bare_leaves
+from jaxq._checkpoints.tensor import Checkpoint, Tensor, abstract, nbytes_of
 from jaxq._qarray.leaves import WIDE_FLOATS, Leaves, child_names
-from jaxq._qarray.qarray import (
-    QArray,
-    layout_of,
-    leaves_of,
-    with_dtype,
-    with_stored_dtypes,
-)
+from jaxq._qarray.qarray import QArray, layout_of, leaves_of, with_dtype, with_stored_dtypes
 from jaxq._qarray.sharding import leaf_shardings
 from jaxq._trees.paths import Leaf, flatten
 
 
-def restore_like(checkpoint: Checkpoint, like: Any) -> Any:
+def load(path: str | os.PathLike[str], *, like: Any = None) -> Any:
+    """Reads a safetensors, Orbax, Flax msgpack or GGUF checkpoint, whoever wrote it.
+
+    A model that another library quantized is a flat dict, with a QArray under the name of each
+    float weight.
+
+    Args:
+        path: A file, a folder, or "hf://OWNER/MODEL".
+        like: A tree whose containers, boxes and shardings the result takes. It may be abstract,
+            and may have float arrays where the file has QArrays. Without it, the result is made
+            of dicts, lists and tuples.
+
+    Raises:
+        ValueError: The checkpoint is damaged, unsupported or from a newer jaxq, or `like` differs
+            from it in a path, a shape, a dtype or a format.
+    """
+    checkpoint = open_named(os.fspath(path))
+    if like is None:
+        refuse_bare_leaves(checkpoint, path)
+    try:
+        if like is None:
+            return jax.tree.map(_to_device, checkpoint.tree)
+        return _restore_like(checkpoint, like)
+    except MemoryError:
+        size = f"{nbytes_of(checkpoint.tree):,} bytes"
+        raise MemoryError(f"cannot load {path}: its {size} do not fit in memory") from None
+    except ValueError as error:
+        raise ValueError(f"cannot load {path}: {error}") from None
+
+
+def _restore_like(checkpoint: Checkpoint, like: Any) -> Any:
     """Everything is compared before any weight is read."""
     stored = {leaf.keys: leaf.value for leaf in flatten(checkpoint.tree)[0]}
     wanted, structure = flatten(like)
@@ -39,7 +68,7 @@ def restore_like(checkpoint: Checkpoint, like: Any) -> Any:
     return structure.unflatten(map(_placed, values, wanted))
 
 
-def to_device(x: Any, sharding: Any = None) -> Any:
+def _to_device(x: Any, sharding: Any = None) -> Any:
     """Each process reads only its own shards. What JAX would narrow or cannot hold stays NumPy."""
     if not isinstance(x, Tensor):
         return x if sharding is None else jax.device_put(x, sharding)
@@ -48,43 +77,36 @@ def to_device(x: Any, sharding: Any = None) -> Any:
         return x.read()
     if sharding is None:
         return jax.device_put(x.read())
-    in_parts = x.open_slices is not None and not sharding.is_fully_replicated
-    whole = x.open_slices() if x.open_slices and in_parts else x.read()
-    shards: dict[Any, np.ndarray] = {}
+    read_part = None if sharding.is_fully_replicated else x.read_part
+    read = read_part or x.read().__getitem__
 
-    def shard(index: Any) -> np.ndarray:
-        if index not in shards:  # replicas are read once
-            part = whole[tuple(slice(*bounds) for bounds in index)]
-            shards[index] = np.array(part) if isinstance(part, np.memmap) else part
-        return shards[index]
+    @functools.cache  # replicas are read once
+    def shard(bounds: tuple[Any, ...]) -> np.ndarray:
+        return read(tuple(slice(*each) for each in bounds))
 
-    return jax.make_array_from_callback(
-        x.shape,
-        sharding,
-        lambda index: shard(tuple((s.start, s.stop) for s in index or ())),
-        dtype=x.dtype,
-    )
+    def callback(index: Any) -> np.ndarray:
+        return shard(tuple((s.start, s.stop) for s in index or ()))
+
+    return jax.make_array_from_callback(x.shape, sharding, callback, dtype=x.dtype)
 
 
 def _checked(x: Any, leaf: Leaf, published: bool) -> Any:
+    """The stored value `x`, if it agrees with this leaf of `like`."""
     template = leaf.value
     if isinstance(x, BareLeaves):
-        if not isinstance(template, QArray) or _shapes(x.leaves) != _shapes(
-            leaves_of(template).present
-        ):
+        if not isinstance(template, QArray):
             raise _mismatch(x, leaf)
-        # Older checkpoints have no label, and are taken on trust.
-        if not x.names <= {*Leaves._fields, *child_names(layout_of(template))}:
+        layout, q = layout_of(template), QArray(layout_of(template), Leaves(**x.leaves))
+        # One key names the format, but not in older checkpoints, which are taken on trust.
+        if _shapes(q) != _shapes(template) or x.names - {*Leaves._fields, *child_names(layout)}:
             raise _mismatch(x, leaf)
-        return QArray(layout_of(template), Leaves(**x.leaves))
+        return q
     if published and isinstance(x, QArray) and str(getattr(template, "dtype", "")) in WIDE_FLOATS:
         x = with_dtype(x, template.dtype)
     if isinstance(template, QArray):
         template = with_stored_dtypes(template)
-        agrees = isinstance(x, QArray) and (layout_of(x), _shapes(leaves_of(x).present)) == (
-            layout_of(template),
-            _shapes(leaves_of(template).present),
-        )
+        has_layout = isinstance(x, QArray) and layout_of(x) == layout_of(template)
+        agrees = has_layout and _shapes(x) == _shapes(template)
     elif not leaf.is_array or not hasattr(x, "shape"):  # a step count may be a number in either
         agrees = getattr(x, "shape", ()) == np.shape(template) and not isinstance(x, QArray)
     else:
@@ -94,29 +116,28 @@ def _checked(x: Any, leaf: Leaf, published: bool) -> Any:
     return x
 
 
-def _shapes(leaves: dict[str, Any]) -> dict[str, Any]:
+def _shapes(q: QArray) -> dict[str, Any]:
+    leaves = leaves_of(q).present
     return {name: (np.shape(x), getattr(x, "dtype", None)) for name, x in leaves.items()}
 
 
 def _placed(x: Any, leaf: Leaf) -> Any:
     template = leaf.value
-    try:
+    with prefixed_errors(repr(leaf.path)):
         if isinstance(template, QArray):
             pairs = zip(*map(jax.tree.leaves, (x, template)), strict=True)
-            placed = [to_device(a, _sharding(b)) for a, b in pairs]
+            placed = [_to_device(a, _sharding(b)) for a, b in pairs]
             return jax.tree.unflatten(jax.tree.structure(x), placed)
         sharding = _sharding(template) if hasattr(x, "shape") else None
         if not isinstance(x, QArray):
-            return to_device(x, sharding)
+            return _to_device(x, sharding)
         if sharding is None:
-            return jax.tree.map(to_device, x)
-        return jax.tree.map(to_device, x, leaf_shardings(abstract(x), sharding))
-    except ValueError as error:
-        raise ValueError(f"{leaf.path!r}: {error}") from None
+            return jax.tree.map(_to_device, x)
+        return jax.tree.map(_to_device, x, leaf_shardings(abstract(x), sharding))
 
 
 def _sharding(template: Any) -> Any:
-    """An array that was never placed should not tie the loaded one to its device."""
+    """Where a leaf of `like` asks to be. An uncommitted array asks for nothing."""
     sharding = getattr(template, "sharding", None) if getattr(template, "committed", True) else None
     if not isinstance(sharding, NamedSharding) or not isinstance(sharding.mesh, AbstractMesh):
         return sharding
