@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_close, assert_stays_packed, normal
+from support import assert_close, assert_stays_packed, normal, sampled
 
 import jaxq
 from jaxq import with_qarrays
@@ -19,7 +19,9 @@ def assert_as_on_floats(fn, *args, tolerance=0):
 
 
 @pytest.mark.parametrize(
-    "index", [np.int8(100), np.int8(-3), np.uint8(200), np.int16(290), np.uint32(4e9)], ids=repr
+    "index",
+    sampled([np.int8(100), np.int8(-3), np.uint8(200), np.int16(290), np.uint32(4e9)]),
+    ids=repr,
 )
 def test_indices_of_every_dtype(index):
     def fn(w, i):
@@ -42,6 +44,7 @@ def test_indices_of_every_dtype(index):
     ],
     ids="-".join,
 )
+@pytest.mark.optimized
 def test_every_cast_in_a_chain_rounds(dtypes):
     q = jaxq.quantize(normal(64, 8).astype(dtypes[0]), "int8", axis=0)
     expected = np.asarray(q)

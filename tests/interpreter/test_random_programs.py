@@ -16,7 +16,7 @@ from jaxq import Rule, with_qarrays
 pytestmark = pytest.mark.unoptimized
 
 FORMATS = ["int4-g16-asym", "nvfp4", "int8", "mxfp6", "fp8-tensor", "uint3-g8"]
-each_seed = pytest.mark.parametrize("seed", sampled(range(12), 6))
+each_seed = pytest.mark.parametrize("seed", sampled(range(12), 12))
 
 
 def quantized(program, format):
@@ -48,7 +48,7 @@ def test_values_and_gradients_are_those_of_dequantizing(seed):
         assert_each_matrix_close(jax.jit(fn)(q, program.inputs), expected)
 
 
-@pytest.mark.parametrize("seed", sampled(range(12), 4))
+@pytest.mark.parametrize("seed", sampled(range(12), 12))
 def test_rotated_weights_give_the_values_and_gradients_of_dequantizing(seed):
     program = Program(300 + seed)
     formats = ["int4-g16-h16", "mxfp4-h32", "int8-h8", "nvfp4-h16"]
@@ -117,7 +117,7 @@ def transformed(w, kinds, dtype):
 PAIRS = list(itertools.combinations(["rotation", "smoothing", "act-order", "table"], 2))
 
 
-@pytest.mark.parametrize("seed", sampled(range(18), 7))
+@pytest.mark.parametrize("seed", sampled(range(18), 18))
 def test_each_pair_of_transforms_in_each_dtype(seed):
     program, dtype = Program(400 + seed, 3), ["float32", "bfloat16", "float16"][seed // 6]
     q = {name: transformed(w, PAIRS[seed % 6], dtype) for name, w in program.params.items()}
@@ -144,7 +144,7 @@ SETTINGS = [
 ]
 
 
-@pytest.mark.parametrize("seed", sampled(range(12), 4))
+@pytest.mark.parametrize("seed", sampled(range(12), 12))
 def test_a_recipe_trains_what_is_served(seed):
     network, (weights, inputs) = Network(seed), SETTINGS[seed // 3]
     (x,), recipe = network.batches(1, 16), jaxq.Recipe(forward_weight=weights, forward_input=inputs)
@@ -156,7 +156,8 @@ def test_a_recipe_trains_what_is_served(seed):
     assert np.median(errors) < (1e-5 if network.dtype == "float32" else 1e-2)
 
 
-@pytest.mark.parametrize("seed", sampled(range(12), 12))
+@pytest.mark.thorough
+@pytest.mark.parametrize("seed", range(12))
 def test_fit_is_no_worse_than_gptq_or_rounding(seed):
     network, (weights, inputs) = Network(100 + seed), SETTINGS[seed // 3]
     params, batches = network.params, network.batches(*[(8, 64), (1, 48)][seed % 2])

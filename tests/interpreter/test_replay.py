@@ -66,7 +66,7 @@ OTHERS = {
 }
 
 
-@pytest.mark.parametrize("format", ["fp8-tensor", "uint4-tensor-asym", "int8"])
+@pytest.mark.parametrize("format", sampled(["uint4-tensor-asym", "fp8-tensor", "int8"], 3))
 @pytest.mark.parametrize("axis", [0, 1])
 def test_joining_pieces_of_different_sizes_that_each_are_one_block(format, axis):
     shapes = [(n, 64) if axis == 0 else (64, n) for n in (48, 16, 24)]
@@ -105,9 +105,10 @@ def test_while_loop_carrying_its_weights():
 
 
 @pytest.mark.parametrize(
-    "format", sampled(["int8", "mxfp4", "nvfp4", "int3-g8x4-asym", "fp8-tensor"])
+    "format", sampled(["nvfp4", "int8", "mxfp4", "int3-g8x4-asym", "fp8-tensor"], 5)
 )
 @pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.optimized
 def test_lookups_are_exact(format, axis):
     def fn(table):
         along = jnp.take_along_axis(table, IDS[None, :2].repeat(10, 0), 1)
@@ -118,6 +119,7 @@ def test_lookups_are_exact(format, axis):
 
 
 @pytest.mark.thorough
+@pytest.mark.optimized
 def test_any_reshape_or_slice_is_exact():
     rng = np.random.default_rng(0)
     for _ in range(25):

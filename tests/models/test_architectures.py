@@ -65,7 +65,9 @@ def run(fn, tree, x=X, **options):
     return eqx.filter_jit(jaxq.with_qarrays(fn, **options))(tree, x)
 
 
-@pytest.mark.parametrize("name, x64", sampled([(n, x64) for n in MODELS for x64 in (False, True)]))
+@pytest.mark.parametrize(
+    "name, x64", sampled([(n, x64) for n in MODELS for x64 in (False, True)], 3)
+)
 def test_quantize_save_and_run(name, x64, tmp_path):
     with jax.enable_x64(x64):
         tree, fn = MODELS[name]()
@@ -112,7 +114,7 @@ def test_equinox_state():
 
 
 @pytest.mark.filterwarnings("error:.*donated")
-@pytest.mark.parametrize("format", ["nvfp4", "uint4-g32-asym"])
+@pytest.mark.parametrize("format", sampled(["nvfp4", "uint4-g32-asym"]))
 def test_donated_weights_come_back_whole(format):
     variables, apply = linen(nn.RNN(nn.OptimizedLSTMCell(32)))
     quantized = jaxq.quantize_tree(variables, format)

@@ -18,6 +18,8 @@ from support import (
 
 import jaxq
 
+pytestmark = pytest.mark.unoptimized
+
 SHAPE = 2, 6, 3, 32  # batch, tokens, heads, head size
 OLD, NEW = jnp.asarray(normal(*SHAPE)), jnp.asarray(normal(2, 1, 3, 32, seed=1))
 FORMATS = ["uint4-g16-asym-f16-h32", "int8", "fp8", "mxfp4", "int3-g24"]
@@ -85,6 +87,7 @@ def test_a_write_rounds_only_the_new_entries(name, format):
     assert_stays_packed(run, cache, NEW, 3)
 
 
+@pytest.mark.optimized
 def test_a_write_is_in_place_under_donation():
     shape = 1, 4096, 8, 64
     cache = jax.eval_shape(lambda: jaxq.quantize_cache(jnp.zeros(shape), "int4-g32"))
@@ -202,11 +205,12 @@ def relative_error(y, expected):
 
 
 @pytest.mark.parametrize(
-    ("format", "dtype", "most"), [("int8", "float32", 0.01), (FORMATS[0], "bfloat16", 0.15)]
+    ("format", "dtype", "most"),
+    sampled([(FORMATS[0], "bfloat16", 0.15), ("int8", "float32", 0.01)]),
 )
 def test_linen_attention(format, dtype, most):
     layer = nn.MultiHeadDotProductAttention(2, decode=True, dtype=dtype)
-    variables = layer.init(jax.random.key(0), jnp.zeros((2, 8, 64)))
+    variables = jax.jit(layer.init)(jax.random.key(0), jnp.zeros((2, 8, 64)))
 
     def generate(variables):
         def step(cache, x):
@@ -220,7 +224,7 @@ def test_linen_attention(format, dtype, most):
     cache, y = jax.jit(jaxq.with_qarrays(generate))(narrow)
     assert jax.tree.structure(cache) == jax.tree.structure(narrow["cache"])
     assert cache["cache_index"] == 8
-    assert 0 < relative_error(y, generate(variables)[1]) < most
+    assert 0 < relative_error(y, jax.jit(generate)(variables)[1]) < most
     assert_stays_packed(jaxq.with_qarrays(generate), narrow)
 
 
@@ -239,6 +243,7 @@ def test_activations_and_calibration_leave_a_cache_alone():
         assert_close(y[..., 1:], attend(jaxq.dequantize(tree), NEW)[0][..., 1:])
 
 
+@pytest.mark.optimized
 def test_a_scanned_stack_is_written_and_read_without_a_copy():
     def attend(stack, x):
         def layer(state, i):
@@ -260,7 +265,8 @@ def test_nnx_attention(nnx):
         return layer
 
     exact, layer = build(), jaxq.quantize_cache(jaxq.quantize_tree(build(), "int8"), "int8")
+    call = nnx.jit(lambda layer, x: layer(x))
     step = nnx.jit(jaxq.with_qarrays(lambda layer, x: layer(x)))
     y = jnp.stack([step(layer, x) for x in TOKENS])
     assert is_qarray(layer.cached_key.get_value()) and layer.cache_index[...] == 8
-    assert 0 < relative_error(y, jnp.stack(list(map(exact, TOKENS)))) < 0.03
+    assert 0 < relative_error(y, jnp.stack([call(exact, x) for x in TOKENS])) < 0.03

@@ -23,6 +23,8 @@ from support import (
 import jaxq
 from jaxq._kernels.native import library
 
+pytestmark = pytest.mark.unoptimized
+
 X, W, SIZES = jnp.asarray(normal(40, 64)), normal(5, 64, 32, seed=1), jnp.array([9, 0, 26, 1, 3])
 RAGGED = jaxq.with_qarrays(lax.ragged_dot)
 
@@ -31,7 +33,7 @@ def experts(params, x, sizes=SIZES):
     return lax.ragged_dot(x, params["up"], sizes)
 
 
-@pytest.mark.parametrize("rows", [2, 7, 40])
+@pytest.mark.parametrize("rows", sampled([2, 7, 40]))
 @pytest.mark.parametrize("format", sampled(["mxfp4", "uint3-g24-asym", "nvfp4-h16", "lut4"], 4))
 def test_any_routing(format, rows):
     q, run, rng = jaxq.quantize(W, format, axis=1), jax.jit(RAGGED), np.random.default_rng(rows)
@@ -49,14 +51,15 @@ def test_any_routing(format, rows):
 
 def test_an_expert_without_tokens_is_not_read():
     q = jaxq.quantize(np.where(SIZES[:, None, None] > 0, W, np.nan), "mxfp4", axis=1)
-    assert_close(RAGGED(X, q, SIZES), lax.ragged_dot(X, jnp.nan_to_num(floats(q)), SIZES))
-    assert np.isfinite(jax.grad(lambda x: RAGGED(x, q, SIZES).sum())(X)).all()
+    assert_close(jax.jit(RAGGED)(X, q, SIZES), lax.ragged_dot(X, jnp.nan_to_num(floats(q)), SIZES))
+    assert np.isfinite(jax.jit(jax.grad(lambda x: RAGGED(x, q, SIZES).sum()))(X)).all()
 
 
 @pytest.mark.parametrize(
     ("implementation", "layers", "rows", "most"),
-    [("native", 2, 2, 0.1), ("native", 2, 64, 2), ("xla", 1, 2, 5), ("xla", 1, 64, 16)],
+    sampled([("native", 2, 2, 0.1), ("native", 2, 64, 2), ("xla", 1, 2, 5), ("xla", 1, 64, 16)]),
 )
+@pytest.mark.optimized
 def test_few_experts_are_copied_and_natively_none(implementation, layers, rows, most):
     if implementation == "native" and library().missing:
         pytest.skip(library().missing)
@@ -80,7 +83,7 @@ GENERAL = [
 ]
 
 
-@pytest.mark.parametrize(("x", "w", "sizes", "axes", "ragged", "group"), GENERAL)
+@pytest.mark.parametrize(("x", "w", "sizes", "axes", "ragged", "group"), sampled(GENERAL))
 def test_other_dimension_numbers(x, w, sizes, axes, ragged, group):
     sizes = np.random.default_rng(0).integers(0, 5, sizes, np.int32)
     numbers = lax.RaggedDotDimensionNumbers(axes, [ragged], group)
@@ -93,7 +96,7 @@ def test_other_dimension_numbers(x, w, sizes, axes, ragged, group):
     assert_stays_packed(jaxq.with_qarrays(product), x, q)
 
 
-@pytest.mark.parametrize("rows", [3, 40])
+@pytest.mark.parametrize("rows", sampled([40, 3]))
 @pytest.mark.parametrize("inside", [False, True])
 def test_gradients(inside, rows):
     q = jaxq.quantize(W, "int4-g32", axis=1)
@@ -138,6 +141,7 @@ def test_pallas():
     assert kernels_of(run, q, X) == {"fused_matmul"}
 
 
+@pytest.mark.thorough
 def test_each_expert_is_calibrated_on_its_own_rows_and_an_idle_one_is_named():
     x = (
         X.cumsum(1)
@@ -169,11 +173,13 @@ def test_each_expert_is_calibrated_on_its_own_rows_and_an_idle_one_is_named():
     )
     with pytest.warns(match=r"widest range.*'up' at \[1\]$"):
         assert errors(q, **static).max() < 0.05
-        idle = jaxq.with_qarrays(experts, **static)(q, x[9:35], jnp.array([0, 26, 0, 0, 0]))
+        idle = jax.jit(jaxq.with_qarrays(experts, **static))(
+            q, x[9:35], jnp.array([0, 26, 0, 0, 0])
+        )
     assert np.linalg.norm(idle - x[9:35] @ W[1]) < 0.05 * np.linalg.norm(idle)
 
 
-@pytest.mark.parametrize("kind", ["Auto", "Explicit", "Manual"])
+@pytest.mark.parametrize("kind", sampled(["Explicit", "Auto", "Manual"], 3))
 def test_on_a_mesh(kind):
     types = (jax.sharding.AxisType["Auto" if kind == "Manual" else kind],)
     mesh, columns = jax.make_mesh((2,), ("m",), types), jax.P(None, None, "m")
@@ -229,6 +235,8 @@ def test_the_gpt_oss_layout_runs_packed(tmp_path):
     variables, run = {"params": jaxq.load(tmp_path) | router}, jaxq.with_qarrays(Mixture().apply)
     variables = jaxq.rearrange(lambda tree: jax.tree.map(lambda x: x.astype("f4"), tree))(variables)
     assert_close(
-        jax.jit(run)(variables, X), Mixture().apply({"params": reference | router}, X), 1e-4
+        jax.jit(run)(variables, X),
+        jax.jit(Mixture().apply)({"params": reference | router}, X),
+        1e-4,
     )
     assert_stays_packed(run, variables, X)

@@ -50,7 +50,7 @@ LINEN = {
 
 
 @pytest.mark.parametrize("format", sampled(["mxfp4", "int8"]))
-@pytest.mark.parametrize("name", LINEN)
+@pytest.mark.parametrize("name", sampled(LINEN))
 def test_linen(name, format):
     model, x = LINEN[name]
     variables = jax.jit(model.init)(KEY, x)
@@ -73,17 +73,17 @@ def test_a_grouped_convolution_dequantizes():
     assert_close(jax.jit(with_qarrays(model.apply))(quantized, IMAGE), expected)
 
 
-@pytest.mark.parametrize("ids", [[7], [7, 0, 2047, 7]])
+@pytest.mark.parametrize("ids", sampled([[7, 0, 2047, 7], [7]]))
 def test_tied_embedding(ids):
     ids, apply = np.array(ids), with_qarrays(Tied().apply)
-    quantized = jaxq.quantize_tree(Tied().init(KEY, ids), Rule("*/embedding", "int4-g32"))
+    quantized = jaxq.quantize_tree(jax.jit(Tied().init)(KEY, ids), Rule("*/embedding", "int4-g32"))
     assert_close(jax.jit(apply)(quantized, ids), Tied().apply(jaxq.dequantize(quantized), ids))
     assert temporary_bytes(apply, quantized, ids) < 2048 * 512
 
 
 def test_linen_decoding_with_a_mutable_cache():
     model = nn.MultiHeadAttention(4, decode=True)
-    variables = jaxq.quantize_tree(model.init(KEY, X), "int4-g16")
+    variables = jaxq.quantize_tree(jax.jit(model.init)(KEY, X), "int4-g16")
 
     def decode(variables):
         def step(cache, x):
@@ -91,7 +91,9 @@ def test_linen_decoding_with_a_mutable_cache():
 
         return jax.lax.scan(step, {"cache": variables["cache"]}, X.swapaxes(0, 1))
 
-    assert_close(jax.jit(with_qarrays(decode))(variables), decode(jaxq.dequantize(variables)))
+    assert_close(
+        jax.jit(with_qarrays(decode))(variables), jax.jit(decode)(jaxq.dequantize(variables))
+    )
     assert_stays_packed(with_qarrays(decode), variables)
 
 

@@ -46,7 +46,7 @@ def mlp(params, x, out_sharding=None):
 
 
 @AXIS_TYPES
-@pytest.mark.parametrize("format", sampled(["int8", "uint4-g32-asym", "nvfp4"]))
+@pytest.mark.parametrize("format", sampled(["nvfp4", "int8", "uint4-g32-asym"], 3))
 def test_tensor_parallel_model(kind, format):
     mesh, expected = mesh_of(kind), jaxq.quantize_tree(WEIGHTS, format)
     params = placed(WEIGHTS, SPECS, mesh)
@@ -179,7 +179,8 @@ def test_mx_kernels_run_on_each_shard(kind, length):
 
 
 @AXIS_TYPES
-@pytest.mark.parametrize(("format", "length"), [("mxfp4", 64), ("int3-g32", 76)])
+@pytest.mark.parametrize(("format", "length"), sampled([("int3-g32", 76), ("mxfp4", 64)]))
+@pytest.mark.optimized
 def test_blocks_that_straddle_shards(kind, format, length):
     w, mesh = normal(length, 8), mesh_of(kind)
     q = jaxq.quantize(placed(w, P("model", "data"), mesh), format, axis=0)
@@ -205,7 +206,7 @@ def test_an_explicit_mesh_under_scan_lookup_and_reshard():
 
 
 @AXIS_TYPES
-@pytest.mark.parametrize("format", sampled(["int8", "mxfp4", "int4-g128"]))
+@pytest.mark.parametrize("format", sampled(["int4-g128", "int8", "mxfp4"], 3))
 def test_shard_map_inside_the_model(kind, format):
     mesh = mesh_of(kind)
 

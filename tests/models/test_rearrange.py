@@ -118,6 +118,7 @@ MIXTURES = [
 
 
 @pytest.mark.parametrize(("formats", "widest"), sampled(MIXTURES, 10))
+@pytest.mark.optimized
 def test_layers_of_mixed_formats_stack_for_scan(formats, widest):
     def scanned(stack, x):
         return jax.lax.map(lambda kernel: x @ kernel, stack)
@@ -148,6 +149,7 @@ def test_permuting_inputs_scatters_blocks_rather_than_cut_them(format):
 
 
 @pytest.mark.parametrize("format", sampled(["mxfp4", "int4-g32", "int8", "offset"], 4))
+@pytest.mark.optimized
 def test_a_cast_keeps_its_rounding_in_every_use(format):
     w = jaxq.quantize(normal(WIDTH, WIDTH), format) if format != "offset" else weight(format)
     w = checked(lambda w: w.astype("bfloat16").astype("float32"), w)
@@ -305,7 +307,7 @@ def test_bad_indices_and_shapes_raise_as_for_an_array():
 
 
 @pytest.mark.filterwarnings("ignore:the blocks of")
-@pytest.mark.parametrize("seed", sampled(range(24), 8))
+@pytest.mark.parametrize("seed", sampled(range(24), 12))
 def test_random_converters(seed):
     convert = Converter(seed)
     try:
