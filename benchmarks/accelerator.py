@@ -10,6 +10,7 @@ import json
 import pathlib
 import re
 import signal
+import statistics
 import tempfile
 import time
 from typing import Annotated
@@ -21,8 +22,7 @@ from measure import CONSOLE, against
 from rich import box
 from rich.table import Column, Table
 
-from jaxq._tuning.autotune import _LEAST_GAIN
-from jaxq._tuning.tuning import Choice, Tuning
+from jaxq._tuning.tuning import Tuning, fastest
 
 _SURVEY_SECONDS = 180
 _FINE = "ok", "not run"
@@ -61,20 +61,17 @@ def save(out, machine, results):
 
 def winners(device, results):
     """As `autotune` chooses. A product is left out until its default kernel has been tried."""
-    products, choices = collections.defaultdict(list), []
+    products, choices = collections.defaultdict(dict), []
     for row in results.values():
         if "product" in row and row["status"] != "not run":
-            products[row["product"]].append(row)
+            products[row["product"]][row["kernel"], row["tiling"]] = row
     for product, rows in products.items():
-        default = next((row for row in rows if row["is_default"]), None)
-        if default and (right := [row for row in rows if row["status"] == "ok"]):
-            best = min(right, key=lambda row: row["ms"] * (1 - _LEAST_GAIN * row["is_default"]))
-            wrong = [row for row in rows if row not in right]
-            reasons = tuple(
-                f"{r['kernel']} {r['tiling']}".strip() + f": {r['status']}" for r in wrong
-            )
-            times = best["ms"], default.get("ms"), best["baseline_ms"]
-            choices.append(Choice(product, best["kernel"], best["tiling"], *times, reasons))
+        default = next((name for name, row in rows.items() if row["is_default"]), None)
+        ms = {name: row["ms"] for name, row in rows.items() if row["status"] == "ok"}
+        faults = {name: f"its status is {rows[name]['status']}" for name in rows if name not in ms}
+        if default and ms:
+            dense_ms = statistics.median(rows[name]["baseline_ms"] for name in ms)
+            choices.append(fastest(product, default, ms, faults, dense_ms))
     return Tuning(device, tuple(choices))
 
 

@@ -24,8 +24,7 @@ from jaxq._report.report import Report
 from jaxq._training.recipe import Recipe
 from jaxq._training.with_recipe import with_recipe
 from jaxq._trees.rules import Rule
-from jaxq._tuning.autotune import autotune
-from jaxq._tuning.tuning import Tuning
+from jaxq._tuning.tuning import Tuning, autotune
 from jaxq._version import __version__ as __version__
 
 __all__ = [

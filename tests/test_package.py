@@ -1,4 +1,5 @@
 import ast
+import functools
 import json
 import pathlib
 import platform
@@ -29,22 +30,33 @@ LAYERS = [
     ),
     *("__init__", "__main__"),
 ]
+# Attributes and parameters of JAX's objects that only _jax_internals.py may name.
+JAX_INTERNALS = {
+    *("module_context", "axis_context", "lowering_parameters", "cacheable", "batch_dim", "tangent"),
+    *("source_info", "name_stack", "get_bind_params", "call_jaxpr", "newly_manual_axes"),
+    *("num_consts", "num_carry", "ft_in"),
+}
+SOURCES = sorted((ROOT / "jaxq").rglob("*.py"))
+
+
+@functools.cache
+def nodes_of(source):
+    return list(ast.walk(ast.parse(source.read_text(encoding="utf-8"))))
 
 
 def imports(source):
-    for node in ast.walk(ast.parse(source.read_text(encoding="utf-8"))):
+    for node in nodes_of(source):
         if isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
 
 
-def test_layers_import_downwards_and_use_only_public_jax():
+def test_layers_import_downwards():
     upwards = set()
-    for source in (ROOT / "jaxq").rglob("*.py"):
+    for source in SOURCES:
         layer = source.relative_to(ROOT).with_suffix("").parts[1]
         for name in imports(source):
-            assert "._src" not in name
             package, _, rest = name.partition(".")
             if package == "jaxq" and rest.split(".")[0] not in LAYERS[: LAYERS.index(layer) + 1]:
                 upwards.add((source.name, name))
@@ -52,12 +64,41 @@ def test_layers_import_downwards_and_use_only_public_jax():
     assert upwards == {("qarray.py", "jaxq.matmul"), ("qarray.py", "jaxq.rearrange")}
 
 
+def test_one_module_knows_the_internals_of_jax():
+    def names(source):
+        for node in nodes_of(source):
+            if isinstance(node, ast.Attribute | ast.Constant):
+                yield node.attr if isinstance(node, ast.Attribute) else node.value
+
+    found = {source: JAX_INTERNALS.intersection(names(source)) for source in SOURCES}
+    assert found.pop(ROOT / "jaxq" / "_jax_internals.py") == JAX_INTERNALS
+    assert not {source: names for source, names in found.items() if names}
+    assert not [name for source in SOURCES for name in imports(source) if "._src" in name]
+
+
+def assigned_imports(nodes):
+    """The attributes of imported names that are set, by `=` or by `setattr`."""
+    imported = {(n.asname or n.name).split(".")[0] for n in nodes if isinstance(n, ast.alias)}
+    targets = [n for n in nodes if isinstance(n, ast.Attribute) and isinstance(n.ctx, ast.Store)]
+    targets += [
+        n.args[0] for n in nodes if isinstance(n, ast.Call) and "setattr" in ast.unparse(n.func)
+    ]
+    return [text for text in map(ast.unparse, targets) if text.split(".")[0] in imported]
+
+
+def test_no_module_assigns_to_what_it_imported():
+    found = [text for source in SOURCES for text in assigned_imports(nodes_of(source))]
+    assert found == ["sys.unraisablehook"]  # by the command, as it exits with an error
+    patching = "import a.b; from c import d as e; a.b.x = e.y = own.z = 1; setattr(e, 'w', 1)"
+    assert sorted(assigned_imports(list(ast.walk(ast.parse(patching))))) == ["a.b.x", "e", "e.y"]
+
+
 def test_only_qarray_reads_its_private_fields():
     private = {"_layout", "_leaves", "_source"}
     readers = {
         source.parent.name
-        for source in (ROOT / "jaxq").rglob("*.py")
-        for node in ast.walk(ast.parse(source.read_text(encoding="utf-8")))
+        for source in SOURCES
+        for node in nodes_of(source)
         if isinstance(node, ast.Attribute) and node.attr in private
         if getattr(node.value, "id", None) != "self"
     }

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq._kernels.decode import weights
+from jaxq._kernels.decode import DECODED_LEAVES, weights
 from jaxq._kernels.operations import Conv, Dimensions, Kernel, Problem
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, to_array, with_dtype
@@ -22,13 +22,14 @@ class Tiling(NamedTuple):
 
 
 def _tilings(problem: Problem) -> list[Tiling]:
+    """The default first, and then any that give this weight tiles of another size."""
     tilings = [Tiling(_LARGEST_TILE * n // 4) for n in (4, 1, 16)]
     sizes = [_tile_size(problem.w, problem.x.size, tiling) for tiling in tilings]
     return [tilings[sizes.index(size)] for size in dict.fromkeys(sizes)]
 
 
 def _why_not(problem: Problem) -> str | None:
-    return problem.why_not_local or (None if problem.x.size and problem.w.size else "it is empty")
+    return problem.why_not_local
 
 
 def _run_dot(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
@@ -45,8 +46,12 @@ def _run_conv(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
     return _map_tiles(lambda tile, _: op.on_floats(x, to_array(tile)), w, axis, size, out_axis)
 
 
-TILED_DOT = Kernel("cpu_tiled", (None, "xla"), ("cpu",), _why_not, _run_dot, tilings=_tilings)
-TILED_CONV = Kernel("cpu_tiled_conv", (None, "xla"), ("cpu",), _why_not, _run_conv, Conv)
+TILED_DOT = Kernel(
+    "cpu_tiled", (None, "xla"), ("cpu",), DECODED_LEAVES, _why_not, _run_dot, tilings=_tilings
+)
+TILED_CONV = Kernel(
+    "cpu_tiled_conv", (None, "xla"), ("cpu",), DECODED_LEAVES, _why_not, _run_conv, Conv
+)
 
 
 def _tiled_dot(x: jax.Array, q: QArray, dims: Dimensions, tiling: Tiling) -> jax.Array:

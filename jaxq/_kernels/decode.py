@@ -10,9 +10,15 @@ from jax import lax
 from jaxq._formats.element import ELEMENTS, Element
 from jaxq._formats.format import element_of, has_e4m3_scale, has_e8m0_scale
 from jaxq._numerics import blocks, coding, exact, packing, tables
-from jaxq._qarray.qarray import QArray, codes_of, implied_zero_point, leaves_of
+from jaxq._numerics.scales import scale_value
+from jaxq._qarray.qarray import QArray, codes_of, layout_of, leaves_of
 from jaxq.dtypes import _codec as codec
 from jaxq.dtypes import _float32 as f32
+
+# Sets of side leaves, for `Kernel.leaves`. `affine` reads the second, and `weights` the third.
+SCALE_LEAVES = frozenset({"scale", "tensor_scale"})
+AFFINE_LEAVES = SCALE_LEAVES | {"zero_point", "offset"}
+DECODED_LEAVES = AFFINE_LEAVES | {"table"}
 
 
 def raw_values(top: jax.Array, element: Element, table: jax.Array | None = None) -> jax.Array:
@@ -44,7 +50,7 @@ def raw_unit(element: Element) -> float:
 
 
 def _fits_float16(element: Element) -> bool:
-    """E5M2 is the top of a float16. Other types with infinities or five exponent bits are not."""
+    """Whether its bits mean the same in a float16. With Inf or five exponent bits, only E5M2."""
     info = element.floating
     return info is not None and info.has_inf == (info.exponent_bits == 5)
 
@@ -69,19 +75,28 @@ class Affine(NamedTuple):
         return scaled if self.offset is None else scaled + self.offset
 
 
-def affine(q: QArray, unit: float | None = None) -> Affine:
-    """For values in steps of `unit`. By default those are the results of `raw_values`."""
-    stored, unit = leaves_of(q), unit or raw_unit(element_of(q.format))
+def affine(q: QArray, unit: float | None = None, through_float16: bool = True) -> Affine:
+    """For values in steps of `unit`. By default those are the results of `raw_values`.
+
+    E4M3 scales are fastest to decode `through_float16`, which a TPU's kernels lack.
+    """
+    stored, element = leaves_of(q), element_of(q.format)
+    unit, shape = unit or raw_unit(element), stored.scale.shape
     if has_e8m0_scale(q.format):
-        first, last = e8m0_factors(stored.scale.astype(jnp.int32), unit)
-    elif has_e4m3_scale(q.format):
+        codes = stored.scale.astype(jnp.int32)
+        nan_or_unit = jnp.where(codes == codec.E8M0_NAN, jnp.nan, jnp.float32(unit))
+        first = jnp.where(codes == 0, unit / 2, nan_or_unit)
+        last = f32.power_of_two(jnp.maximum(codes, 1) - f32.BIAS)
+    elif has_e4m3_scale(q.format) and through_float16:
         e4m3 = ELEMENTS["float8_e4m3fn"]
         first = raw_values(stored.scale.astype(jnp.int8), e4m3) * (raw_unit(e4m3) * unit)
         last = jnp.float32(1) if stored.tensor_scale is None else stored.tensor_scale
-        last = jnp.broadcast_to(last, first.shape)
+        last = jnp.broadcast_to(last, shape)
     else:
-        first, last = jnp.full(stored.scale.shape, unit, "f4"), stored.scale.astype(jnp.float32)
-    zero, offset = jax.tree.map(lambda x: x.astype("f4"), (implied_zero_point(q), stored.offset))
+        first, last = jnp.full(shape, unit, "f4"), scale_value(stored.scale, q.format)
+        last = last if stored.tensor_scale is None else last * stored.tensor_scale
+    zero = jnp.full(shape, element.center, "f4") if layout_of(q).centered else stored.zero_point
+    zero, offset = jax.tree.map(lambda x: x.astype("f4"), (zero, stored.offset))
     return Affine(None if zero is None else zero * (1 / unit), first, last, offset)
 
 
@@ -89,12 +104,6 @@ def scaled_by_both(y: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
     """y * a * b with the smaller factor first, so that only a true overflow gives Inf."""
     a_first = jnp.abs(a) < jnp.abs(b)
     return y * jnp.where(a_first, a, b) * jnp.where(a_first, b, a)
-
-
-def e8m0_factors(codes: jax.Array, unit: float) -> tuple[jax.Array, jax.Array]:
-    nan_or_unit = jnp.where(codes == codec.E8M0_NAN, jnp.nan, jnp.float32(unit))
-    first = jnp.where(codes == 0, unit / 2, nan_or_unit)
-    return first, f32.power_of_two(jnp.maximum(codes, 1) - f32.BIAS)
 
 
 def _materialized_affine(q: QArray) -> Affine:

@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxq._formats.element import Element
 from jaxq._formats.format import Format, element_of, has_e8m0_scale
-from jaxq._kernels import narrow
+from jaxq._kernels import low_precision
 from jaxq._kernels.operations import (
     Kernel,
     Problem,
@@ -34,6 +34,11 @@ from jaxq.dtypes import _float32 as f32
 TARGET = "jaxq_product"
 INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512_vnni", "neon")
 _PATH = pathlib.Path(__file__).with_name("native_kernels.so")
+_LEAVES = frozenset({"scale", "zero_point", "offset", "tensor_scale", "table"})
+# The enums of native/product.h.
+_TYPES = ("other", "uint8", "int8", "int32", "float16", "bfloat16", "float32", "e8m0", "e4m3")
+_KINDS = ("table", "signed", "unsigned", "float")
+_SPECIALS = ("none", "ieee", "all ones", "negative zero")
 
 
 class Library(NamedTuple):
@@ -58,14 +63,8 @@ def library() -> Library:
     return Library(tuple(n for i, n in enumerate(INSTRUCTION_SETS) if compiled.jaxq_supports(i)))
 
 
-# The enums of native/product.h.
-_TYPES = ("other", "uint8", "int8", "int32", "float16", "bfloat16", "float32", "e8m0", "e4m3")
-_KINDS = ("table", "signed", "unsigned", "float")
-_SPECIALS = ("none", "ieee", "all ones", "negative zero")
-
-
 class Options(NamedTuple):
-    """As in native/multiply.h. A stream is the axis that codes are packed along."""
+    """As in native/multiply.h. `stream_axis` is the axis that codes are packed along."""
 
     instruction_set: int
     kind: int
@@ -93,8 +92,6 @@ def _why_not(problem: Problem) -> str | None:
         return reason
     if jnp.float64 in (problem.op.dtype, problem.x.dtype):
         return "it sums in float32, and this product is float64"
-    if not problem.x.size or not problem.w.size:
-        return "the product is empty"
     if element_of(problem.w.format).learned:
         stack, _ = abstract_stack(problem.w, problem.op.dims)
         if reason := why_not_one_table(stack) if stack else "its blocks do not survive flattening":
@@ -104,9 +101,9 @@ def _why_not(problem: Problem) -> str | None:
 
 def _why_not_integer(problem: Problem) -> str | None:
     x, w, dims = problem.x, problem.w, problem.op.dims
-    if not narrow.are_integers(x, w):
+    if not low_precision.are_integers(x, w):
         return "both operands must be integers"
-    if reason := narrow.NARROW_DOT.why_not(problem) or _why_not(problem):
+    if reason := low_precision.NARROW_DOT.why_not(problem) or _why_not(problem):
         return reason
     (rows, x_axis), (matrix, axis) = abstract_stack(x, dims.swapped), abstract_stack(w, dims)
     in_order = list(dims.x_inputs) == sorted(dims.x_inputs)
@@ -151,14 +148,20 @@ def _run_integer(problem: Problem, x: QArray, w: QArray) -> jax.Array:
     return y.reshape(problem.op.result_shape(x.shape, w.shape))
 
 
-NATIVE = Kernel("native", (None, "native"), ("cpu",), _why_not, _run)
+NATIVE = Kernel("native", (None, "native"), ("cpu",), _LEAVES, _why_not, _run)
 NATIVE_INTEGER = Kernel(
-    "native_integer", (None, "native"), ("cpu",), _why_not_integer, _run_integer, narrow=True
+    "native_integer",
+    (None, "native"),
+    ("cpu",),
+    low_precision.INTEGER_LEAVES,
+    _why_not_integer,
+    _run_integer,
+    quantized_input=True,
 )
 
 
 def _group(x: QArray, x_axis: int, w: QArray, w_axis: int) -> int:
-    """How many inputs in a row share a scale on both sides."""
+    """How many consecutive inputs share a scale on both sides."""
     sides = (x, x_axis - 2), (w, w_axis - 2)
     extents = [q.block_shape[a] for q, a in sides if structure.grid_shape(q)[a] > 1]
     return math.gcd(*extents) or 8 * w.shape[w_axis - 2]
@@ -166,7 +169,7 @@ def _group(x: QArray, x_axis: int, w: QArray, w_axis: int) -> int:
 
 def _values_and_grids(rows: QArray, group: int) -> list[Any]:
     """The int8 values, and a scale and any zero point for each group."""
-    values, zero_point = narrow.signed_bytes(rows)
+    values, zero_point = low_precision.signed_bytes(rows)
     shape = (*rows.shape[:-1], -(-rows.shape[-1] // group))
     block = (*rows.block_shape[:-1], -(-rows.block_shape[-1] // group))
     scale = total_scale(leaves_of(rows).scale, leaves_of(rows).tensor_scale, rows.format)

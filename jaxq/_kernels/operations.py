@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,8 @@ from jaxq._qarray.qarray import QArray, as_floats, leaves_of
 from jaxq._qarray.views import View
 
 Axes = tuple[int, ...]
+# form(x, q, axis) is x [rows, K] times the matrix q, whose `axis` is K.
+Form = Callable[[jax.Array, QArray, int], jax.Array]
 
 
 class Dimensions(NamedTuple):
@@ -55,7 +57,7 @@ class Dimensions(NamedTuple):
         return shared.transpose(np.argsort(kept + free))
 
     def labels(self, x_ndim: int, w_ndim: int) -> tuple[Axes, Axes, Axes]:
-        """For the axes of `x`, `w` and the result, as in an einsum."""
+        """A label for each axis of `x`, `w` and the result, as in an einsum."""
         pairs = zip(self.w_contracted + self.w_batch, self.x_contracted + self.x_batch, strict=True)
         shared, free = dict(pairs), self.w_free(w_ndim)
         w = tuple(shared.get(a, x_ndim + a) for a in range(w_ndim))
@@ -69,6 +71,8 @@ class Dimensions(NamedTuple):
 
 
 class Dot(NamedTuple):
+    """A `dot_general`. `Conv` has the same methods."""
+
     dims: Dimensions
     precision: Any
     dtype: np.dtype
@@ -78,13 +82,16 @@ class Dot(NamedTuple):
         return (*(x[a] for a in rows), *(w[a] for a in self.dims.w_free(len(w))))
 
     def input_axis(self, axis: int) -> int | None:
+        """The axis of `x` that this axis of `w` is contracted with, if it is."""
         return dict(zip(self.dims.w_contracted, self.dims.x_contracted, strict=True)).get(axis)
 
     def result_axis(self, axis: int, ndim: int) -> int | None:
+        """The negative axis of the result that this axis of `w` becomes, if it is free."""
         free = self.dims.w_free(ndim)
         return free.index(axis) - len(free) if axis in free else None
 
     def on_input_axes(self, y: jax.Array, ndim: int) -> jax.Array | None:
+        """`y` on the axes of `x` rather than those of `w`, or None if it varies by output."""
         varies_by_output = any(y.shape[a] != 1 for a in self.dims.w_free(y.ndim))
         return None if varies_by_output else self.dims.like_x(y, ndim)
 
@@ -95,7 +102,7 @@ class Dot(NamedTuple):
 
 
 def resolved_precision(precision: lax.PrecisionLike) -> Any:
-    """As a jaxpr has it, so with any `jax.default_matmul_precision`."""
+    """In the form that a jaxpr holds, with `jax.default_matmul_precision` applied."""
     hashable: Any = tuple(precision) if isinstance(precision, list) else precision
     return _resolved(hashable, jax.default_matmul_precision.value)
 
@@ -109,7 +116,7 @@ def _resolved(precision: lax.PrecisionLike, _: str | None) -> Any:
 
 
 class Conv(NamedTuple):
-    """`params` are the items of the `conv_general_dilated` primitive's."""
+    """A convolution. `params` are the items of a `conv_general_dilated` equation's parameters."""
 
     params: tuple[tuple[str, Any], ...]
     dtype: np.dtype
@@ -119,8 +126,11 @@ class Conv(NamedTuple):
         return dict(self.params)["dimension_numbers"]
 
     @property
+    def precision(self) -> Any:
+        return dict(self.params)["precision"]
+
+    @property
     def groups(self) -> int:
-        """How many runs of output features have input features of their own."""
         return dict(self.params)["feature_group_count"]
 
     def result_shape(self, x: Shape, w: Shape) -> Shape:
@@ -151,7 +161,7 @@ class Problem(NamedTuple):
     Attributes:
         op: The product.
         x: The abstract activations: floats, or a QArray if they are quantized too.
-        w: The abstract weight. Its blocks are not scattered.
+        w: The abstract weight. It has no transforms.
         platform: What it is being lowered for, or None while it is only traced.
         partitioned: Whether XLA will spread it over devices. It is False for one device's shard.
         exported: Whether it is going into a `jax.export` artifact.
@@ -174,8 +184,8 @@ class Problem(NamedTuple):
     @property
     def is_precise(self) -> bool:
         """Whether the product asks for more than an accelerator's default precision."""
-        asked = self.op.precision if isinstance(self.op, Dot) else dict(self.op.params)["precision"]
-        return any(p not in (None, lax.Precision.DEFAULT) for p in jax.tree.leaves(asked))
+        asked = jax.tree.leaves(self.op.precision)
+        return any(p not in (None, lax.Precision.DEFAULT) for p in asked)
 
     @property
     def on_accelerator(self) -> bool:
@@ -195,7 +205,7 @@ class Problem(NamedTuple):
         return jnp.promote_types(self._narrowed(self.x.dtype), self.weight_dtype)
 
     def _narrowed(self, dtype: np.dtype) -> np.dtype:
-        """Beside bfloat16, an accelerator is much slower with float32."""
+        """In a bfloat16 model, float32 becomes bfloat16, which an accelerator is far faster in."""
         narrows = dtype == jnp.float32 and jnp.bfloat16 in (self.x.dtype, self.op.dtype)
         is_fast = narrows and self.on_accelerator and not self.is_precise
         return np.dtype(jnp.bfloat16) if is_fast else dtype
@@ -227,30 +237,33 @@ class Kernel(NamedTuple):
         name: For errors, profiles and tests.
         implementations: The values of `implementation=` that may take it.
         platforms: Where it runs, or None for everywhere.
-        why_not: The reason that it cannot solve a problem, or None if it can.
+        leaves: The side leaves that it reads, or None for any. It is never given a QArray that
+            has another.
+        why_not: The reason that it cannot solve a problem, or None if it can. It is never
+            asked about an empty product.
         run: `run(problem, x, w)`. The result may be wider than the problem's dtype.
         op: The kind of product that it computes.
-        narrow: Whether it needs `x` as a QArray. Other kernels are given floats.
+        quantized_input: Whether it needs `x` as a QArray. Other kernels are given floats.
         tilings: The named tuples that `autotune` may try as a problem's `tiling`.
     """
 
     name: str
     implementations: tuple[str | None, ...]
     platforms: tuple[str, ...] | None
+    leaves: Collection[str] | None
     why_not: Callable[[Problem], str | None]
     run: Callable[[Problem, Any, QArray], jax.Array]
     op: type | tuple[type, ...] = Dot
-    narrow: bool = False
+    quantized_input: bool = False
     tilings: Callable[[Problem], Sequence[Any]] = lambda _: [None]
 
     def takes(self, problem: Problem) -> bool:
-        return isinstance(problem.op, self.op) and (
-            isinstance(problem.x, QArray) or not self.narrow
-        )
+        has_input = isinstance(problem.x, QArray) or not self.quantized_input
+        return has_input and isinstance(problem.op, self.op)
 
     def solve(self, problem: Problem, x: Any, w: QArray) -> jax.Array:
         with jax.named_scope(self.name):
-            return self.run(problem, x if self.narrow else as_floats(x), w)
+            return self.run(problem, x if self.quantized_input else as_floats(x), w)
 
     def tiled(self, tiling: Any) -> "Kernel":
         return self._replace(
@@ -258,17 +271,10 @@ class Kernel(NamedTuple):
         )
 
 
-# form(x, q, axis) is x [rows, K] times the matrix q, whose `axis` is K.
-Form = Callable[[jax.Array, QArray, int], jax.Array]
-
-
-def contracted_axis(q: QArray, dims: Dimensions) -> int | None:
-    """Which axis of the matrix is K, or None if contracted and free axes alternate."""
-    contracted, free = tuple(sorted(dims.w_contracted)), dims.w_free(q.ndim)
-    for axis, order in enumerate((contracted + free, free + contracted)):
-        if list(order) == sorted(order):
-            return axis
-    return None
+def _contracted_axis(q: QArray, dims: Dimensions) -> int:
+    """Which axis of the matrix is K. It is 0 if the contracted axes all precede the free ones."""
+    order = [*sorted(dims.w_contracted), *dims.w_free(q.ndim)]
+    return int(order != sorted(order))
 
 
 def row_count(x: jax.Array, dims: Dimensions) -> int:
@@ -283,7 +289,7 @@ def keeps_axis_order(q: QArray, dims: Dimensions) -> bool:
 
 def _axis_groups(q: QArray, dims: Dimensions) -> tuple[Axes, Axes, Axes]:
     contracted, free = tuple(sorted(dims.w_contracted)), dims.w_free(q.ndim)
-    rows, columns = (contracted, free) if contracted_axis(q, dims) == 0 else (free, contracted)
+    rows, columns = (contracted, free) if _contracted_axis(q, dims) == 0 else (free, contracted)
     return dims.w_batch, rows, columns
 
 
@@ -292,7 +298,7 @@ def as_stack(q: QArray, dims: Dimensions) -> tuple[QArray | None, int]:
 
     The stack is None if flattening the axes would break the blocks.
     """
-    axis, (_, rows, columns) = int(contracted_axis(q, dims) != 0), _axis_groups(q, dims)
+    axis, (_, rows, columns) = _contracted_axis(q, dims), _axis_groups(q, dims)
     if not keeps_axis_order(q, dims):
         q = q.transpose(*dims.w_batch, *rows, *columns)
     batch, middle = len(dims.w_batch), len(dims.w_batch) + len(rows)
@@ -302,8 +308,9 @@ def as_stack(q: QArray, dims: Dimensions) -> tuple[QArray | None, int]:
 
 
 def abstract_stack(q: QArray, dims: Dimensions) -> tuple[QArray | None, int]:
+    """`as_stack` for an abstract `q`."""
     stack = jax.eval_shape(lambda q: as_stack(q, dims)[0], q)
-    return stack, int(contracted_axis(q, dims) != 0)
+    return stack, _contracted_axis(q, dims)
 
 
 def why_not_one_table(stack: QArray) -> str | None:
@@ -314,7 +321,7 @@ def why_not_one_table(stack: QArray) -> str | None:
 
 
 def as_matrices(form: Form, x: jax.Array, q: QArray, dims: Dimensions) -> jax.Array:
-    """The product. `form` gets the batch axes in front of both operands."""
+    """Computes any dot with `form`, which gets the batch axes in front of both operands."""
     stack, axis = as_stack(q, dims)
     assert stack is not None
     x_free, w_free = dims.x_free(x.ndim), dims.w_free(q.ndim)

@@ -44,65 +44,8 @@ from jaxq._qarray.qarray import (
 )
 from jaxq._qarray.views import View
 
-
-def lower(
-    platform: str | None, ctx: Any, *args: Any, tree: Any, op: Any, implementation: Any
-) -> Any:
-    count = internals.device_count(ctx)
-    x, _, w, _ = shape_of(tree.unflatten(ctx.avals_in))
-    platform, exported = platform or internals.platforms_of(ctx)[0], internals.is_exporting(ctx)
-    if isinstance(op, Dot):
-        op = op._replace(precision=platform_named(platform).precision(op.precision))
-    problem = Problem(op, x, w, platform, count > 1, exported)
-    on_mesh = _runs_per_shard(problem) and internals.with_device_assignment(ctx)
-
-    def run(*leaves: jax.Array) -> jax.Array:
-        x, unrounded, w, view = tree.unflatten(leaves)
-        if on_mesh:
-            shape = mesh_shape_of(leaves)
-            shape = shape if math.prod(shape) == count else (count,)
-            return _on_mesh(problem, implementation, shape, x, w)
-        whole = problem._replace(partitioned=problem.partitioned or is_distributed(leaves))
-        kernel = choose(whole, implementation)
-        return kernel.solve(whole._replace(view=view, unrounded=unrounded), x, w).astype(op.dtype)
-
-    return mlir.lower_fun(run, multiple_results=False)(on_mesh or ctx, *args)
-
-
-def _runs_per_shard(problem: Problem) -> bool:
-    """Whether each device can run a kernel of its own. Otherwise XLA partitions the product."""
-    if not problem.partitioned or problem.exported or not isinstance(problem.op, Dot):
-        return False
-    if not platform_named(problem.platform).custom_partitioning:
-        return False
-    has_concrete_shapes = not problem._replace(partitioned=False).why_not_local
-    return has_concrete_shapes and all(x.ndim and x.size for x in (problem.x, problem.w))
-
-
-def _on_mesh(
-    problem: Problem, implementation: Implementation, mesh_shape: Any, x: Any, w: QArray
-) -> jax.Array:
-    """Partial sums are added in the result's dtype, as XLA adds those of floats."""
-    op = problem.op
-    if problem.platform == "cpu":  # a program from JAX's persistent cache chooses no kernel
-        native.library()
-
-    def solve(implementation: Implementation, partitioned: bool, x: Any, w: QArray) -> jax.Array:
-        part = problem._replace(x=shape_of(x), w=shape_of(w), partitioned=partitioned)
-        return choose(part, implementation).solve(part, x, w).astype(op.dtype)
-
-    return per_shard(
-        functools.partial(solve, implementation, False),
-        functools.partial(solve, None, True),
-        [structure.without_order(x) if is_qarray(x) else x, w],
-        op.dims.labels(x.ndim, w.ndim),
-        mesh_shape,
-        f"{op} {implementation!r}",
-    )
-
-
 product_p = core.Primitive("quantized_product")
-# What that lowers to outside an export. JAX lowers equal ones once, as it must not in an export.
+# Outside an export it lowers to this second primitive, whose lowerings JAX may cache.
 _kernel_p = core.Primitive("quantized_kernel")
 
 
@@ -114,16 +57,14 @@ def product(
     view: View | None = None,
     unrounded: jax.Array | None = None,
 ) -> jax.Array:
-    """`op` on floats or a QArray `x`, and a weight without scattered blocks.
+    """`op` on floats or a QArray `x`, and a weight without transforms.
 
     `view` and `unrounded` are as in `Problem`.
     """
     if (stored := with_stored_dtypes(w)) is not w:
         w, view = stored, None
     x = with_stored_dtypes(x) if is_qarray(x) else x
-    if not x.size or not w.size:  # there is nothing for a kernel to do
-        implementation = for_derivative(implementation)
-    if is_named(implementation):  # refuse now what no device could run
+    if is_named(implementation):  # raise at tracing if no platform could run it
         partitioned = is_distributed((x, w)) and is_in_shard_map((x, w))
         choose(Problem(op, shape_of(x), shape_of(w), partitioned=partitioned), implementation)
     leaves, tree = jax.tree.flatten((x, unrounded, w, view))
@@ -180,11 +121,67 @@ def _export(
     return emit(ctx, multiply, x, export_floats(ctx, with_dtype(w, problem.weight_dtype), written))
 
 
+def lower_kernel(
+    platform: str | None, ctx: Any, *args: Any, tree: Any, op: Any, implementation: Any
+) -> Any:
+    count = internals.device_count(ctx)
+    x, _, w, _ = shape_of(tree.unflatten(ctx.avals_in))
+    platform, exported = platform or internals.platforms_of(ctx)[0], internals.is_exporting(ctx)
+    if isinstance(op, Dot):
+        op = op._replace(precision=platform_named(platform).precision(op.precision))
+    problem = Problem(op, x, w, platform, count > 1, exported)
+    sharded_ctx = _runs_per_shard(problem) and internals.with_device_assignment(ctx)
+
+    def run(*leaves: jax.Array) -> jax.Array:
+        x, unrounded, w, view = tree.unflatten(leaves)
+        if sharded_ctx:
+            shape = mesh_shape_of(leaves)
+            shape = shape if math.prod(shape) == count else (count,)
+            return _on_mesh(problem, implementation, shape, x, w)
+        whole = problem._replace(partitioned=problem.partitioned or is_distributed(leaves))
+        kernel = choose(whole, implementation)
+        return kernel.solve(whole._replace(view=view, unrounded=unrounded), x, w).astype(op.dtype)
+
+    return mlir.lower_fun(run, multiple_results=False)(sharded_ctx or ctx, *args)
+
+
+def _runs_per_shard(problem: Problem) -> bool:
+    """Whether each device can run a kernel of its own. Otherwise XLA partitions the product."""
+    if not problem.partitioned or problem.exported or not isinstance(problem.op, Dot):
+        return False
+    if not platform_named(problem.platform).custom_partitioning:
+        return False
+    has_concrete_shapes = not problem._replace(partitioned=False).why_not_local
+    return has_concrete_shapes and all(x.ndim and x.size for x in (problem.x, problem.w))
+
+
+def _on_mesh(
+    problem: Problem, implementation: Implementation, mesh_shape: Any, x: Any, w: QArray
+) -> jax.Array:
+    """Partial sums are added in the result's dtype, as XLA adds those of floats."""
+    op = problem.op
+    if problem.platform == "cpu":  # a program from JAX's persistent cache chooses no kernel
+        native.library()
+
+    def solve(implementation: Implementation, partitioned: bool, x: Any, w: QArray) -> jax.Array:
+        part = problem._replace(x=shape_of(x), w=shape_of(w), partitioned=partitioned)
+        return choose(part, implementation).solve(part, x, w).astype(op.dtype)
+
+    return per_shard(
+        functools.partial(solve, implementation, False),
+        functools.partial(solve, None, True),
+        [structure.without_order(x) if is_qarray(x) else x, w],
+        op.dims.labels(x.ndim, w.ndim),
+        mesh_shape,
+        f"{op} {implementation!r}",
+    )
+
+
 product_p.def_abstract_eval(_result_type)
 _kernel_p.def_abstract_eval(_result_type)
 internals.register_uncached_lowering(product_p, _lower)
 for _platform in (None, "cpu", "cuda", "tpu"):
-    mlir.register_lowering(_kernel_p, functools.partial(lower, _platform), _platform)
+    mlir.register_lowering(_kernel_p, functools.partial(lower_kernel, _platform), _platform)
 
 
 def _jvp(
@@ -228,7 +225,7 @@ def _transpose(
 def _batch(
     leaves: Sequence[Any], axes: Sequence[int | None], *, tree: Any, op: Any, implementation: Any
 ) -> tuple[jax.Array, int]:
-    """More activations are more rows. More weights are a batch axis."""
+    """A mapped axis of `x` adds rows. One of the weight becomes a batch axis of the dot."""
     pairs = list(zip(leaves, axes, strict=True))
     size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
     split, end = _boundaries(tree)
@@ -255,7 +252,7 @@ def _batch(
 
 
 def _as_more_examples(x: Any, axis: int) -> Any:
-    """Merges the first axis into what was `axis` without it."""
+    """Merges a convolution's mapped first axis into its batch axis."""
     if not is_qarray(x) or not x.size:
         return lax.collapse(jnp.moveaxis(as_floats(x), 0, axis), axis, axis + 2)
     x = structure.split_blocks(x, [0, axis + 1])

@@ -3,8 +3,9 @@
 import abc
 import typing
 
-from jaxq._kernels import cpu_tiled, integer_conv, narrow, native, pallas, xla
+from jaxq._kernels import cpu_tiled, low_precision, native, pallas, xla
 from jaxq._kernels.operations import Kernel, Problem
+from jaxq._qarray.qarray import leaves_of
 
 
 class Chooser(abc.ABC):
@@ -21,9 +22,9 @@ Implementation = Name | Chooser | None
 KERNELS = (
     native.NATIVE_INTEGER,
     native.NATIVE,
-    narrow.SCALED_DOT,
-    narrow.NARROW_DOT,
-    integer_conv.INTEGER_CONV,
+    low_precision.SCALED_DOT,
+    low_precision.NARROW_DOT,
+    low_precision.INTEGER_CONV,
     pallas.MOSAIC_MATMUL,
     pallas.FUSED_MATMUL,
     cpu_tiled.TILED_DOT,
@@ -39,18 +40,18 @@ class KernelRefusal(ValueError):
 
 
 def choose(problem: Problem, implementation: Implementation) -> Kernel:
+    if not problem.x.size or not problem.w.size:
+        return xla.PORTABLE
     if isinstance(implementation, Chooser):
-        is_empty = not problem.x.size or not problem.w.size
-        found = None if is_empty else implementation._kernel_for(problem)
-        return found or choose(problem, None)
+        return implementation._kernel_for(problem) or choose(problem, None)
     reasons = []
     for kernel in KERNELS:
         if implementation in kernel.implementations and kernel.takes(problem):
             if (reason := why_not(kernel, problem)) is None:
                 return kernel
-            if not kernel.narrow:
+            if not kernel.quantized_input:
                 reasons.append((_why_not_here(kernel, problem) is not None, reason))
-    # Those of kernels for other platforms matter only if there are no others.
+    # A kernel for another platform is mentioned only if this platform has none.
     best = dict.fromkeys(reason for elsewhere, reason in reasons if elsewhere == min(reasons)[0])
     raise KernelRefusal(
         f"implementation={implementation!r} cannot multiply by {problem.w!r}: "
@@ -60,18 +61,31 @@ def choose(problem: Problem, implementation: Implementation) -> Kernel:
 
 
 def why_not(kernel: Kernel, problem: Problem) -> str | None:
-    return _why_not_here(kernel, problem) or kernel.why_not(problem)
-
-
-def is_named(implementation: Implementation) -> bool:
-    """Whether it asks for kernels that may refuse."""
-    return implementation in ("pallas", "native")
+    return (
+        _why_not_here(kernel, problem)
+        or _why_not_leaves(kernel, problem)
+        or kernel.why_not(problem)
+    )
 
 
 def _why_not_here(kernel: Kernel, problem: Problem) -> str | None:
     if kernel.platforms is None or problem.platform in (None, *kernel.platforms):
         return None
     return f"it runs on {' and '.join(kernel.platforms)}, not on {problem.platform}"
+
+
+def _why_not_leaves(kernel: Kernel, problem: Problem) -> str | None:
+    """A kernel would silently ignore a leaf that it does not know."""
+    operands = (problem.w, problem.x) if kernel.quantized_input else (problem.w,)
+    for name in (name for q in operands for name in leaves_of(q).side):
+        if kernel.leaves is not None and name not in kernel.leaves:
+            return f"it cannot read a QArray's {name}"
+    return None
+
+
+def is_named(implementation: Implementation) -> bool:
+    """Whether it insists on one family of kernels, which may refuse a product."""
+    return implementation in ("pallas", "native")
 
 
 def for_derivative(implementation: Implementation) -> Implementation:
@@ -89,7 +103,7 @@ def check_implementation(implementation: object) -> None:
 
 
 def wants_pallas(implementation: Implementation) -> bool:
-    """For the quantizers, whose only other form is plain XLA."""
+    """Checks the `implementation=` of `quantize` or `dequantize`, which are Pallas or XLA."""
     check_implementation(implementation)
     if implementation == "native":
         raise ValueError("implementation='native' has only products; use 'xla', 'pallas' or None")

@@ -1,6 +1,6 @@
-"""Products in forms that XLA compiles for an accelerator without writing the float weight.
+"""The portable kernel, which dequantizes, and two for accelerators that write no float weight.
 
-XLA fuses neither the interleaving of codes nor any scale into a matmul.
+XLA fuses neither the interleaving of codes nor any scale into a matmul, so those two avoid both.
 """
 
 import functools
@@ -13,7 +13,15 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from jaxq._formats.format import element_of
-from jaxq._kernels.decode import affine, raw_values, rounded_to, scaled_by_both, weights
+from jaxq._kernels.decode import (
+    DECODED_LEAVES,
+    SCALE_LEAVES,
+    affine,
+    raw_values,
+    rounded_to,
+    scaled_by_both,
+    weights,
+)
 from jaxq._kernels.operations import (
     Conv,
     Dot,
@@ -30,6 +38,10 @@ from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, leaves_of, to_array, with_dtype
 from jaxq.dtypes import _float32 as f32
 
+# With this few, a product waits for memory, and twice the arithmetic costs nothing.
+_FEW_ROWS = 64
+_PARTIAL_SUMS = 16
+
 
 def on_floats(op: Dot | Conv, x: jax.Array, w: jax.Array) -> jax.Array:
     if isinstance(op, Dot):  # accumulate in at least float32
@@ -38,7 +50,7 @@ def on_floats(op: Dot | Conv, x: jax.Array, w: jax.Array) -> jax.Array:
 
 
 def _for_each_entry(grid: jax.Array, w: QArray) -> jax.Array:
-    """Short last blocks are indexed: to cut off their padding, XLA would move the result."""
+    """The grid, spread to the weight's shape. Slicing off padding would make XLA move it."""
     block = list(w.block_shape)
     for axis, (length, extent) in enumerate(zip(w.shape, w.block_shape, strict=True)):
         if length > extent and length % extent:
@@ -47,11 +59,12 @@ def _for_each_entry(grid: jax.Array, w: QArray) -> jax.Array:
     return blocks.spread(grid, tuple(block), w.shape)
 
 
-def _run(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
+def _portable(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
     op, w = problem.op, with_dtype(w, problem.weight_dtype)
     if isinstance(op, Dot):
         x = x.astype(problem.operand_dtype)
-    if not w.size or any(map(jax.export.is_symbolic_dim, w.shape)):
+    has_other_leaves = leaves_of(w).side.keys() - DECODED_LEAVES
+    if has_other_leaves or not w.size or any(map(jax.export.is_symbolic_dim, w.shape)):
         return on_floats(op, x, to_array(w))
     if not problem.partitioned:
         return on_floats(op, x, weights(w, affine(w)).astype(w.dtype))
@@ -62,25 +75,14 @@ def _run(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
     return op.on_floats(x, weights(entries, grids).astype(w.dtype))
 
 
-PORTABLE = Kernel("portable", (None, "xla"), None, lambda _: None, _run, (Dot, Conv))
-
-
-# Products in forms that XLA compiles for an accelerator without writing the float weight.
-#
-# XLA fuses neither the interleaving of codes nor any scale into a matmul.
-
-# With this few, a product waits for memory, and twice the arithmetic costs nothing.
-_FEW_ROWS = 64
-_PARTIAL_SUMS = 16
+PORTABLE = Kernel("portable", (None, "xla"), None, None, lambda _: None, _portable, (Dot, Conv))
 
 
 def _why_not_matrix(problem: Problem) -> str | None:
-    if problem.exported:
-        return "jax.export must stay portable, and this form suits only XLA"
     if reason := problem.why_not_local:
         return reason
-    if jnp.float64 in (problem.op.dtype, problem.x.dtype) or not problem.x.size * problem.w.size:
-        return "the product is float64, or empty"
+    if jnp.float64 in (problem.op.dtype, problem.x.dtype):
+        return "the product is float64"
     q, axis = abstract_stack(problem.w, problem.op.dims)
     if q is None or structure.packed_axis(q) not in (None, q.ndim - 2 + axis):
         return "the weight must be a matrix, packed along the contracted axis"
@@ -108,7 +110,7 @@ def _one_row(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
 
 
 def _multiply_and_sum(dtype: DTypeLike, x: jax.Array, q: QArray, axis: int) -> jax.Array:
-    """The low codes of all bytes are one plane, and each plane meets its own activations."""
+    """Takes the codes at one place in every byte at a time, with the activations that they meet."""
     k, element = q.ndim - 2 + axis, element_of(q.format)
     table = jax.tree.map(tables.per_block, leaves_of(q).table)
     q, run = structure.split_blocks(q, [q.ndim - 1 - axis]), packing.codes_per_run(element.bits)
@@ -129,7 +131,7 @@ def _multiply_and_sum(dtype: DTypeLike, x: jax.Array, q: QArray, axis: int) -> j
     if axis:
         y = terms.sum((2 * k, 2 * k + 1))
     else:  # XLA writes the terms out if two axes of a column are summed at once
-        if extent == 1:  # or if one column's sum is all the work of its threads
+        if extent == 1:  # it also does if each thread sums one whole column
             parts = math.gcd(terms.shape[2 * k], _PARTIAL_SUMS)
             terms = terms.reshape(*terms.shape[: 2 * k], parts, -1, *terms.shape[2 * k + 2 :])
         longer = 2 * k + (terms.shape[2 * k] < terms.shape[2 * k + 1])
@@ -142,9 +144,9 @@ def _why_not_by_channel(problem: Problem) -> str | None:
         return reason
     q, axis = abstract_stack(problem.w, problem.op.dims)
     assert q is not None
-    element, side = element_of(q.format), set(leaves_of(q).side)
-    if side - {"scale", "tensor_scale"} or structure.grid_shape(q)[axis - 2] > 1:
-        return "it takes symmetric formats without groups"
+    element = element_of(q.format)
+    if structure.grid_shape(q)[axis - 2] > 1:
+        return "it takes formats without groups"
     if problem.rounds_weight:
         return "it scales the sums, and so cannot round the weights"
     if element.name == "int8" or (element.floating and element.bits == 8):
@@ -158,7 +160,7 @@ def _why_not_by_channel(problem: Problem) -> str | None:
 
 
 def _by_channel(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
-    """XLA's matmul takes in a bare conversion of the weight, so the scales go on the sums."""
+    """XLA fuses only a cast of the weight into a matmul, so the scales are applied to the sums."""
     dtype = problem.operand_dtype
 
     def dot(x: jax.Array, w: jax.Array) -> jax.Array:
@@ -166,7 +168,7 @@ def _by_channel(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
         return jnp.matmul(x, w.astype(dtype), precision=precision, preferred_element_type="f4")
 
     def form(x: jax.Array, q: QArray, axis: int) -> jax.Array:
-        q, (x, size) = structure.split_blocks(q, [q.ndim - 1 - axis]), _normalized(x)
+        q, (x, size) = structure.split_blocks(q, [q.ndim - 1 - axis]), _normalized_rows(x)
         if element_of(q.format).bits == 8:
             y = dot(x, q.values.mT if axis else q.values)
         else:
@@ -178,7 +180,7 @@ def _by_channel(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
     return as_matrices(form, x.astype(dtype), w, problem.op.dims)
 
 
-def _normalized(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _normalized_rows(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Rows whose unscaled sums cannot overflow, and the power of two that each was divided by."""
     if x.dtype == jnp.float16:
         return x, jnp.float32(1)
@@ -200,5 +202,9 @@ def _int4_sums(
     return even[..., ::2] + odd[..., 1::2]
 
 
-ONE_ROW = Kernel("gpu_one_row", (None, "xla"), ("cuda",), _why_not_one_row, _one_row)
-BY_CHANNEL = Kernel("by_channel", (None, "xla"), ("cuda", "tpu"), _why_not_by_channel, _by_channel)
+ONE_ROW = Kernel(
+    "gpu_one_row", (None, "xla"), ("cuda",), DECODED_LEAVES, _why_not_one_row, _one_row
+)
+BY_CHANNEL = Kernel(
+    "by_channel", (None, "xla"), ("cuda", "tpu"), SCALE_LEAVES, _why_not_by_channel, _by_channel
+)

@@ -15,7 +15,7 @@ from jaxq._formats.format import without_rotation
 from jaxq._interpreter import ragged
 from jaxq._interpreter.sites import Multiply, Site
 from jaxq._interpreter.weight import Weight
-from jaxq._kernels.narrow import is_one_float8_dot
+from jaxq._kernels.low_precision import is_one_float8_dot
 from jaxq._kernels.operations import Conv, Dimensions, Dot
 from jaxq._models.activations import rounded_floats, rounded_inputs
 from jaxq._numerics.hadamard import rotate_activations

@@ -17,65 +17,12 @@ from jaxq._kernels.operations import Dot, Kernel, Problem
 from jaxq._qarray.qarray import QArray, as_floats, leaves_of, to_array, with_leaves
 
 _TOP_EXPONENT_BIT, _NEGATIVE_ZERO = 0x40, 0x80
-
-
-def sample(like: Any, rng: np.random.Generator) -> Any:
-    """An array or QArray with the type of `like`, whose entries are finite and near one."""
-    if not isinstance(like, QArray):
-        return jnp.asarray(rng.standard_normal(like.shape, np.float32), like.dtype)
-    stored, element = leaves_of(like), element_of(like.format)
-    data = rng.integers(0, 256, stored.data.shape, np.uint8)
-    if element.floating and element.bits == 8:  # leave out every type's NaN and Inf
-        data &= 0xFF ^ _TOP_EXPONENT_BIT
-        data[data == _NEGATIVE_ZERO] = 0
-    side = {name: _grid(name, leaf, like, rng) for name, leaf in stored.side.items()}
-    return jax.tree.map(jnp.asarray, with_leaves(like, data=data.view(stored.data.dtype), **side))
-
-
-def _grid(name: str, leaf: Any, q: QArray, rng: np.random.Generator) -> np.ndarray:
-    if name == "zero_point":
-        values = rng.integers(0, 2, leaf.shape)
-    elif leaf.dtype == np.uint8:  # codes of E8M0 or E4M3, from 1/8 to 1
-        values = rng.integers(*(124, 128) if has_e8m0_scale(q.format) else (32, 57), leaf.shape)
-    else:
-        values = rng.uniform(0.02, 0.08, leaf.shape)
-    return np.asarray(values).astype(leaf.dtype)
-
-
-Name = TypeVar("Name")
-
 _ROUNDS = 7
 _BURST_SECONDS = 0.01
 _LONGEST_BURST = 50
-
-
-def compiled(fn: Callable[..., Any], *args: Any) -> Callable[[], Any]:
-    executable = jax.jit(fn).lower(*args).compile()
-    return lambda: executable(*args)
-
-
-def race(contenders: Mapping[Name, Callable[[], Any]], rounds: int = _ROUNDS) -> dict[Name, float]:
-    """The median milliseconds of a call. They take turns, so that noise slows all alike."""
-    calls, times = {}, dict[Name, list[float]]()
-    for name, run in contenders.items():
-        _burst(run, 1)
-        calls[name] = min(1 + int(_BURST_SECONDS / _burst(run, 1)), _LONGEST_BURST)
-    for _ in range(rounds):
-        for name, run in contenders.items():
-            times.setdefault(name, []).append(_burst(run, calls[name]))
-    return {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}
-
-
-def _burst(run: Callable[[], Any], calls: int) -> float:
-    """Seconds for each call. Queued back to back, they hide their dispatch."""
-    start = time.perf_counter()
-    for _ in range(calls - 1):
-        run()
-    jax.block_until_ready(run())
-    return (time.perf_counter() - start) / calls
-
-
 _LONGEST_ERROR = 200
+
+Name = TypeVar("Name")
 
 
 class Candidate(NamedTuple):
@@ -142,3 +89,52 @@ def _tolerance(problem: Problem) -> float:
     if problem.platform != "cpu" and not problem.is_precise:
         dtypes.append(jnp.bfloat16)
     return max(1e-4, *(2 * float(jnp.finfo(dtype).eps) for dtype in dtypes))
+
+
+def sample(like: Any, rng: np.random.Generator) -> Any:
+    """An array or QArray with the type of `like`, whose entries are finite and near one."""
+    if not isinstance(like, QArray):
+        return jnp.asarray(rng.standard_normal(like.shape, np.float32), like.dtype)
+    stored, element = leaves_of(like), element_of(like.format)
+    data = rng.integers(0, 256, stored.data.shape, np.uint8)
+    if element.floating and element.bits == 8:  # leave out every type's NaN and Inf
+        data &= 0xFF ^ _TOP_EXPONENT_BIT
+        data[data == _NEGATIVE_ZERO] = 0
+    side = {name: _grid(name, leaf, like, rng) for name, leaf in stored.side.items()}
+    return jax.tree.map(jnp.asarray, with_leaves(like, data=data.view(stored.data.dtype), **side))
+
+
+def _grid(name: str, leaf: Any, q: QArray, rng: np.random.Generator) -> np.ndarray:
+    if name == "zero_point":
+        values = rng.integers(0, 2, leaf.shape)
+    elif leaf.dtype == np.uint8:  # codes of E8M0 or E4M3, from 1/8 to 1
+        values = rng.integers(*(124, 128) if has_e8m0_scale(q.format) else (32, 57), leaf.shape)
+    else:
+        values = rng.uniform(0.02, 0.08, leaf.shape)
+    return np.asarray(values).astype(leaf.dtype)
+
+
+def compiled(fn: Callable[..., Any], *args: Any) -> Callable[[], Any]:
+    executable = jax.jit(fn).lower(*args).compile()
+    return lambda: executable(*args)
+
+
+def race(contenders: Mapping[Name, Callable[[], Any]]) -> dict[Name, float]:
+    """The median milliseconds of a call. They take turns, so that noise slows all alike."""
+    calls, times = {}, dict[Name, list[float]]()
+    for name, run in contenders.items():
+        _burst(run, 1)
+        calls[name] = min(1 + int(_BURST_SECONDS / _burst(run, 1)), _LONGEST_BURST)
+    for _ in range(_ROUNDS):
+        for name, run in contenders.items():
+            times.setdefault(name, []).append(_burst(run, calls[name]))
+    return {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}
+
+
+def _burst(run: Callable[[], Any], calls: int) -> float:
+    """Seconds for each call. They are queued back to back, which hides the time to dispatch."""
+    start = time.perf_counter()
+    for _ in range(calls - 1):
+        run()
+    jax.block_until_ready(run())
+    return (time.perf_counter() - start) / calls

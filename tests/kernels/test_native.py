@@ -18,18 +18,17 @@ from support import (
     needs_native,
     normal,
     sampled,
-    temporary_bytes,
 )
 
 import jaxq
 from jaxq._kernels import native
 
-pytestmark = needs_native
+pytestmark = [needs_native, pytest.mark.unoptimized]
 on_native = functools.partial(jaxq.matmul, implementation="native")
 xla = functools.partial(jaxq.matmul, implementation="xla")
 
 
-@pytest.mark.parametrize("format", sampled(VARIED, 3))
+@pytest.mark.parametrize("format", sampled(VARIED, 6))
 def test_either_axis_and_either_side(format):
     x, w = normal(3, 150), normal(150, 150, seed=1)
     qs = [jaxq.quantize(w, format, axis=axis) for axis in (0, 1)]
@@ -50,12 +49,13 @@ def test_16_bit_activations_are_exact_and_the_sum_is_rounded_once(dtype):
     ("activations", "format"),
     sampled(
         [
+            ("uint8-asym", "uint4-g64-asym"),
             ("int8-g32", "int4-g32-f16"),
             ("int8", "int8"),
-            ("uint8-asym", "uint4-g64-asym"),
             ("int8-tensor", "int3-g16"),
             ("int4-g64", "uint8-g32x4"),
-        ]
+        ],
+        5,
     ),
 )
 def test_integer_activations_give_the_xla_result(activations, format):
@@ -67,8 +67,10 @@ def test_integer_activations_give_the_xla_result(activations, format):
     assert_close(on_native(rows_first, x.T), xla(rows_first, x.T), 1e-6)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
-    ("format", "dtype"), [("int8-g32", "float32"), ("int8", "float32"), ("int8-g64", "bfloat16")]
+    ("format", "dtype"),
+    sampled([("int8-g32", "float32"), ("int8", "float32"), ("int8-g64", "bfloat16")]),
 )
 def test_activations_that_the_kernel_quantizes_have_the_bits_of_quantize(format, dtype):
     sizes = np.float32([[1], [0], [1e-39], [3e-38], [1e-36], [1e37], [1], [1], [1]])
@@ -80,6 +82,17 @@ def test_activations_that_the_kernel_quantizes_have_the_bits_of_quantize(format,
     fused = jaxq.with_qarrays(jnp.matmul, activations=format)
     assert "s8[1,9,200]" not in jax.jit(fused).lower(x, q).compile().as_text()
     np.testing.assert_array_equal(fused(x, q), jaxq.quantize(x, format) @ q)
+
+
+@pytest.mark.optimized
+def test_the_kernel_quantizes_activations_as_they_were_rounded_to_bfloat16():
+    x, eye = normal(9, 200), np.eye(200, dtype=np.int8)
+    q = jaxq.QArray.from_parts(eye, np.ones((1, 200), "f4"), "int8", axis=0)
+    fused = jaxq.with_qarrays(
+        lambda x, w: x.astype("bfloat16") @ w.astype("bfloat16"), activations="int8-g64"
+    )
+    expected = jaxq.dequantize(jaxq.quantize(x.astype("bfloat16"), "int8-g64"))
+    np.testing.assert_array_equal(floats(jax.jit(fused)(x, q)), floats(expected))
 
 
 def test_it_is_the_default_on_one_cpu_and_for_each_shard():
@@ -160,12 +173,15 @@ STACK_USES = {
 def test_a_piece_of_a_stack_is_read_in_place(use, format, activations):
     x, i = normal(2, 512), np.int32([3, 1])
     q = jaxq.quantize(normal(4, 512, 512, seed=1), format, axis=1)
-    fast, plain = (
-        jax.jit(jaxq.with_qarrays(STACK_USES[use], activations=activations, implementation=name))
-        for name in ("native", "xla")
-    )
+
+    def compiled(implementation):
+        options = {"activations": activations, "implementation": implementation}
+        return jax.jit(jaxq.with_qarrays(STACK_USES[use], **options)).lower(x, q, i).compile()
+
+    fast, plain = compiled("native"), compiled("xla")
     assert_close(fast(x, q, i), plain(x, q, i), 2e-2 if activations else 2e-5)
-    assert temporary_bytes(fast, x, q, i) < 512 * 512 / 2 < temporary_bytes(plain, x, q, i)
+    least, most = (run.memory_analysis().temp_size_in_bytes for run in (fast, plain))
+    assert least < 512 * 512 / 2 < most
 
 
 @pytest.mark.parametrize("mode", ["fill", "clip"])
@@ -178,6 +194,7 @@ def test_an_index_out_of_range_does_what_jax_does(mode):
     assert_close(jax.jit(jaxq.with_qarrays(experts))(x, q, i), experts(x, jaxq.dequantize(q), i))
 
 
+@pytest.mark.optimized
 def test_concurrent_calls_give_the_same_bits():
     x, q = normal(3, 2048), jaxq.quantize(normal(2048, 1024, seed=1), "int4-g32", axis=0)
     # XLA runs independent products at once, on the same pool that each of them asks for helpers.

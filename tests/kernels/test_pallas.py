@@ -18,13 +18,27 @@ from jaxq._kernels.pallas.backends import Backend, has_mosaic_gpu, has_triton
 from jaxq._tuning.doctor import hostile_rows
 from jaxq.compat import hipdnn
 
+pytestmark = pytest.mark.unoptimized
+
 TPU, TRITON, MOSAIC_GPU = (Backend(n, interpret=True) for n in ("tpu", "triton", "mosaic_gpu"))
 needs_triton = pytest.mark.skipif(not has_triton(), reason="this JAX has no Pallas Triton")
 needs_mosaic_gpu = pytest.mark.skipif(not has_mosaic_gpu(), reason="this JAX is too old")
-each_backend = pytest.mark.parametrize(
-    "backend", [pytest.param(TPU, id="tpu"), pytest.param(TRITON, id="triton", marks=needs_triton)]
-)
 pallas_matmul = functools.partial(jaxq.matmul, implementation="pallas")
+
+
+def in_turns(cases, every):
+    """Each case on a TPU and in Triton. By default every nth runs, on the two in turn."""
+    return [
+        pytest.param(
+            backend,
+            case,
+            id=f"{backend.name}-{case}",
+            marks=[needs_triton] * (backend is TRITON)
+            + [pytest.mark.thorough] * (i % (2 * every) != j * every),
+        )
+        for i, case in enumerate(cases)
+        for j, backend in enumerate((TPU, TRITON))
+    ]
 
 
 def hostile(shape, axis, dtype):
@@ -49,26 +63,42 @@ def check_mx(backend, format, shape, axis, dtype, scaling):
     assert_same_bits(*(np.where(np.isnan(floats(y)), 7, y) for y in (decoded, reference)))
 
 
-@each_backend
+@pytest.mark.optimized
 @pytest.mark.parametrize(
-    "case",
-    [
-        ("mxfp4", (5, 1101), 1, jnp.float32, "floor"),
-        ("mxfp4", (2, 67, 261), 1, jnp.bfloat16, "even"),
-        ("mxfp6", (3, 2, 1031), 2, jnp.bfloat16, "ceil"),
-        ("mxfp6_e3m2", (545, 7), 0, jnp.float32, "rceil"),
-        ("mxfp8", (264, 64), 1, jnp.float32, "rceil"),
-        ("mxbfp8", (64, 2, 4), 0, jnp.float16, "ceil"),
-        ("mxint8", (6, 9), 1, jnp.bfloat16, "floor"),
-    ],
-    ids=str,
+    ("backend", "case"),
+    in_turns(
+        [
+            ("mxfp4", (5, 1101), 1, jnp.float32, "floor"),
+            ("mxfp4", (2, 67, 261), 1, jnp.bfloat16, "even"),
+            ("mxfp6", (3, 2, 1031), 2, jnp.bfloat16, "ceil"),
+            ("mxfp6_e3m2", (545, 7), 0, jnp.float32, "rceil"),
+            ("mxfp8", (264, 64), 1, jnp.float32, "rceil"),
+            ("mxbfp8", (64, 2, 4), 0, jnp.float16, "ceil"),
+            ("mxint8", (6, 9), 1, jnp.bfloat16, "floor"),
+        ],
+        2,
+    ),
 )
 def test_mx_bits_equal_xlas(backend, case):
     check_mx(backend, *case)
 
 
+@pytest.mark.optimized
+def test_mx_kernels_keep_the_rounding_of_casts():
+    def through_casts(x, cast):
+        q = jaxq.quantize(x.astype("bfloat16"), "mxint8", implementation="pallas")
+        return q, jaxq.dequantize(cast, implementation="pallas")
+
+    x = normal(8, 32)
+    small = jaxq.quantize(x * 1e-6, "mxint8")  # float16 has only subnormals for these
+    cast = jaxq.rearrange(lambda w: w.astype("float16").astype("float32"))(small)
+    expected = jaxq.quantize(x.astype("bfloat16"), "mxint8"), floats(floats(small).astype("f2"))
+    assert_same_bits(jax.jit(through_casts)(x, cast), expected)
+
+
 @needs_mosaic_gpu
 @pytest.mark.thorough
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     "case",
     [
@@ -82,7 +112,7 @@ def test_mosaic_gpu_bits_equal_xlas(case):
     check_mx(MOSAIC_GPU, *case)
 
 
-@pytest.mark.parametrize("x", [np.float32(2.7), normal(40), normal(0, 32)], ids=np.shape)
+@pytest.mark.parametrize("x", sampled([np.float32(2.7), normal(40), normal(0, 32)]), ids=np.shape)
 def test_odd_shapes(x):
     q = jaxq.quantize(x, "mxfp4", implementation="pallas")
     assert_same_bits(q, jaxq.quantize(x, "mxfp4"))
@@ -96,8 +126,10 @@ def test_mx_under_vmap_and_grad():
         rounded = jaxq.fake_quantize(x, "mxfp8", implementation=implementation)
         return (rounded**2).sum()
 
-    gradients = [jax.vmap(jax.grad(loss), (0, None))(x, name) for name in ("pallas", "xla")]
-    assert_same_bits(*gradients)
+    def gradients(x):
+        return [jax.vmap(jax.grad(loss), (0, None))(x, name) for name in ("pallas", "xla")]
+
+    assert_same_bits(*jax.jit(gradients)(x))
 
 
 def test_hipdnn_takes_the_kernel():
@@ -105,23 +137,24 @@ def test_hipdnn_takes_the_kernel():
     assert_same_bits(op(x, "mxfp4", implementation="pallas"), op(x, "mxfp4"))
 
 
-@each_backend
 @pytest.mark.parametrize(
-    ("format", "rows", "length", "channels", "axis"),
-    sampled(
+    ("backend", "case"),
+    in_turns(
         [
             ("mxfp4", 1, 1100, 70, 0),
-            ("mxfp6", 3, 203, 9, 1),
             ("mxbfp8", 300, 96, 130, 0),
-            ("nvfp4", 17, 512, 16, 1),
+            ("mxfp6", 3, 203, 9, 1),
             ("uint4-g128-asym-f16", 2, 1280, 8, 1),
-            ("uint3-g24", 2, 240, 8, 0),
+            ("nvfp4", 17, 512, 16, 1),
             ("int8", 70, 1030, 8, 1),
+            ("uint3-g24", 2, 240, 8, 0),
             ("fp8-g16x16", 2, 64, 40, 0),
-        ]
+        ],
+        2,
     ),
 )
-def test_fused_matmul(backend, format, rows, length, channels, axis):
+def test_fused_matmul(backend, case):
+    format, rows, length, channels, axis = case
     w, x = normal(length, channels), normal(rows, length, seed=1)
     q = jaxq.quantize(w.T if axis else w, format, axis=axis)
     problem = Problem(Dot(Dimensions((1,), (axis,)), None, x.dtype), x, q)
@@ -171,6 +204,14 @@ def test_fused_matmul_with_an_offset_in_bfloat16():
     assert_close(pallas_matmul(x, q), (floats(x) @ floats(q)).astype(x.dtype), 1e-2)
 
 
+@pytest.mark.optimized
+def test_the_bfloat16_pieces_of_a_float32_add_up_to_it():
+    """In Mosaic GPU's matmul, XLA splits the activations."""
+    x = normal(64)
+    pieces = jax.jit(lambda x: mosaic_matmul._split(x, 3, jnp.bfloat16))(x)
+    np.testing.assert_array_equal(sum(map(floats, pieces)), x)
+
+
 def test_a_nan_block_spoils_only_its_channel():
     w = normal(64, 3)
     w[40, 1] = np.nan
@@ -205,7 +246,8 @@ def test_under_shard_map():
 
 def test_a_model_reaches_the_kernel():
     model, x = nn.MultiHeadDotProductAttention(2, qkv_features=64), normal(1, 3, 32)
-    params = jaxq.quantize_tree(model.init(jax.random.key(0), x), "mxfp4")
+    shapes = jax.eval_shape(model.init, jax.random.key(0), x)
+    params = jaxq.quantize_tree(jax.tree.map(lambda w: normal(*w.shape) / 8, shapes), "mxfp4")
     run = jax.jit(jaxq.with_qarrays(model.apply, implementation="pallas"))
     assert_close(run(params, x), jax.jit(model.apply)(jaxq.dequantize(params), x))
     assert kernels_of(run, params, x) == {"fused_matmul"}
@@ -214,7 +256,7 @@ def test_a_model_reaches_the_kernel():
 
 @pytest.mark.parametrize(
     ("left", "right", "length"),
-    [("mxfp8", "mxfp4", 64), ("mxfp6", "mxbfp8", 75), ("mxint8", "mxfp4", 64)],
+    sampled([("mxfp6", "mxbfp8", 75), ("mxfp8", "mxfp4", 64), ("mxint8", "mxfp4", 64)], 3),
 )
 def test_mx_times_mx_is_a_scaled_dot(left, right, length):
     x, w = normal(2, 3, length), normal(length, 5)
@@ -228,13 +270,13 @@ def test_mx_times_mx_is_a_scaled_dot(left, right, length):
 @pytest.mark.parametrize("axis", sampled([1, 0]))
 @pytest.mark.parametrize(
     ("kind", "platform", "call"),
-    [
-        *(
-            (gpu, "cuda", "mosaic_gpu" if has_mosaic_gpu() else "triton")
-            for gpu in ("h100", "a100")
-        ),
-        ("TPU v5 lite", "tpu", "tpu_custom_call"),
-    ],
+    sampled(
+        [
+            ("h100", "cuda", "mosaic_gpu" if has_mosaic_gpu() else "triton"),
+            ("a100", "cuda", "mosaic_gpu" if has_mosaic_gpu() else "triton"),
+            ("TPU v5 lite", "tpu", "tpu_custom_call"),
+        ]
+    ),
 )
 def test_lowering(kind, platform, call, axis):
     def all_three(w, x):
@@ -251,7 +293,6 @@ def test_lowering(kind, platform, call, axis):
 @needs_mosaic_gpu
 def test_without_triton_a_gpu_refuses_only_what_mosaic_does(monkeypatch):
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
-    monkeypatch.delitem(sys.modules, "jaxq._kernels.pallas.on_triton", raising=False)
     x, q = normal(3, 96), jaxq.quantize(normal(96, 7), "mxfp4", axis=0, implementation="pallas")
     assert_close(pallas_matmul(x, q), x @ jaxq.dequantize(q, implementation="pallas"))
     six_bits = jaxq.quantize(normal(96, 7), "mxfp6", axis=0)

@@ -14,8 +14,11 @@ from jaxq._kernels import xla
 from jaxq._kernels.native import library
 from jaxq._kernels.operations import Conv, Dimensions, Dot, Problem
 from jaxq._kernels.pallas import MOSAIC_MATMUL
-from jaxq._kernels.registry import KERNELS
+from jaxq._kernels.registry import KERNELS, choose, why_not
 from jaxq._numerics.meshes import shape_of
+from jaxq._qarray.qarray import with_leaves
+
+pytestmark = pytest.mark.unoptimized
 
 ROWS_BY_MATRIX = Dimensions((1,), (0,))
 # Activations' format and shape, the weight's, and the axes.
@@ -35,36 +38,81 @@ PRODUCTS = [
 ]
 
 
-def problems():
-    for x_format, x_shape, format, shape, dims in PRODUCTS:
-        x = jnp.asarray(normal(*x_shape, seed=1))
+def dot_case(x_format, x_shape, format, shape, dims):
+    def quantized(x, w):
         x = jaxq.quantize(x, x_format, axis=dims.x_contracted) if x_format else x
-        w = jaxq.quantize(normal(*shape), format, axis=dims.w_contracted)
-        yield Dot(dims, None, np.dtype("float32")), x, w
-    x, w = jnp.asarray(normal(1, 8, 5)), normal(4, 8, 3)
-    (eqn,) = jax.make_jaxpr(lambda w: lax.conv(x, w, (1,), "SAME"))(w).eqns
-    yield Conv(tuple(eqn.params.items()), x.dtype), x, jaxq.quantize(w, "int4", axis=(1, 2))
-    x, w = (jaxq.quantize(y, "uint8-asym", axis=(1, 2)) for y in (x, w))
-    yield Conv(tuple(eqn.params.items()), x.dtype), x, w
+        return x, jaxq.quantize(w, format, axis=dims.w_contracted)
+
+    return (
+        Dot(dims, None, np.dtype("float32")),
+        quantized,
+        (normal(*x_shape, seed=1), normal(*shape)),
+    )
 
 
-@pytest.mark.unoptimized
+def conv_case(x_format, format):
+    def quantized(x, w):
+        x = jaxq.quantize(x, x_format, axis=(1, 2)) if x_format else x
+        return x, jaxq.quantize(w, format, axis=(1, 2))
+
+    arrays = normal(1, 8, 5), normal(4, 8, 3)
+    (eqn,) = jax.make_jaxpr(lambda x, w: lax.conv(x, w, (1,), "SAME"))(*arrays).eqns
+    return Conv(tuple(eqn.params.items()), np.dtype("float32")), quantized, arrays
+
+
+@pytest.fixture(scope="module")
+def cases():
+    """Each problem, with its operands and their floats."""
+    found = []
+    for op, quantized, arrays in [
+        *(dot_case(*row) for row in PRODUCTS),
+        *(conv_case(*formats) for formats in [(None, "int4"), ("uint8-asym", "uint8-asym")]),
+    ]:
+        operands = quantized(*arrays)
+        problem = Problem(op, *shape_of(operands), "cpu")
+        found.append((problem, operands, op.on_floats(*map(floats, operands))))
+    return found
+
+
+@pytest.mark.parametrize("part", sampled(["some", "the rest"]))
 @pytest.mark.parametrize(
     "kernel", [k for k in KERNELS if k is not MOSAIC_MATMUL], ids=lambda kernel: kernel.name
 )
-def test_a_kernel_solves_all_that_it_accepts(kernel):
+def test_a_kernel_solves_all_that_it_accepts(kernel, part, cases):
     """Forms for a GPU run on a CPU too. Mosaic GPU has its own tests."""
     if "native" in kernel.implementations and library().missing:
         pytest.skip(library().missing)
-    solved = 0
-    for op, x, w in problems():
-        problem = Problem(op, shape_of(x), shape_of(w), "cpu")
-        if kernel.takes(problem) and not kernel.why_not(problem):
-            operand = x if kernel.narrow else jaxq.dequantize(x)
-            y = jax.jit(lambda x, w, problem=problem: kernel.run(problem, x, w))(operand, w)
-            assert_close(y, op.on_floats(floats(x), floats(w)))
-            solved += 1
-    assert solved
+    anywhere = kernel._replace(platforms=None)
+    accepted = [c for c in cases if kernel.takes(c[0]) and not why_not(anywhere, c[0])]
+    assert accepted
+    every = 1 if len(accepted) < 8 else 4  # other files test the general kernels too
+    for i, (problem, operands, expected) in enumerate(accepted):
+        if (i % every == 0) == (part == "some"):
+            assert_close(jax.jit(functools.partial(kernel.solve, problem))(*operands), expected)
+
+
+def test_a_kernel_is_not_given_a_leaf_that_it_does_not_declare(cases):
+    """An `input_scale` stands in for a new leaf, since products normally take it off first."""
+    taken = set()
+    for problem, _, _ in cases:
+        for kernel in KERNELS[:-1]:
+            anywhere = kernel._replace(platforms=None)
+            if kernel is MOSAIC_MATMUL or not kernel.takes(problem) or why_not(anywhere, problem):
+                continue
+            taken.add(kernel.name)
+            for side in ["w", "x"][: 1 + kernel.quantized_input]:
+                q = with_leaves(getattr(problem, side), input_scale=shape_of(normal(1, 1)))
+                assert "input_scale" in why_not(anywhere, problem._replace(**{side: q}))
+    assert len(taken) == len(KERNELS) - 2 - 2 * bool(library().missing)
+
+
+def test_the_portable_kernel_reads_every_leaf():
+    x, values, factors = normal(2, 32), np.arange(32 * 4).reshape(32, 4) % 7, abs(normal(32, 1))
+    w = jaxq.QArray.from_parts(values, np.ones((1, 4), "f4"), "int8", axis=0, input_scale=factors)
+    problem = Problem(Dot(ROWS_BY_MATRIX, None, x.dtype), shape_of(x), shape_of(w), "cpu")
+    assert choose(problem, None) is xla.PORTABLE
+    y = jax.jit(functools.partial(xla.PORTABLE.solve, problem))(x, w)
+    assert_close(y, x @ np.float32(values * factors))
 
 
 def test_the_choice_is_made_at_lowering():
@@ -87,9 +135,17 @@ def test_the_choice_is_made_at_lowering():
 
 
 @pytest.mark.parametrize("implementation", sampled([None, "xla", "pallas"]))
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("size", "weight", "format"),
-    [(1e-35, 1e3, "mxfp4"), (1e36, 1e-3, "int4-g32"), (1e37, 1e-4, "int8"), (1e-36, 1e30, "fp8")],
+    sampled(
+        [
+            (1e-35, 1e3, "mxfp4"),
+            (1e36, 1e-3, "int4-g32"),
+            (1e37, 1e-4, "int8"),
+            (1e-36, 1e30, "fp8"),
+        ]
+    ),
 )
 def test_fast_forms_have_the_range_of_floats(size, weight, format, implementation):
     x = np.float32(size) * (1 + abs(normal(1, 256)))
@@ -99,6 +155,7 @@ def test_fast_forms_have_the_range_of_floats(size, weight, format, implementatio
     assert_close(jaxq.matmul(q.T, x.T, implementation=implementation), expected.T)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("kernel", [xla.ONE_ROW, xla.BY_CHANNEL], ids=lambda k: k.name)
 @pytest.mark.parametrize(
     ("size", "weight", "format"),
@@ -113,7 +170,8 @@ def test_accelerator_forms_have_the_range_of_floats(kernel, size, weight, format
     assert_close(y, np.float32(np.float64(x) @ floats(q)))
 
 
-@pytest.mark.parametrize("format", ["int8", "nvfp4"])
+@pytest.mark.optimized
+@pytest.mark.parametrize("format", sampled(["nvfp4", "int8"]))
 def test_narrow_and_partitioned_forms_have_the_range_of_floats(format):
     x, q = 1e37 * abs(normal(2, 256)), jaxq.quantize(1e-4 * abs(normal(256, 8)), format, axis=0)
     rounded = jaxq.quantize(x, format)
@@ -122,11 +180,20 @@ def test_narrow_and_partitioned_forms_have_the_range_of_floats(format):
     assert_close(jax.device_put(x, rows) @ q, np.float32(np.float64(x) @ floats(q)))
 
 
-@pytest.mark.parametrize("implementation", sampled([None, "xla", "pallas"]))
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.optimized
+@pytest.mark.parametrize("implementation", [None, "xla", "pallas"])
+@pytest.mark.parametrize("dtype", sampled(["bfloat16", "float16"]))
 def test_precise_activations_meet_the_weight_in_its_own_dtype(dtype, implementation):
     x, q = normal(1, 64), jaxq.quantize(normal(64, 16, seed=1).astype(dtype), "int4-g32", axis=0)
     assert_close(jaxq.matmul(x, q, implementation=implementation), x @ floats(q))
+
+
+@pytest.mark.optimized
+def test_a_weight_beyond_its_dtype_saturates_in_a_product():
+    q = jaxq.QArray.from_parts(
+        np.array([[7]]), np.float32([[1e4]]), "int4", axis=0, dtype="float16"
+    )
+    assert_close(jaxq.matmul(np.ones(1, "f4"), q, implementation="xla"), np.float32([65504]))
 
 
 def test_second_derivatives_and_mapped_convolutions():
@@ -148,6 +215,7 @@ def test_second_derivatives_and_mapped_convolutions():
 
 
 def test_without_jit():
-    x, q = normal(1, 32), jaxq.quantize(normal(32, 4), "int8", axis=0)
+    x, q = normal(1, 32), jaxq.quantize(normal(32, 8), "int8", axis=0)
     with jax.disable_jit():
-        assert_close(x @ q, x @ floats(q))
+        y = x @ q
+    assert_close(y, x @ floats(q))

@@ -72,7 +72,7 @@ def test_the_patterns_find_the_bit_operations_of_a_compiled_program():
     assert {text.split()[0] for text, _ in found} >= {"and", "shift_left"}
 
 
-@pytest.mark.parametrize(("format", "kind", "constant"), sampled(NATIVE))
+@pytest.mark.parametrize(("format", "kind", "constant"), sampled(NATIVE, 4))
 def test_a_layer_has_one_composite_of_native_values(format, kind, constant):
     x, q = normal(1, 64), jaxq.quantize(normal(64, 48), format, axis=0)
     text, run = export(lambda x: x @ q, x, platforms=["cpu", "cuda", "rocm"])
@@ -89,6 +89,7 @@ def test_a_layer_has_one_composite_of_native_values(format, kind, constant):
 @pytest.mark.parametrize(
     ("format", "kind"), sampled([("int3-g16", "i4"), ("uint6", "ui8"), ("mxfp6", "f8E4M3FN")], 3)
 )
+@pytest.mark.optimized
 def test_other_widths_are_widened_to_a_native_type(format, kind):
     q = jaxq.quantize(normal(9, 38), format)
     text, run = export(lambda: jaxq.dequantize(q))
@@ -104,6 +105,7 @@ def random_bits(q, seed=0):
 
 
 @pytest.mark.parametrize("format", sampled([*VARIED[::-1], *FLOATS, *INTEGERS[:7]], 8))
+@pytest.mark.optimized
 def test_the_bits_are_those_of_dequantize(format):
     dtype = ["float32", "bfloat16", "float16"][len(format) % 3]
     q = jaxq.quantize(normal(67, 101).astype(dtype), format, axis=len(format) % 2)
@@ -113,8 +115,9 @@ def test_the_bits_are_those_of_dequantize(format):
         assert_same_numbers(np.asarray(actual), np.asarray(expected))
 
 
-@pytest.mark.parametrize("format", sampled(["mxfp4", "mxfp8", "mxint8"], 3))
+@pytest.mark.parametrize("format", sampled(["mxfp4", "mxfp8", "mxint8"]))
 @pytest.mark.parametrize("scale", [2.0**-127, 2.0**127])
+@pytest.mark.optimized
 def test_constants_keep_subnormals_and_saturate(format, scale):
     values = np.resize([0, 0.5, -1, 1.5, -2], (2, 32))
     q = jaxq.QArray.from_parts(values, np.full((2, 1), scale), format)
@@ -122,6 +125,7 @@ def test_constants_keep_subnormals_and_saturate(format, scale):
     assert_same_bits(export(lambda: jaxq.dequantize(q))[1](), expected)
 
 
+@pytest.mark.optimized
 def test_offsets_and_scattered_blocks():
     rng = np.random.default_rng(0)
     q = jaxq.QArray.from_parts(
@@ -158,6 +162,7 @@ def cast_twice():
 
 
 @pytest.mark.parametrize("make", [scattered_over_heads, cast_twice])
+@pytest.mark.optimized
 def test_rearranged_weights(make):
     (q, expected), x = make(), normal(3, 4, 8)
     assert layout_of(q).rare_fields
@@ -265,7 +270,8 @@ QUANTIZERS = [
 ]
 
 
-@pytest.mark.parametrize(("format", "options"), sampled(QUANTIZERS, 6))
+@pytest.mark.parametrize(("format", "options"), sampled(QUANTIZERS, 8))
+@pytest.mark.optimized
 def test_an_exported_quantizer_has_the_same_bits(format, options):
     x = normal(96, 75) * np.exp2(np.linspace(-145, 125, 96, dtype="f4"))[:, None]
     x[40], x[41, :4], x[42, 50] = 0, [np.nan, np.inf, -0.0, -np.inf], -np.nan

@@ -26,9 +26,9 @@ pytestmark = pytest.mark.unoptimized
 P, TPU = jax.P, platforms.PLATFORMS["tpu"]
 # Each kind of element, scale, block and transform.
 FORMATS = [
-    *("int8", "uint4-g32-asym-f16", "int3-g16", "int2-g32-e4m3-2level", "fp8", "fp8-g16x16"),
+    *("mxfp4", "int8", "uint4-g32-asym-f16", "int3-g16", "nvfp4", "fp8", "fp8-g16x16", "mxint8"),
     *("float8_e4m3fnuz", "float8_e3m4", "float4_e2m1fn", "nf4-g64", "lut4-g32", "int4-g32-h32"),
-    *("mxfp8", "mxfp6", "mxfp4", "mxint8", "nvfp4"),
+    *("mxfp8", "mxfp6", "int2-g32-e4m3-2level"),
 ]
 # JAX itself lowers random numbers, shardings and linear algebra to these.
 JAXS_OWN = {"uint64", "Sharding", "Eigh", "Qr", "ProductOfElementaryHouseholderReflectors"}
@@ -75,7 +75,7 @@ def all_lowered_for_a_tpu():
 @pytest.fixture
 def tpu_forms():
     def register(platform):
-        rule = functools.partial(primitive.lower, platform)
+        rule = functools.partial(primitive.lower_kernel, platform)
         mlir.register_lowering(primitive._kernel_p, rule, "cpu")
 
     register("tpu")  # JAX's caches hold none of a test's own functions
@@ -115,13 +115,13 @@ def test_the_check_finds_each_kind_of_thing():
     assert found == {"float4_e2m1fn", "kernel", "TF32_TF32_F32"}
 
 
-def in_turns(cases):
-    """Each on one device and on a mesh, of which one is left to the thorough run."""
-    pairs = [[(None, case), (AxisType.Auto, case)][:: (-1) ** i] for i, case in enumerate(cases)]
-    return sampled([each for pair in pairs for each in pair])
+def in_turns(cases, every):
+    """Each on one device and on a mesh. By default every nth runs, on the two in turn."""
+    pairs = [[(None, c), (AxisType.Auto, c)][:: (-1) ** (i // every)] for i, c in enumerate(cases)]
+    return sampled([each for pair in pairs for each in pair], 2 * every)
 
 
-@pytest.mark.parametrize(("kind", "format"), in_turns(FORMATS), ids=str)
+@pytest.mark.parametrize(("kind", "format"), in_turns(FORMATS, 4), ids=str)
 def test_what_runs_under_jit(kind, format):
     model, params, x = model_on(kind)
     served = "int8" if format.startswith("lut") else format.removesuffix("-h32")
@@ -148,7 +148,7 @@ def test_what_runs_under_jit(kind, format):
 
 
 @pytest.mark.parametrize(
-    ("kind", "recipe"), in_turns(["fp8", "fp8-blockwise", "int8", "mxfp8", "nvfp4"]), ids=str
+    ("kind", "recipe"), in_turns(["mxfp8", "fp8-blockwise", "int8", "fp8", "nvfp4"], 3), ids=str
 )
 def test_a_training_step(kind, recipe):
     model, params, x = model_on(kind)
@@ -161,11 +161,9 @@ def test_a_training_step(kind, recipe):
     assert "stablehlo.while" not in text
 
 
-@pytest.mark.parametrize(
-    ("kind", "format"),
-    sampled([(k, f) for k in (AxisType.Auto, None) for f in ("mxfp4", "nvfp4", "lut2")], 6),
-    ids=str,
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("format", ["mxfp4", "nvfp4", "lut2"])
+@pytest.mark.parametrize("kind", [AxisType.Auto, None], ids=str)
 def test_what_compiles_programs_of_its_own(kind, format, tmp_path):
     model, params, x = model_on(kind, hidden=128)
     with all_lowered_for_a_tpu():
@@ -181,7 +179,8 @@ def test_what_compiles_programs_of_its_own(kind, format, tmp_path):
         jaxq.rearrange(lambda tree: tree["up"]["kernel"].T[:32])(q)
 
 
-@pytest.mark.parametrize("kind", sampled([None, AxisType.Auto]), ids=str)
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", [None, AxisType.Auto], ids=str)
 def test_parts_and_other_systems(kind):
     _, params, x = model_on(kind, dtype=jnp.float32)
     q = jaxq.quantize(x, "mxfp4")
@@ -215,7 +214,7 @@ def test_no_function_is_left_out():
     assert {name for name in functions if f"jaxq.{name}(" not in source} == compile_nothing
 
 
-@pytest.mark.parametrize("format", sampled(["mxfp4", "nvfp4", "int4-g32", "mxfp8", "nf4"], 3))
+@pytest.mark.parametrize("format", sampled(["mxfp4", "nvfp4", "int4-g32", "mxfp8", "nf4"], 5))
 def test_an_export(format):
     model, params, x = model_on(None)
     run = jax.jit(jaxq.with_qarrays(model, activations="mxfp8"))
@@ -223,6 +222,7 @@ def test_an_export(format):
     assert not outside_the_table(tpu_module(exported.call, jaxq.quantize_tree(params, format), x))
 
 
+@pytest.mark.thorough
 def test_all_that_the_doctor_and_autotune_run():
     names = set()
     for _, problem, x, w, _ in doctor.exact_products("tpu", jnp.bfloat16):
@@ -247,7 +247,7 @@ def test_pallas_is_refused_on_a_mesh():
 
 
 @pytest.mark.usefixtures("tpu_forms")
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize("kind", sampled([AxisType.Auto, AxisType.Explicit]), ids=str)
 @pytest.mark.parametrize(
     ("format", "activations", "hidden"),
     sampled(

@@ -36,7 +36,9 @@ MODELS = {
 def test_symbolic_shapes(name):
     model, x, shape, options = MODELS[name]
     format = "mxfp4" if "MX" in name else "int4-g16"
-    q = jaxq.quantize_tree(jax.jit(model.init)(jax.random.key(0), x), jaxq.Rule("*", format))
+    shapes = jax.eval_shape(model.init, jax.random.key(0), x)
+    params = jax.tree.map(lambda w: normal(*w.shape) / 4, shapes)
+    q = jaxq.quantize_tree(params, jaxq.Rule("*", format))
     run = jax.jit(jaxq.with_qarrays(model.apply, **options))
     shape = jax.export.symbolic_shape(shape, constraints=["t <= 64"] * ("t" in shape))
     exported = jax.export.export(run)(q, jax.ShapeDtypeStruct(shape, x.dtype))

@@ -238,7 +238,7 @@ def test_the_other_ways_to_multiply():
     assert_close(jax.export.export(jax.jit(jaxq.matmul))(x, q).call(x, q), expected)
     assert_close(jax.grad(lambda x: (x @ q).sum())(x), floats(q).sum(1)[None])
     assert kernels_of(jaxq.matmul, x, q, platform="cuda") == {"gpu_one_row"}
-    with pytest.raises(ValueError, match="no learned tables"):
+    with pytest.raises(ValueError, match="cannot read a QArray's table"):
         jaxq.matmul(x, q, implementation="pallas")
     with pytest.raises(ValueError, match="learn a table at every call"):
         jaxq.with_qarrays(jnp.matmul, activations="lut4")

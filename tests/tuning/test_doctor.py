@@ -12,7 +12,8 @@ from jaxq._tuning import doctor, trials
 
 
 @pytest.mark.thorough
-def test_a_sound_machine():
+def test_a_sound_machine(monkeypatch):
+    monkeypatch.setitem(doctor._TIMED_SHAPES, "cpu", (256, 256))
     result = CliRunner().invoke(app, ["doctor", "--json"])
     found = json.loads(result.stdout)
     assert (result.exit_code, found["ok"], found["devices"]) == (0, True, {"cpu": 8})

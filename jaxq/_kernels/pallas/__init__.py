@@ -4,6 +4,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from jaxq._kernels.decode import AFFINE_LEAVES
 from jaxq._kernels.operations import Kernel
 
 
@@ -12,7 +13,13 @@ def _row(name: str, platforms: tuple[str, ...]) -> Kernel:
         return lambda *args: getattr(importlib.import_module(f"{__name__}.{name}"), function)(*args)
 
     return Kernel(
-        name, ("pallas",), platforms, late("why_not"), late("run"), tilings=late("tilings")
+        name,
+        ("pallas",),
+        platforms,
+        AFFINE_LEAVES,
+        late("why_not"),
+        late("run"),
+        tilings=late("tilings"),
     )
 
 

@@ -1,11 +1,10 @@
-"""Which Pallas back end a device gets."""
+"""Which Pallas back end a device gets, and what the matmuls on all of them require."""
 
 import dataclasses
 import functools
 import importlib.util
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -15,77 +14,15 @@ from jax.experimental import pallas as pl
 
 from jaxq._formats.format import element_of
 from jaxq._kernels.operations import Form, Problem, abstract_stack, as_matrices, row_count
-from jaxq._numerics.blocks import Shape
 from jaxq._numerics.platforms import cuda_capability, current_device
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray
 
-Body = Callable[..., Sequence[Any]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Tiled:
-    """A stack of matrices, and how it is cut.
-
-    Attributes:
-        array: The stack. For an output, its shape and dtype.
-        shape: The tile's shape in the body.
-        index: From a place in the grid to (matrix, tile row, tile column), as the body sees them.
-        flipped: Whether the matrices are stored transposed.
-        run_bytes: If set, each row of the tile is this many stored rows, and the body deals in a
-            list with a tile for each.
-    """
-
-    array: Any
-    shape: tuple[int, int]
-    index: Callable[..., tuple[Any, Any, Any]]
-    flipped: bool = False
-    run_bytes: int = 0
-
-    def stored(self, row: Any, column: Any) -> tuple[Any, Any]:
-        return (column, row) if self.flipped else (row, column)
-
-    @property
-    def extents(self) -> tuple[int, int]:
-        """The stored rows and columns in one tile, as the body is oriented."""
-        return self.shape[0] * max(self.run_bytes, 1), self.shape[1]
-
-    def steps(self, axis: int) -> jax.Array:
-        """Each entry's index along one of the body's axes, in a tile as it is stored."""
-        return lax.broadcasted_iota(jnp.int32, self.stored(*self.shape), axis ^ self.flipped)
-
-    def inside(self, place: Sequence[Any], byte: int = 0) -> jax.Array | None:
-        """Which entries of a tile lie within the array, as stored. None if all always do."""
-        _, *corner = self.index(*place)
-        masks = []
-        for axis, length in enumerate(self.stored(*self.array.shape[1:])):
-            if length % self.extents[axis]:
-                steps = self.steps(axis)
-                steps = steps if axis else steps * max(self.run_bytes, 1) + byte
-                masks.append(steps < length - corner[axis] * self.extents[axis])
-        return functools.reduce(operator.and_, masks) if masks else None
-
-
-class Program(NamedTuple):
-    """`body` maps the inputs' tiles to the outputs', at each place in the grid.
-
-    With `summed`, its results are added up in float32 along the grid's last axis.
-    """
-
-    body: Body
-    grid: Shape
-    inputs: Sequence[Tiled]
-    outputs: Sequence[Tiled]
-    summed: bool = False
-    warps: int = 4
+_SMALLEST_GROUP = 8
 
 
 def power_of_two_tile(length: int, smallest: int, largest: int) -> int:
     return min(max(pl.next_power_of_2(length), smallest), largest)
-
-
-def widened(tile: jax.Array) -> jax.Array:
-    return tile.astype(jnp.int32) if jnp.issubdtype(tile.dtype, jnp.integer) else tile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +50,7 @@ def why_no_gpu_kernels() -> str | None:
 
 
 def has_mosaic_gpu() -> bool:
-    """Earlier ones have no `mma`, and no interpreter to test a kernel in."""
+    """In earlier versions it has no `mma`, and no interpreter to test a kernel in."""
     return jax.__version_info__ >= (0, 11, 2)
 
 
@@ -130,9 +67,6 @@ def on_each_platform(kernel: Callable[..., Any], *args: Any) -> Any:
     )
 
 
-_SMALLEST_GROUP = 8
-
-
 class Sizes(NamedTuple):
     """Of each matrix. `group` is as in `group_of`."""
 
@@ -147,10 +81,6 @@ def why_not(problem: Problem) -> str | None:
         return reason
     if jnp.float64 in (problem.x.dtype, problem.w.dtype):
         return "it accumulates in float32, so cast float64 operands"
-    if not problem.x.size or not problem.w.size:
-        return "the product is empty"
-    if element_of(problem.w.format).learned:
-        return "it has no learned tables, so use NF4"
     q, axis = abstract_stack(problem.w, problem.op.dims)
     if q is None:
         return "flattening it into a matrix breaks its blocks, so use ones that divide their axis"
@@ -169,7 +99,7 @@ def sizes(problem: Problem) -> Sizes:
 
 
 def group_of(q: QArray, axis: int) -> int:
-    """The longest power of two of entries that always share a scale."""
+    """The largest power of two such that aligned runs of that many entries share a scale."""
     return math.gcd(q.block_shape[axis] if structure.grid_shape(q)[axis] > 1 else 0, 1 << 10)
 
 

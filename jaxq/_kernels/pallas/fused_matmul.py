@@ -13,23 +13,20 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq._formats.format import element_of, has_e8m0_scale
-from jaxq._kernels.decode import e8m0_factors, raw_unit, raw_values
+from jaxq._formats.format import element_of
+from jaxq._kernels.decode import affine, raw_unit, raw_values
 from jaxq._kernels.operations import Problem
 from jaxq._kernels.pallas import backends
 from jaxq._kernels.pallas.backends import (
     Backend,
-    Program,
-    Tiled,
     backend_for,
     has_triton,
     power_of_two_tile,
 )
-from jaxq._kernels.pallas.launch import launch
+from jaxq._kernels.pallas.launch import Program, Tiled, launch
 from jaxq._numerics import blocks, coding, packing
-from jaxq._numerics.scales import scale_value
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray, layout_of, leaves_of, with_dtype
+from jaxq._qarray.qarray import QArray, leaves_of, with_dtype, with_leaves
 
 # Enough programs to keep several loads in flight on each multiprocessor of a large GPU.
 _PROGRAMS = 512
@@ -39,7 +36,7 @@ class Tiling(NamedTuple):
     rows: int
     depth: int  # along the contracted axis
     channels: int
-    group: int  # the entries in a row that the kernel gives one scale
+    group: int  # how many consecutive inputs the kernel gives one scale
     warps: int = 4
     splits: int = 1  # the programs that share one sum
 
@@ -119,10 +116,8 @@ def _fused_dot(
 
     by_place = jnp.pad(x, ((0, 0), (0, -length % run))).reshape(rows, -1, run).transpose(2, 0, 1)
     grids = {name: side_leaf(leaf) for name, leaf in leaves_of(q).side.items()}
-    data_tile, run_bytes = (
-        (tiling.depth // run, tiling.channels),
-        packing.bytes_per_run(element.bits),
-    )
+    data_tile = tiling.depth // run, tiling.channels
+    run_bytes = packing.bytes_per_run(element.bits)
     final = tiling.splits == 1 and dtype in (x.dtype, jnp.float32)
     sums = jax.ShapeDtypeStruct((tiling.splits, rows, channels), dtype if final else jnp.float32)
     if on_tpu:
@@ -156,20 +151,9 @@ def _weights(
     else:
         codes = packing.run_field(data, place * element.bits, element.bits)
         values, unit = coding.decode(codes & (1 << element.bits) - 1, element), 1.0
-    grids = {name: part[:, None] for name, part in parts.items()}
-    w = values.reshape(len(parts["scale"]), -1, values.shape[1])
-    if layout_of(q).centered:
-        w -= element.center
-    elif "zero_point" in grids:
-        w -= grids["zero_point"].astype(jnp.float32)
-    if has_e8m0_scale(q.format):
-        first, second = e8m0_factors(grids["scale"], unit)
-        w = w * first * second
-    else:
-        w = w * unit * (scale_value(grids["scale"], q.format) * grids.get("tensor_scale", 1))
-    if "offset" in grids:
-        w += grids["offset"].astype(jnp.float32)
-    return w.reshape(values.shape)
+    groups = with_leaves(q, **{name: part[:, None] for name, part in parts.items()})
+    by_group = values.reshape(len(parts["scale"]), -1, values.shape[1])
+    return affine(groups, unit, through_float16=False).apply(by_group).reshape(values.shape)
 
 
 def tilings(problem: Problem, backend: Backend | None = None) -> list[Tiling]:

@@ -1,4 +1,4 @@
-"""What the Mosaic GPU kernels share."""
+"""Launches a kernel in Mosaic GPU."""
 
 import math
 from collections.abc import Callable, Sequence

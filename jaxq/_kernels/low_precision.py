@@ -1,14 +1,15 @@
-"""Products of two QArrays that hardware can run on their narrow values."""
+"""Dots and convolutions of two QArrays, computed in int8, FP8 or a block-scaled type."""
 
 import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxq._formats.format import element_of, is_mx
-from jaxq._kernels.decode import affine, scaled_by_both
-from jaxq._kernels.operations import Dimensions, Kernel, Problem
+from jaxq._kernels.decode import SCALE_LEAVES, affine, scaled_by_both
+from jaxq._kernels.operations import Conv, Dimensions, Kernel, Problem
 from jaxq._numerics import blocks
 from jaxq._numerics.platforms import cuda_capability
 from jaxq._qarray import structure
@@ -17,20 +18,14 @@ from jaxq.dtypes._codec import sign_extended
 from jaxq.dtypes._table import DType
 
 # A sum of this many products of bytes, less their zero points, cannot overflow an int32.
-LONGEST_INTEGER_SUM = 1 << 15
+_LONGEST_INTEGER_SUM = 1 << 15
 _SHORTEST_GROUP = 16
-
-
-def why_not_plain(problem: Problem) -> str | None:
-    for q in (problem.x, problem.w):
-        if not q.size or not leaves_of(q).side.keys().isdisjoint(("offset", "order")):
-            return "an operand is empty, or has offsets or scattered blocks"
-    return None
+INTEGER_LEAVES = SCALE_LEAVES | {"zero_point"}
 
 
 def _why_not_scaled(problem: Problem) -> str | None:
-    block = _native_block(problem.x, problem.op.dims.swapped)
-    if not block or block != _native_block(problem.w, problem.op.dims):
+    block = _scaled_dot_block(problem.x, problem.op.dims.swapped)
+    if not block or block != _scaled_dot_block(problem.w, problem.op.dims):
         return "both operands must be MX, or both NVFP4, along the contracted axis"
     if any(map(jax.export.is_symbolic_dim, problem.x.shape + problem.w.shape)):
         return "lax.scaled_dot needs concrete shapes"
@@ -45,7 +40,7 @@ def _why_not_scaled(problem: Problem) -> str | None:
         return f"{problem.platform} lacks the dtypes of MX and NVFP4"
     if problem.on_accelerator and problem.is_precise:
         return "lax.scaled_dot takes no precision"
-    return why_not_plain(problem)
+    return None
 
 
 def _why_not_narrow(problem: Problem) -> str | None:
@@ -61,14 +56,14 @@ def _why_not_narrow(problem: Problem) -> str | None:
         return f"groups must run along one axis, in multiples of 8 from {_SHORTEST_GROUP}"
     if groups and problem.partitioned:
         return "XLA would gather the weight for its loop over groups"
-    return why_not_plain(problem)
+    return None
 
 
 def are_integers(*operands: QArray) -> bool:
     return all(element_of(q.format).is_integer and element_of(q.format).bits > 1 for q in operands)
 
 
-def _native_block(q: QArray, dims: Dimensions) -> int | None:
+def _scaled_dot_block(q: QArray, dims: Dimensions) -> int | None:
     """The block size, if `q` is MX or NVFP4 along the one contracted axis."""
     if len(dims.w_contracted) != 1 or not (is_mx(q.format) or str(q.format) == "nvfp4"):
         return None
@@ -110,25 +105,27 @@ def _scaled_dot(problem: Problem, x: QArray, w: QArray) -> jax.Array:
     y = y.reshape(*y.shape[: len(batch)], *free)
     if (x_scale := leaves_of(x).tensor_scale) is None:
         return y
-    x_scale = _on_result(x_scale, x, dims.swapped, y.ndim, left=True)
-    return scaled_by_both(y, x_scale, _on_result(leaves_of(w).tensor_scale, w, dims, y.ndim))
+    x_scale = _broadcast_to_result(x_scale, x, dims.swapped, y.ndim, left=True)
+    return scaled_by_both(
+        y, x_scale, _broadcast_to_result(leaves_of(w).tensor_scale, w, dims, y.ndim)
+    )
 
 
 def _groups(x: QArray, w: QArray, dims: Dimensions) -> list[tuple[int, int, int]]:
-    """(axis of x, axis of w, size) for each contracted axis that takes several narrow products."""
+    """(axis of x, axis of w, size) for each contracted axis that must be summed in pieces."""
     length, groups = math.prod(w.shape[a] for a in dims.w_contracted), []
     for pair in zip(dims.x_contracted, dims.w_contracted, strict=True):
         sides = zip((x, w), pair, strict=True)
         extents = [q.block_shape[a] for q, a in sides if structure.grid_shape(q)[a] > 1]
-        if are_integers(x, w) and length > LONGEST_INTEGER_SUM:
-            extents.append(LONGEST_INTEGER_SUM)
+        if are_integers(x, w) and length > _LONGEST_INTEGER_SUM:
+            extents.append(_LONGEST_INTEGER_SUM)
         if extents:
             groups.append((*pair, math.gcd(*extents)))
     return groups
 
 
 def _by_group(problem: Problem, x: QArray, w: QArray) -> jax.Array:
-    """One narrow product for each stretch of the contracted axes in which no scale changes."""
+    """One int8 or FP8 dot for each stretch of the contracted axes in which no scale changes."""
     dims = problem.op.dims
     if not (groups := _groups(x, w, dims)):
         return _one_group(problem, x, w)
@@ -149,12 +146,14 @@ def _by_group(problem: Problem, x: QArray, w: QArray) -> jax.Array:
 def _one_group(problem: Problem, x: QArray, w: QArray) -> jax.Array:
     dims = problem.op.dims
     y = _integer_dot(problem, x, w) if are_integers(x, w) else _float8_dot(problem, x, w)
-    a = affine(x, 1).map(lambda grid: _on_result(grid, x, dims.swapped, y.ndim, left=True))
-    b = affine(w, 1).map(lambda grid: _on_result(grid, w, dims, y.ndim))
+    a = affine(x, 1).map(
+        lambda grid: _broadcast_to_result(grid, x, dims.swapped, y.ndim, left=True)
+    )
+    b = affine(w, 1).map(lambda grid: _broadcast_to_result(grid, w, dims, y.ndim))
     return scaled_by_both(y * a.first * b.first, a.last, b.last)
 
 
-def _on_result(
+def _broadcast_to_result(
     grid: jax.Array, q: QArray, dims: Dimensions, ndim: int, *, left: bool = False
 ) -> jax.Array:
     """A grid that is constant along the contracted axes, shaped to broadcast against a product.
@@ -209,33 +208,141 @@ def _integer_dot(problem: Problem, x: QArray, w: QArray) -> jax.Array:
         a = lax.optimization_barrier(a.ravel()).reshape(a.shape)
     y, a_ones, b_ones = dot(a, b), ones(x, dims.x_free(x.ndim)), ones(w, dims.w_free(w.ndim))
     if b_zero is not None:
-        b_zero = _on_result(b_zero, w, dims, y.ndim)
+        b_zero = _broadcast_to_result(b_zero, w, dims, y.ndim)
         y -= b_zero * dot(a, b_ones)
     if a_zero is not None:
         b_sums = dot(a_ones, b) - (0 if b_zero is None else b_zero * dot(a_ones, b_ones))
-        y -= _on_result(a_zero, x, dims.swapped, y.ndim, left=True) * b_sums
+        y -= _broadcast_to_result(a_zero, x, dims.swapped, y.ndim, left=True) * b_sums
     return y.astype(jnp.float32)
 
 
 def signed_bytes(q: QArray) -> tuple[jax.Array, jax.Array | None]:
     """The values as int8, and the zero points that go with those."""
-    element = element_of(q.format)
-    zero_point = (
-        None if leaves_of(q).zero_point is None else leaves_of(q).zero_point.astype(jnp.int32)
-    )
+    element, stored = element_of(q.format), leaves_of(q)
+    zero_point = None if stored.zero_point is None else stored.zero_point.astype(jnp.int32)
     if element.signed and element.bits == 8:  # decoding would copy the weight
-        return leaves_of(q).data, zero_point
+        return stored.data, zero_point
     if element.signed:
         return sign_extended(codes_of(q), element.bits).astype(jnp.int8), zero_point
     center = int(element.center)
     if not layout_of(q).centered:
-        zero_point = (
-            jnp.zeros_like(leaves_of(q).scale, jnp.int32) if zero_point is None else zero_point
-        ) - center
+        zero_point = jnp.zeros_like(stored.scale, jnp.int32) if zero_point is None else zero_point
+        zero_point -= center
     return (codes_of(q) - center).astype(jnp.int8), zero_point
 
 
+def _why_not_conv(problem: Problem) -> str | None:
+    x, w, numbers = problem.x, problem.w, problem.op.numbers
+    if not are_integers(x, w):
+        return "both operands must be integers"
+    (_, features, *positions), (_, *summed) = numbers.lhs_spec, numbers.rhs_spec
+    width, *window = (w.shape[a] for a in summed)
+    cuts_groups = x.block_shape[features] % width
+    grids = [structure.grid_shape(q)[a] for q, axes in ((x, positions), (w, summed)) for a in axes]
+    if set(grids) != {1} or (cuts_groups and structure.grid_shape(x)[features] != 1):
+        return "each sum must have just one scale on each side"
+    if width * math.prod(window) > _LONGEST_INTEGER_SUM:
+        return "its sums could overflow an int32"
+    is_depthwise = width == 1 < problem.op.groups
+    if problem.platform == "cpu" and (len(window) > 2 or math.prod(window) == 1 or is_depthwise):
+        return "on a CPU, XLA is faster with floats if it is pointwise, depthwise or 3-D"
+    return None
+
+
+def _convolve(op: Conv, x: jax.Array, w: jax.Array) -> jax.Array:
+    """In 2-D, with features last and no dilated input. On a CPU any other is up to 50x slower."""
+    params, (lhs, rhs, out) = dict(op.params), op.numbers
+    added, ndim = max(4 - x.ndim, 0), max(x.ndim, 4)
+    x, w = x.transpose(lhs[0], *lhs[2:], lhs[1]), w.transpose(*rhs[2:], rhs[1], rhs[0])
+    x = lax.pad(x, jnp.int8(0), [(0, 0, n - 1) for n in (1, *params["lhs_dilation"], 1)])
+    x, w = _in_row_major_order(x), _in_row_major_order(w)
+    images, kernel = (0, ndim - 1, *range(1, ndim - 1)), (ndim - 1, ndim - 2, *range(ndim - 2))
+    y = lax.conv_general_dilated(
+        jnp.expand_dims(x, range(1, 1 + added)),
+        jnp.expand_dims(w, range(added)),
+        (1,) * added + params["window_strides"],
+        ((0, 0),) * added + params["padding"],
+        rhs_dilation=(1,) * added + params["rhs_dilation"],
+        dimension_numbers=lax.ConvDimensionNumbers(images, kernel, images),
+        feature_group_count=op.groups,
+        precision=lax.Precision.DEFAULT,
+        preferred_element_type=jnp.int32,
+    )
+    y = lax.optimization_barrier(y).squeeze(range(1, 1 + added))
+    return y.transpose(np.argsort([out[0], *out[2:], out[1]]))
+
+
+def _in_row_major_order(x: jax.Array) -> jax.Array:
+    """Otherwise XLA turns the transpose into a layout, and widens the bytes before copying."""
+    return lax.optimization_barrier(x.reshape(x.shape[0], -1)).reshape(x.shape)
+
+
+def _integer_conv(problem: Problem, x: QArray, w: QArray) -> jax.Array:
+    """Expanded as in `_integer_dot`. The arrays of ones are padded with zeros, like the input."""
+    op = problem.op
+    examples, outputs = op.numbers.lhs_spec[0], op.numbers.rhs_spec[0]
+
+    def ones(q: QArray, axis: int, length: int) -> jax.Array:
+        return jnp.ones([length if a == axis else n for a, n in enumerate(q.shape)], jnp.int8)
+
+    def window_sums(left: jax.Array) -> jax.Array:
+        sums = _convolve(op, left, ones(w, outputs, op.groups))
+        return jnp.repeat(sums, w.shape[outputs] // op.groups, op.numbers.out_spec[1])
+
+    def of_x(grid: jax.Array) -> jax.Array:
+        axis, width = op.numbers.lhs_spec[1], w.shape[op.numbers.rhs_spec[1]]
+        grid = grid.transpose(examples, axis, *op.numbers.lhs_spec[2:])
+        per_block = -(-x.block_shape[axis] // width) * (w.shape[outputs] // op.groups)
+        block, shape = (x.block_shape[examples], per_block), (x.shape[examples], w.shape[outputs])
+        return on_result(blocks.spread(grid.reshape(grid.shape[:2]), block, shape))
+
+    def of_w(grid: jax.Array) -> jax.Array:
+        return on_result(
+            blocks.spread(grid.ravel(), (w.block_shape[outputs],), (w.shape[outputs],))[None]
+        )
+
+    def on_result(grid: jax.Array) -> jax.Array:
+        """An [examples, outputs] grid, shaped to broadcast against the result."""
+        return jnp.expand_dims(grid, range(2, x.ndim)).transpose(np.argsort(op.numbers.out_spec))
+
+    (a, a_zero), (b, b_zero) = signed_bytes(x), signed_bytes(w)
+
+    def times_weight(left: jax.Array) -> jax.Array:
+        return _convolve(op, left, b) - (0 if b_zero is None else of_w(b_zero) * window_sums(left))
+
+    y = times_weight(a)
+    if a_zero is not None:
+        y -= of_x(a_zero) * times_weight(ones(x, examples, 1))
+    left, right = affine(x, 1).map(of_x), affine(w, 1).map(of_w)
+    return scaled_by_both(y.astype(jnp.float32) * left.first * right.first, left.last, right.last)
+
+
 SCALED_DOT = Kernel(
-    "scaled_dot", (None, "xla", "pallas"), None, _why_not_scaled, _scaled_dot, narrow=True
+    "scaled_dot",
+    (None, "xla", "pallas"),
+    None,
+    SCALE_LEAVES,
+    _why_not_scaled,
+    _scaled_dot,
+    quantized_input=True,
 )
-NARROW_DOT = Kernel("narrow_dot", (None, "xla"), None, _why_not_narrow, _by_group, narrow=True)
+NARROW_DOT = Kernel(
+    "narrow_dot",
+    (None, "xla"),
+    None,
+    INTEGER_LEAVES,
+    _why_not_narrow,
+    _by_group,
+    quantized_input=True,
+)
+# XLA compiles only the integer convolutions that match one of cuDNN's patterns for a GPU.
+INTEGER_CONV = Kernel(
+    "integer_conv",
+    (None, "xla"),
+    ("cpu", "tpu"),
+    INTEGER_LEAVES,
+    _why_not_conv,
+    _integer_conv,
+    Conv,
+    quantized_input=True,
+)
