@@ -3,7 +3,6 @@ import gc
 import importlib
 import runpy
 import shutil
-import zlib
 
 import hypothesis
 import jax
@@ -28,18 +27,34 @@ hypothesis.settings.load_profile("quick")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--stride", type=int, default=1, help="Run about one case in n.")
+    parser.addoption("--stride", type=int, default=1, help="Run one case in n of each test.")
+    parser.addoption(
+        "--no-repeats",
+        action="store_true",
+        help="Of the thorough cases, run only the first of each test that has no other.",
+    )
+    parser.addoption("--no-skips", action="store_true", help="Fail a test that would be skipped.")
 
 
 @pytest.hookimpl(trylast=True)  # after -m and -k have chosen
 def pytest_collection_modifyitems(config, items):
-    stride, cases = config.getoption("stride"), collections.defaultdict(list)
+    tests = collections.defaultdict(list)
     for item in items:
-        cases[item.nodeid.partition("[")[0]].append(item)
-    # Tests with fewer cases than the stride are sampled by name, so that a new one moves no other.
-    kept = [each for name, each in cases.items() if zlib.crc32(name.encode()) % stride < len(each)]
-    items[:] = [item for each in kept for item in each[::stride]]
+        tests[item.nodeid.partition("[")[0]].append(item)
+    items.clear()
+    for cases in tests.values():
+        if config.getoption("no_repeats"):
+            cases = [x for x in cases if not x.get_closest_marker("thorough")] or cases[:1]
+        items += cases[:: config.getoption("stride")]
     items.sort(key=is_unoptimized)  # so that no compiled program has to be thrown away
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("no_skips"):
+        report.outcome, report.longrepr = "failed", f"{report.longrepr[2]}, and --no-skips is set"
+    return report
 
 
 def pytest_configure(config):

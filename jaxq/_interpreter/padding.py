@@ -72,7 +72,7 @@ def with_padding(jaxpr: AnyJaxpr, batch_leaves: int, mask: Any) -> AnyJaxpr:
 
 
 def _seed(kinds: jax.Array, shape: Shape) -> _Shadow | None:
-    """For an array of the batch that has the mask's axes in a row."""
+    """The shadow of an array of the batch, if it has the mask's axes next to each other."""
     own, axes = [n for n in kinds.shape if n != 1], [a for a, n in enumerate(shape) if n != 1]
     for first in range(len(axes) - len(own) + 1):
         if [shape[a] for a in axes[first : first + len(own)]] == own:
@@ -104,7 +104,7 @@ def _walk(jaxpr: AnyJaxpr, args: Sequence[Any], given: Shadows) -> tuple[list[An
 
 
 def _paddings(eqn: Equation, before: Shadows, after: Shadows) -> list[tuple[int, Any, jax.Array]]:
-    """If it multiplies tokens by what may be a weight: their side, a key, and the rows."""
+    """For a product of tokens and a weight: the tokens' side, a cache key, and the padded rows."""
     if eqn.primitive.name not in PRODUCTS:
         return []
     for side in (0, 1):
@@ -180,7 +180,7 @@ def _in_place(eqn: Equation, result: Any, before: Shadows) -> _Shadow | None:
     if name in jaxprs.OPAQUE_CALLS:
         jaxprs.warn_at(eqn, f"the mask takes {name} to leave each token in its place")
         fitting = fitting[:1]
-    # A token outranks what is added to it from others, as by a recurrence or a shift.
+    # An entry belongs to its own token, even if a recurrence or a shift adds others to it.
     kept = [
         s
         for s in fitting
@@ -248,7 +248,7 @@ def _own_terms(terms: jax.Array, contracted: Sequence[int], free: Sequence[int])
 
 
 def _fft(eqn: Equation, operands: Sequence[Any], before: Shadows) -> list[Any]:
-    """A real transform halves the last axis, so its tokens wait in pairs for the inverse."""
+    """A real FFT halves the last axis, so pairs of tokens share an entry until the inverse."""
     kinds = _kinds(before[0], operands[0].ndim)
     old, new = kinds.shape[-1], result_of(eqn).shape[-1]
     if old in (1, new):
@@ -346,7 +346,7 @@ def _inline(eqn: Equation, operands: Sequence[Any], before: Shadows) -> Any:
 
 
 def _common(each: Shadows, like: Any) -> _Shadow | None:
-    """The type of shadow that all of these fit in, with neither kind in it."""
+    """An empty shadow whose shape holds any of these, as a loop or a branch needs."""
     if not (present := [s for s in each if s]):
         return None
     kinds = jnp.full(jnp.broadcast_shapes(*(s.kinds.shape for s in present)), _NEITHER)

@@ -99,7 +99,7 @@ def _scope_of(eqn: Equation, scope: Scope, transposes: Callable[[], int]) -> Sco
 
 
 def _backward_passes(transforms: Sequence[str]) -> int:
-    """Each is the transpose of a derivative. Any other is a forward pass, by `linear_transpose`."""
+    """Counts transposes of a JVP. Any other, as by `linear_transpose`, is a forward pass."""
     return sum(name == "transpose" and "jvp" in transforms[i:] for i, name in enumerate(transforms))
 
 
@@ -393,7 +393,7 @@ class Observer(Handler):
         return _OBSERVING.get(eqn.primitive.name)
 
     def warn(self, eqn: Equation, text: str) -> None:
-        """Running the model will."""
+        """Says nothing, since running the model gives the same warnings."""
 
 
 def _each_side(eqn: Equation, scope: Scope, *args: Any) -> jax.Array:

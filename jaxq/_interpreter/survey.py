@@ -28,7 +28,7 @@ class Use(NamedTuple):
         site: The product.
         contracted: The axes that are summed over.
         stack: The axes that tell whole matrices apart, as layers or experts do.
-        apart: Those, and any others along which the inputs differ.
+        apart: `stack`, and any other axes along which the inputs differ.
         groups: For a grouped convolution, the axis of its outputs and how many groups that has.
         transform: One of the weight's that mixes runs of the inputs, on their axes.
         joined: The parameters that the weight is made of.
@@ -73,7 +73,7 @@ class Findings:
 
     @property
     def meets_one_hot(self) -> bool:
-        """Such a product is a lookup."""
+        """Whether it is multiplied by one-hot rows, which is a lookup."""
         return any(primitive == "eq" for _, primitive in self.inputs)
 
     def dot_numbers(self) -> dict[tuple[int, ...], int]:

@@ -18,7 +18,13 @@ from jaxq._interpreter.sites import PRODUCTS, Event, Handler, Multiply, Site
 from jaxq._interpreter.weight import Weight, is_weight
 from jaxq._numerics.meshes import is_explicitly_sharded, with_auto_axes
 from jaxq._qarray import lossless, structure
-from jaxq._qarray.lossless import LossyError, canonical, is_fused, shared_again, unfused
+from jaxq._qarray.lossless import (
+    LossyError,
+    canonical,
+    has_scales_by_piece,
+    with_one_tensor_scale,
+    without_copies,
+)
 from jaxq._qarray.qarray import QArray, is_qarray, layout_of, leaves_of, with_source
 from jaxq._qarray.sharding import leaf_shardings, moved_sharding, named_sharding
 from jaxq._qarray.transforms import runs_in
@@ -112,9 +118,9 @@ class Mover(Handler):
         if any(q is source for source in sources):
             return q
         is_concrete = not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(q))
-        if is_concrete and any(map(is_fused, sources)):
-            q = unfused(q)
-        q = shared_again(q) if is_concrete else q
+        if is_concrete and any(map(has_scales_by_piece, sources)):
+            q = with_one_tensor_scale(q)
+        q = without_copies(q) if is_concrete else q
         typed = jax.typeof(leaves_of(q).data).sharding
         q = with_auto_axes(canonical, (q,), lambda q: leaf_shardings(q, typed))
         if _is_costly([q]) and (grown := [i for i in w.leaves if i in self._grown_by]):

@@ -46,7 +46,7 @@ class Layout:
         rotated_axis: The negative axis that a rotated format's runs lie along, or None.
         smoothed: Whether it has an `input_scale` leaf.
         is_cache: Whether it rounds what a model writes into it, and stays packed.
-        stored: The shape that the codes last had, where a block is a byte. See `mapped`.
+        stored: The codes' last known shape, if each block fits in a byte. See `mapped`.
     """
 
     format: Format
@@ -91,7 +91,7 @@ class Layout:
 
     @property
     def rare_fields(self) -> dict[str, Any]:
-        """Those that are stored only when they are set, so that older readers open the rest."""
+        """The fields that files hold only when set, so that older releases open other arrays."""
         return {name: getattr(self, name) for name in _RARE_FIELDS if getattr(self, name)}
 
     def to_bytes(self) -> bytes:
@@ -128,7 +128,8 @@ class Layout:
     def mapped(self, data: Any) -> "Layout":
         """For new codes, which `vmap` or `scan` may have given an axis more or less.
 
-        Where codes and scales have one shape, they would still fit if that were not a leading axis.
+        If each block fits in a byte, codes and scales have one shape, and no later check would
+        notice that the packed axis was mapped. So this one does.
         """
         shape = self.stored and getattr(data, "shape", None)
         if not shape or shape == self.stored:

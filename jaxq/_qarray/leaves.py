@@ -17,7 +17,7 @@ WIDE_FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 class Leaves(NamedTuple):
-    """Each has the array's rank, and a table one more axis, for its entries.
+    """A QArray's arrays, each with its rank. `SIDE_LEAVES` describes all but the codes.
 
     Users' checkpoints hold them under these names, in this order.
     """
@@ -41,10 +41,10 @@ class Leaves(NamedTuple):
         return self._replace(data=None).present
 
     def map(self, change: Callable[[str, jax.Array], jax.Array]) -> "Leaves":
-        """`change(name, leaf)` on those that are present. It does not see a table's last axis."""
+        """`change(name, leaf)` on those that are present. It does not see an extra axis."""
 
         def changed(name: str, leaf: jax.Array) -> jax.Array:
-            if name != "table":
+            if name not in _WITH_EXTRA_AXIS:
                 return change(name, leaf)
             return jax.vmap(lambda entry: change(name, entry), -1, -1)(leaf)
 
@@ -56,7 +56,10 @@ ALWAYS_NAMED = Leaves._fields[:6]
 
 def child_count(layout: Layout) -> int:
     """Users' files hold pytree structures, so later leaves are children only where needed."""
-    return 8 if layout.smoothed else 6 + element_of(layout.format).learned
+    for count in range(len(Leaves._fields), len(ALWAYS_NAMED), -1):
+        if SIDE_LEAVES[Leaves._fields[count - 1]].is_needed(layout):
+            return count
+    return len(ALWAYS_NAMED)
 
 
 def child_names(layout: Layout) -> tuple[str, ...]:
@@ -78,11 +81,25 @@ def unlabelled(name: str) -> str:
 
 
 class SideLeaf(NamedTuple):
-    """It has a number for each block or each entry. If `shared`, any axis may have length 1."""
+    """A leaf other than the codes.
+
+    Attributes:
+        per: What it has a number for.
+        dtypes: Those that it may have in a format.
+        is_needed: Whether a layout has it, or None if the layout does not say.
+        shared: Whether it may broadcast along any axis.
+        has_extra_axis: Whether it has a vector in place of each number, on one more axis.
+    """
 
     per: Literal["block", "entry"]
-    shared: bool
     dtypes: Callable[[Format], tuple[Any, ...]]
+    is_needed: Callable[[Layout], bool | None] = lambda _: None
+    shared: bool = False
+    has_extra_axis: bool = False
+
+
+def _float32(_: Format) -> tuple[str]:
+    return ("float32",)
 
 
 def _zero_point_dtypes(format: Format) -> tuple[Any, ...]:
@@ -91,14 +108,17 @@ def _zero_point_dtypes(format: Format) -> tuple[Any, ...]:
 
 
 SIDE_LEAVES = {
-    "scale": SideLeaf("block", False, lambda format: (scale_storage_dtype(format),)),
-    "zero_point": SideLeaf("block", False, _zero_point_dtypes),
-    "offset": SideLeaf("block", False, lambda _: WIDE_FLOATS),
-    "tensor_scale": SideLeaf("block", True, lambda _: ("float32",)),
-    "order": SideLeaf("entry", True, lambda _: ("int32",)),
-    "table": SideLeaf("block", True, lambda _: ("float32",)),
-    "input_scale": SideLeaf("entry", True, lambda _: ("float32",)),  # in the stored order
+    "scale": SideLeaf("block", lambda format: (scale_storage_dtype(format),)),
+    "zero_point": SideLeaf("block", _zero_point_dtypes),
+    "offset": SideLeaf("block", lambda _: WIDE_FLOATS),
+    "tensor_scale": SideLeaf("block", _float32, lambda x: x.format.two_level, shared=True),
+    "order": SideLeaf("entry", lambda _: ("int32",), lambda x: bool(x.order_axes), shared=True),
+    "table": SideLeaf(
+        "block", _float32, lambda x: element_of(x.format).learned, shared=True, has_extra_axis=True
+    ),
+    "input_scale": SideLeaf("entry", _float32, lambda x: x.smoothed, shared=True),
 }
+_WITH_EXTRA_AXIS = {name for name, leaf in SIDE_LEAVES.items() if leaf.has_extra_axis}
 SHARED = {name for name, leaf in SIDE_LEAVES.items() if leaf.shared}
 PER_ENTRY = {name for name, leaf in SIDE_LEAVES.items() if leaf.per == "entry"}
 
@@ -124,7 +144,8 @@ def check(layout: Layout, leaves: Leaves, name: object) -> None:
         raise ValueError(f"{name!r} has an `order` leaf that does not fit its scattered blocks")
     for key, leaf in leaves.side.items():
         wanted, actual = shape if key in PER_ENTRY else grid, tuple(leaf.shape)
-        wanted += (1 << element_of(layout.format).bits,) * (key == "table")
+        if key in _WITH_EXTRA_AXIS:
+            wanted += (1 << element_of(layout.format).bits,) if key == "table" else actual[-1:]
         fits = broadcasts(actual, wanted) if key in SHARED else actual == wanted
         if fits and key == "table":
             fits = actual[-1] == wanted[-1]
@@ -151,12 +172,10 @@ def mismatch(layout: Layout, leaves: Leaves) -> str | None:
     for key, leaf in leaves.side.items():
         if leaf.dtype not in SIDE_LEAVES[key].dtypes(format):
             return f"its {key} is {leaf.dtype}"
-    if format.two_level != (leaves.tensor_scale is not None):
-        return "a tensor_scale goes with a two-level format"
-    if element_of(format).learned != (leaves.table is not None):
-        return "a table goes with lut1 to lut8"
-    if layout.smoothed is not (leaves.input_scale is not None):
-        return "an input_scale goes with a smoothed array"
+    for key, row in SIDE_LEAVES.items():
+        is_needed, is_present = row.is_needed(layout), getattr(leaves, key) is not None
+        if is_needed is not None and is_needed is not is_present:
+            return f"it has {'an unexpected' if is_present else 'no'} {key}"
     if format.asymmetric and leaves.zero_point is None and leaves.offset is None:
         return "it has no zero_point or offset"
     if layout.centered and (leaves.zero_point is not None or not element_of(format).is_integer):

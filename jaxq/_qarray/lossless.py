@@ -1,6 +1,7 @@
 """Rearrangements that always give a QArray, by cutting blocks and widening formats if they must.
 
 `structure` gives up instead, since inside a model floats are cheaper than a scale for each entry.
+`canonical` then lays the result out as `quantize` would, so that there and back gives equal leaves.
 """
 
 import dataclasses
@@ -35,12 +36,16 @@ from jaxq._qarray.qarray import (
 from jaxq._qarray.structure import grid_shape, order_axes, packed_axis, with_extents
 from jaxq._qarray.transforms import ActOrder, Smoothing
 
+_DIFFERENT_ORDERS = (
+    "their act-order permutations (g_idx) differ, and a matrix can have only one; keep them apart"
+)
+
 
 class LossyError(ValueError):
     """No QArray holds the result exactly. The message completes "cannot ... the weights: "."""
 
 
-def widened(pieces: Sequence[QArray]) -> list[QArray]:
+def _in_one_format(pieces: Sequence[QArray]) -> list[QArray]:
     """The same numbers, with one format and the same side leaves. Blocks are left as they are."""
     if len({(q.dtype, q._layout.rounded_to) for q in pieces}) > 1:
         dtypes = sorted({(*q._layout.rounded_to, q.dtype.name)[0] for q in pieces})
@@ -141,7 +146,7 @@ def _in_whole_units(q: QArray) -> QArray:
 
 
 def _with_zero_points(pieces: Sequence[QArray]) -> list[QArray]:
-    """Moving the values and the zero point together lets any integer hold a narrower one."""
+    """In the widest integer type. Values and zero points are shifted together into its range."""
     widest = max(pieces, key=lambda q: (element_of(q.format).bits, q.format.asymmetric))
     element = element_of(widest.format)
     is_wide = any(getattr(q._leaves.zero_point, "dtype", None) == np.int32 for q in pieces)
@@ -160,7 +165,7 @@ def _with_zero_points(pieces: Sequence[QArray]) -> list[QArray]:
 
 
 def _recoded(q: QArray, element: Element, shift: float | None) -> QArray:
-    """With the values plus `shift`, or else less the zero point, as codes of `element`."""
+    """As codes of `element`: of the values plus `shift`, or if None, minus the zero point."""
     axis, stored = structure.packed_axis(q), q._leaves.zero_point
     is_same = element == element_of(q.format) and not (shift or (shift is None and _center(q)))
     if element.bits < 8 and axis is None and q.ndim:
@@ -199,7 +204,7 @@ def _values(element: Element) -> np.ndarray:
 
 
 def _numbers_of(q: QArray) -> set[str]:
-    """All that a value less its zero point can be."""
+    """The possible values, with any zero point subtracted."""
     values, zero = _values(element_of(q.format)), q._leaves.zero_point
     if zero is None:
         return _bit_patterns(values - _center(q))
@@ -233,11 +238,6 @@ def _with_float_scale(q: QArray) -> QArray:
     return relayout(with_leaves(q, scale=scale, tensor_scale=None), format=format)
 
 
-_DIFFERENT_ORDERS = (
-    "their act-order permutations (g_idx) differ, and a matrix can have only one; keep them apart"
-)
-
-
 def reshape(q: QArray, shape: Shape) -> QArray | None:
     if not q.size:
         return None
@@ -264,7 +264,7 @@ def reshape(q: QArray, shape: Shape) -> QArray | None:
 
 
 def _contiguous_extents(q: QArray, axes: Sequence[int]) -> dict[int, int]:
-    """The largest with which each block is one run of these axes, once they are merged."""
+    """The largest block extents that are contiguous once these axes are merged."""
     extents, is_whole = {}, True
     for a in reversed(axes):
         length, extent = q.shape[a], min(q.block_shape[a], q.shape[a])
@@ -284,7 +284,7 @@ def _run_that_fits(run: int, lengths: Sequence[int]) -> int:
 
 
 def concatenate(pieces: Sequence[QArray], axis: int) -> QArray | None:
-    pieces = widened([q for q in pieces if q.shape[axis]] or pieces[:1])
+    pieces = _in_one_format([q for q in pieces if q.shape[axis]] or pieces[:1])
     if len(pieces) == 1:
         return pieces[0]
     pieces, shared = _with_one_order(pieces, axis)
@@ -308,7 +308,7 @@ def concatenate(pieces: Sequence[QArray], axis: int) -> QArray | None:
 
 
 def _with_one_order(pieces: list[QArray], axis: int) -> tuple[list[QArray], jax.Array | None]:
-    """All scattered along the same axes, or none. Also their order, if they must share one."""
+    """The pieces, all in act-order along the same axes or none, and any order that they share."""
     kinds = set(map(order_axes, pieces)) - {()}
     if not kinds:
         return pieces, None
@@ -466,7 +466,7 @@ def canonical(q: QArray) -> QArray:
         inputs = spanned or [q.ndim - 1 if packed is None else packed]
     elif packed in spanned:
         inputs = [packed]
-    else:  # bytes in square blocks do not tell, so take the longest axis that was not cut
+    else:  # 8-bit codes have no packed axis, so guess the longest one that was not cut
         inputs = [
             max(
                 spanned or [q.ndim - 1],
@@ -511,8 +511,8 @@ def _without_spare_codes(q: QArray) -> QArray:
     return with_leaves(q, data=jnp.where(is_last, data & (0xFF >> q._layout.spare_bits), data))
 
 
-def is_fused(q: QArray) -> bool:
-    """Whether parts of one matrix have what `quantize` would give only to all of it."""
+def has_scales_by_piece(q: QArray) -> bool:
+    """Whether it was joined from pieces that each had one scale, or one tensor scale."""
     (along, across), scale = q.format.block, q._leaves.tensor_scale
     return (
         along == 0 and across > 1
@@ -521,8 +521,8 @@ def is_fused(q: QArray) -> bool:
     )
 
 
-def shared_again(q: QArray) -> QArray:
-    """For a concrete array, whose table or input scale was copied along an axis to be joined."""
+def without_copies(q: QArray) -> QArray:
+    """Drops equal copies of a concrete array's table or input scale, which joining made."""
     for name in q._leaves.side.keys() & {"table", "input_scale"} if q.size else ():
         x = getattr(q._leaves, name)
         axes = [a for a in range(max(q.ndim - 2, 0), q.ndim) if (x.min(a) == x.max(a)).all()]
@@ -530,7 +530,7 @@ def shared_again(q: QArray) -> QArray:
     return q
 
 
-def unfused(q: QArray) -> QArray:
+def with_one_tensor_scale(q: QArray) -> QArray:
     """A concrete piece of a fused weight, with one scale again wherever its copies are equal."""
     scale = q._leaves.tensor_scale
     grids = {name: x for name, x in q._leaves.side.items() if name not in PER_ENTRY}

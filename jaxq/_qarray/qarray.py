@@ -348,7 +348,7 @@ def _keys(layout: Layout) -> tuple[Any, ...]:
 
 
 def _refuse_training(layout: Layout, stored: Leaves) -> None:
-    """At once, since an optimizer would round float codes back to integers and leave no trace."""
+    """Raises on unflattening, since an optimizer would silently round float codes back."""
     data = stored.data
     if (
         getattr(data, "dtype", None) in _FLOAT_DTYPES
@@ -429,7 +429,7 @@ def children_of(q: QArray) -> dict[str, Any]:
 
 
 def map_leaves(change: Callable[[jax.Array], jax.Array], q: QArray) -> QArray:
-    """For a function of arrays with the rank of `q`."""
+    """`change` sees arrays with the rank of `q`, even for a table."""
     return QArray(q._layout, q._leaves.map(lambda _, leaf: change(leaf)))
 
 
@@ -446,7 +446,7 @@ def with_leaves(q: QArray, **changes: Any) -> QArray:
 
 
 def relayout(q: QArray, **changes: Any) -> QArray:
-    """This vouches for the lengths of the leaves, so check an array from a user first."""
+    """It takes the leaves' shapes as right, so call `check_leaves` on a user's array first."""
     return from_leaves(dataclasses.replace(q._layout, **changes), q._leaves)
 
 
@@ -556,7 +556,7 @@ def check_leaves(q: QArray) -> None:
 
 
 def with_stored_dtypes(q: QArray) -> QArray:
-    """Gives leaves that were cast with their tree the dtypes that kernels and files have."""
+    """Undoes a `tree.map` cast of the side leaves, to dtypes that kernels and files take."""
     format, changes = q.format, {}
     for name, leaf in q._leaves.side.items():
         if leaf.dtype in _FLOAT_DTYPES and leaf.dtype not in leaves.SIDE_LEAVES[name].dtypes(
@@ -663,7 +663,7 @@ def _values(q: QArray) -> jax.Array:
 
 
 def values_as(dtype: DType, q: QArray) -> jax.Array:
-    """Those of a fixed element, in a dtype that holds them and by way of no other narrow one."""
+    """The values of a fixed element, cast straight to a dtype that holds them."""
     element = element_of(q.format)
     if element.bits == 8 and element.unit == 1:
         return lax.bitcast_convert_type(unsorted(q._leaves.data, q), dtype)

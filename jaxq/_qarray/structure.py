@@ -94,7 +94,7 @@ def cut(q: QArray, axis: int, start: Any, size: int) -> QArray:
 
 
 def concatenate(pieces: Sequence[QArray], axis: int) -> QArray | None:
-    """For pieces with one layout, which meet where a block and a byte end."""
+    """Needs pieces with one layout, each but the last ending on a block and a byte boundary."""
     if any(order_axes(q) and q._leaves.order.shape[axis] != q.shape[axis] for q in pieces):
         return None  # each output would need an order of its own
     extent = math.gcd(*(q.block_shape[axis] for q in pieces))  # one block may span a whole piece
@@ -204,7 +204,7 @@ def reshape(q: QArray, shape: Shape) -> QArray | None:
 
 
 def _regroup(source: list[tuple[int, int]], lengths: list[int]) -> list[int] | None:
-    """The extents on new axes of blocks that are contiguous runs on the old (length, extent)s."""
+    """Block extents on the new axes, from each old (length, extent). None unless contiguous."""
     run, whole_so_far = 1, True
     for position, (length, extent) in reversed(list(enumerate(source))):
         extent = min(extent, length)
@@ -319,7 +319,7 @@ def needed_indices(
     slice_sizes: Shape,
     mode: lax.GatherScatterMode,
 ) -> tuple[jax.Array, lax.GatherDimensionNumbers]:
-    """A gather's, less those that are clamped to 0 because the whole axis is taken.
+    """A gather's indices, without those for axes that are taken whole, which clamp to 0.
 
     `vmap` of `w[i]` has them for every axis, and they would cut every block.
     """
