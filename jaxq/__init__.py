@@ -15,7 +15,7 @@ from jaxq._models.quantize_cache import quantize_cache
 from jaxq._models.quantize_tree import quantize_tree
 from jaxq._models.rearrange import rearrange
 from jaxq._models.with_qarrays import with_qarrays
-from jaxq._numerics.swizzle import swizzle_scales, unswizzle_scales
+from jaxq._numerics.packing import swizzle_scales, unswizzle_scales
 from jaxq._ops.matmul import matmul
 from jaxq._ops.quantize import dequantize, fake_quantize, quantize
 from jaxq._qarray.qarray import QArray

@@ -15,17 +15,17 @@ NF4_VALUES = (
 
 @dataclasses.dataclass(frozen=True)
 class Element:
-    """An element is a float, an entry of a table, or else an integer times `unit`."""
+    """A stored number: a float, an index into a table, or else an integer times `unit`."""
 
     name: str
     bits: int
-    peak: float  # where a symmetric block puts its largest magnitude
+    peak: float  # the value that a symmetric block's largest magnitude is scaled to
     values_dtype: DType  # the narrowest type that works in JAX and holds every value
     floating: FloatInfo | None = None
     table: tuple[float, ...] | None = None
     signed: bool = True
     unit: float = 1.0
-    learned: bool = False  # each matrix has a table of its own
+    learned: bool = False  # a codebook: each matrix has a table of its own
 
     @property
     def is_looked_up(self) -> bool:

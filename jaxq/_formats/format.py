@@ -72,8 +72,8 @@ class Format:
         asymmetric: Whether each block has its own zero point. For integers only.
         scale_dtype: float32, bfloat16, float16, float8_e4m3fn or float8_e8m0fnu.
         two_level: Whether a float32 scale for the whole tensor multiplies the E4M3 block scales.
-        rotation: The size of the block Hadamard that the values are stored rotated by, along the
-            contracted axis, or 0 for none. It spreads outliers over their neighbours.
+        rotation: The size of the Hadamard matrix that rotates the values before they are stored,
+            along the contracted axis, or 0 for none. It spreads outliers over their neighbours.
 
     >>> Format("int4", block=(32, 1), scale_dtype="bfloat16")
     Format.parse('int4-g32-bf16')

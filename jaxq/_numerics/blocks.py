@@ -1,4 +1,4 @@
-"""Block geometry: which values share a scale, and moving between an array and its grid."""
+"""Block geometry. A block is the values that share a scale, and a grid has one entry per block."""
 
 import math
 import operator
@@ -18,7 +18,7 @@ _FUSED_REDUCTION = 32
 # LLVM vectorizes across blocks, and can shuffle apart only this many neighbours. With more it
 # loads each entry alone, or on AVX-512 does not vectorize at all.
 _SHUFFLED_REDUCTION = 8
-_WORTH_TWO_STAGES = 1 << 20
+_WORTH_TWO_STAGES = 1 << 20  # entries
 
 
 def normalize_axes(axis: int | Sequence[int], shape: Shape) -> tuple[int, ...]:
@@ -81,7 +81,7 @@ def from_blocks(blocks: jax.Array, shape: Shape) -> jax.Array:
 
 
 def stack_axes(ndim: int, contracted: Sequence[int]) -> Shape:
-    """The leading axes that tell matrices apart, as far as the shape shows."""
+    """The leading axes that index a stack of matrices, judging by the shape alone."""
     return tuple(range(min([*contracted, max(ndim - 2, 0)])))
 
 
@@ -104,19 +104,17 @@ def block_max(x: jax.Array, block: Shape) -> jax.Array:
     subnormals and, before JAX 0.12, drops NaN.
     """
     extents = _clipped_extents(x.shape, block)
-    is_symbolic = any(map(jax.export.is_symbolic_dim, x.shape))
-    if is_symbolic or is_distributed(x):
-        return plain_max(x, extents)
-    if math.prod(extents) <= (
-        _SHUFFLED_REDUCTION if x.size >= _WORTH_TWO_STAGES else _FUSED_REDUCTION
-    ):
-        return plain_max(x, extents)
+    if any(map(jax.export.is_symbolic_dim, x.shape)) or is_distributed(x):
+        return _plain_max(x, extents)
+    longest = _SHUFFLED_REDUCTION if x.size >= _WORTH_TWO_STAGES else _FUSED_REDUCTION
+    if math.prod(extents) <= longest:
+        return _plain_max(x, extents)
     return lax.platform_dependent(
-        x, cpu=lambda x: _staged_max(x, extents), default=lambda x: plain_max(x, extents)
+        x, cpu=lambda x: _staged_max(x, extents), default=lambda x: _plain_max(x, extents)
     )
 
 
-def plain_max(x: jax.Array, block: Shape) -> jax.Array:
+def _plain_max(x: jax.Array, block: Shape) -> jax.Array:
     """`block_max` as one reduction."""
     blocks = to_blocks(x, block)
     return lax.reduce(blocks, np.int32(0), lax.max, range(1, blocks.ndim, 2))
@@ -141,7 +139,7 @@ def _staged_max(x: jax.Array, block: Shape) -> jax.Array:
         runs = x.reshape(*x.shape[:axis], -1, steps[axis], window[axis])
         partial = lax.collapse(lax.reduce(runs, np.int32(0), lax.max, [axis + 1]), axis)
     else:
-        partial = plain_max(x, steps)
+        partial = _plain_max(x, steps)
     # Unlike a second reduce, a window is not merged with the first or fused around it.
     padding = [(0, -n % size) for n, size in zip(partial.shape, window, strict=True)]
     return lax.reduce_window(partial, np.int32(0), lax.max, window, window, padding)

@@ -1,4 +1,4 @@
-"""Between float32 values and codes, given scales that broadcast against them."""
+"""Encoding float32 values as codes and decoding them, given scales that broadcast against them."""
 
 import dataclasses
 
@@ -10,17 +10,10 @@ from jaxq._formats.element import Element
 from jaxq._formats.format import Format, element_of, has_e4m3_scale, has_e8m0_scale
 from jaxq._numerics import blocks, exact, tables
 from jaxq._numerics.blocks import Shape
-from jaxq._numerics.scales import (
-    Scales,
-    Scaling,
-    nan_scale,
-    scale_value,
-    total_scale,
-    with_tensor_scale,
-)
+from jaxq._numerics.scales import Scales, Scaling, nan_scale, scale_value, total_scale
 from jaxq.dtypes import _codec as codec
 from jaxq.dtypes import _float32 as f32
-from jaxq.dtypes._codec import E8M0_NAN, Rounding
+from jaxq.dtypes._codec import Rounding
 
 
 def encode(
@@ -35,7 +28,7 @@ def encode(
 ) -> jax.Array:
     """The saturated codes of `x + zero_point`.
 
-    `balanced` makes an integer symmetric about its center, by leaving its lowest code unused.
+    `balanced` leaves an integer's lowest code unused, so that int8 runs from -127 to 127.
     """
     if element.floating:
         return codec.encode_float(x, element.floating, rounding, noise)
@@ -81,12 +74,12 @@ def remove_scale(
     """
     if has_e8m0_scale(format):
         return exact.divide_by_power_of_two(x, scale.astype(jnp.int32) - f32.BIAS)
-    scale = scale_value(scale, format)
     if not by_reciprocal:
-        return exact.divide(x, _nonzero(with_tensor_scale(scale, tensor_scale)))
+        return exact.divide(x, _nonzero(total_scale(scale, tensor_scale, format)))
+    scale = scale_value(scale, format)
     numerator = 1.0 if tensor_scale is None else exact.divide(1.0, tensor_scale)
     reciprocal = exact.divide(numerator, _nonzero(scale))
-    return f32.opaque(exact.flushed(x)) * f32.opaque(reciprocal)
+    return f32.opaque(exact.flushed(x)) * reciprocal
 
 
 def apply_scale(
@@ -95,7 +88,7 @@ def apply_scale(
     """values * (tensor_scale * scale)."""
     if has_e8m0_scale(format):
         product = exact.multiply_by_power_of_two(values, scale.astype(jnp.int32) - f32.BIAS)
-        return jnp.where(scale == E8M0_NAN, jnp.nan, product)
+        return jnp.where(scale == codec.E8M0_NAN, jnp.nan, product)
     return f32.opaque(values) * total_scale(scale, tensor_scale, format)
 
 
@@ -105,11 +98,6 @@ def saturated(x: jax.Array, values: jax.Array, element: Element, dtype: DTypeLik
     if element.floating and element.floating.has_inf:
         return jnp.where(jnp.abs(values) == jnp.inf, x, clipped)
     return clipped
-
-
-def _nonzero(scale: jax.Array) -> jax.Array:
-    """Keeps 0 / 0 out of an all-zero block."""
-    return jnp.where(jnp.abs(scale) < f32.SMALLEST_NORMAL, 1, scale)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,7 +127,7 @@ class Coder:
 
     @property
     def balanced(self) -> bool:
-        """A searched scale has a sign, so that the lowest code is of use."""
+        """Whether the lowest code is unused. A searched scale can be negative, to use it."""
         return self._symmetric and (self.scaling != "mse" or self.element.bits == 1)
 
     def encode(
@@ -163,7 +151,7 @@ class Coder:
         )
 
     def marking_nan(self, x: jax.Array, scales: Scales, block: Shape) -> Scales:
-        """Scales that were given become NaN where `x` has one that its code will not show."""
+        """Given scales become NaN in each block that holds a NaN which no code can stand for."""
         if self.scaling or (self.element.holds_nan and not has_e8m0_scale(self.format)):
             return scales
         has_nan = blocks.block_max(jnp.isnan(x).astype(jnp.int32), block) > 0
@@ -181,3 +169,8 @@ class Coder:
 
     def _zero_point(self, scales: Scales) -> jax.Array | None:
         return jnp.float32(self.element.center) if self.centered else scales.zero_point
+
+
+def _nonzero(scale: jax.Array) -> jax.Array:
+    """Keeps 0 / 0 out of an all-zero block."""
+    return jnp.where(jnp.abs(scale) < f32.SMALLEST_NORMAL, 1, scale)

@@ -1,4 +1,4 @@
-"""What an array's type says about the devices that it is spread over."""
+"""Reading the mesh and the sharding from an array's type, and changing them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -50,7 +50,7 @@ def is_explicitly_sharded(tree: Any) -> bool:
 
 
 def replicated(x: jax.Array) -> jax.Array:
-    """Without the sharding in its type, if it has one there."""
+    """On an Explicit mesh, a copy on every device. Otherwise `x` itself."""
     if not is_explicitly_sharded(x):
         return x
     return jax.reshard(x, NamedSharding(jax.typeof(x).sharding.mesh, jax.P()))
@@ -64,7 +64,7 @@ def in_current_mesh(x: jax.Array) -> jax.Array:
 
 
 def row_sharding(like: Any, rows: int) -> NamedSharding | None:
-    """For [count, rows, columns], over all of the mesh of `like` that divides the rows."""
+    """Shards the rows of [count, rows, columns] over the mesh axes of `like` that divide them."""
     given = getattr(jax.tree.leaves(like)[0], "sharding", None)
     if not isinstance(given, NamedSharding):
         return None

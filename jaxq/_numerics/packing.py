@@ -1,6 +1,7 @@
-"""Codes of 1 to 7 bits as a stream of bits along one axis, low bits first.
+"""Byte layouts: packed codes, and the tiled order in which NVIDIA's matmuls read scales.
 
-A run is the fewest codes that fill whole bytes: two 4-bit codes, or four 6-bit codes in three.
+Codes of 1 to 7 bits are a stream of bits along one axis, low bits first. A run is the fewest
+codes that fill whole bytes: two 4-bit codes, or four 6-bit codes in three.
 """
 
 import functools
@@ -12,8 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
-from jaxq._numerics.blocks import Shape, from_blocks
+from jaxq._numerics.blocks import Shape, from_blocks, grid_shape
+
+_TILE = _TILE_ROWS, _TILE_COLUMNS = 128, 4  # of swizzled scales
 
 
 def codes_per_run(bits: int) -> int:
@@ -78,12 +82,70 @@ def unpack(data: jax.Array, bits: int, axis: int, length: int) -> jax.Array:
 
 
 def run_field(run: Sequence[jax.Array], start: int, width: int, to: int = 0) -> jax.Array:
-    """The `width` bits from `start` in a run's bytes, moved to bit `to`, among arbitrary others."""
+    """The `width` bits from bit `start` of a run's bytes, at bit `to`. The rest is not masked."""
     pieces = (
         _shift_left(run[byte].astype(jnp.int32), 8 * byte - start + to)
         for byte in range(start // 8, (start + width - 1) // 8 + 1)
     )
     return functools.reduce(operator.or_, pieces)
+
+
+def split(x: jax.Array, axis: int, size: int) -> jax.Array:
+    """Turns `axis` into (runs, size), padding the last run with zeros."""
+    if spare := -x.shape[axis] % size:
+        x = jnp.pad(x, [(0, spare * (i == axis)) for i in range(x.ndim)])
+    return x.reshape(*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])
+
+
+def merge(x: jax.Array, axis: int, length: int) -> jax.Array:
+    return lax.slice_in_dim(lax.collapse(x, axis, axis + 2), 0, length, axis=axis)
+
+
+def swizzle_scales(scale: ArrayLike) -> jax.Array:
+    """Lays a grid of one-byte scales out in tiles of 128 rows and 4 columns.
+
+    The grid is padded with zero bytes to whole tiles, T in each row of them. Entry (r, c) goes to
+    `512 * (r // 128 * T + c // 4) + 16 * (r % 32) + 4 * (r % 128 // 32) + c % 4`.
+
+    Args:
+        scale: [..., rows, columns], such as the `scale` of an MX or NVFP4 array that was
+            quantized along its last axis.
+
+    Returns:
+        [..., bytes], in the same dtype.
+
+    >>> swizzle_scales(jnp.ones((130, 3), jnp.float8_e8m0fnu)).shape
+    (1024,)
+    """
+    scale = _checked_byte_scales(scale, rank=2)
+    *batch, rows, columns = scale.shape
+    padding = [(0, 0)] * len(batch) + [(0, -rows % _TILE_ROWS), (0, -columns % _TILE_COLUMNS)]
+    grid = jnp.pad(lax.bitcast_convert_type(scale, jnp.uint8), padding)
+    down, across = grid_shape((rows, columns), _TILE)
+    tiles = grid.reshape(*batch, down, 4, 32, across, _TILE_COLUMNS).swapaxes(-4, -2)
+    return lax.bitcast_convert_type(lax.collapse(tiles, len(batch)), scale.dtype)
+
+
+def unswizzle_scales(swizzled: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    """The inverse of `swizzle_scales`, for a grid whose shape ends in (rows, columns)."""
+    swizzled = _checked_byte_scales(swizzled, rank=1)
+    (*batch, length), (rows, columns) = swizzled.shape, shape[-2:]
+    down, across = grid_shape((rows, columns), _TILE)
+    if length != (needed := down * across * _TILE_ROWS * _TILE_COLUMNS):
+        raise ValueError(f"a swizzled grid of shape {shape} has {needed} bytes, got {length}")
+    tiles = lax.bitcast_convert_type(swizzled, jnp.uint8).reshape(*batch, down, across, 32, 4, 4)
+    grid = tiles.swapaxes(-4, -2).reshape(*batch, down * _TILE_ROWS, across * _TILE_COLUMNS)
+    return lax.bitcast_convert_type(grid[..., :rows, :columns], swizzled.dtype)
+
+
+def _checked_byte_scales(scale: ArrayLike, rank: int) -> jax.Array:
+    scale = jnp.asarray(scale)
+    if scale.dtype.itemsize != 1 or scale.ndim < rank:
+        raise ValueError(
+            f"expected E8M0, E4M3 or uint8 scales with at least {rank} axes, "
+            f"got {scale.dtype}{list(scale.shape)}"
+        )
+    return scale
 
 
 def _field(runs: jax.Array, axis: int, start: int, width: int) -> jax.Array:
@@ -103,13 +165,3 @@ def _shift_left(x: jax.Array, by: int) -> jax.Array:
 
 def _nth(runs: jax.Array, index: int, axis: int) -> jax.Array:
     return lax.index_in_dim(runs, index, axis + 1, keepdims=False)
-
-
-def split(x: jax.Array, axis: int, size: int) -> jax.Array:
-    if spare := -x.shape[axis] % size:
-        x = jnp.pad(x, [(0, spare * (i == axis)) for i in range(x.ndim)])
-    return x.reshape(*x.shape[:axis], x.shape[axis] // size, size, *x.shape[axis + 1 :])
-
-
-def merge(x: jax.Array, axis: int, length: int) -> jax.Array:
-    return lax.slice_in_dim(lax.collapse(x, axis, axis + 2), 0, length, axis=axis)

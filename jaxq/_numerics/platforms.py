@@ -1,27 +1,22 @@
 """What each platform can compile, and which device a program is being traced or lowered for.
 
-The sources are in JAX's repository, at version 0.11.1.
+The files that comments cite are in JAX's repository, at version 0.11.1.
 """
 
-import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
-from jax.interpreters import ad, batching, mlir
 from jax.typing import DTypeLike
 
-from jaxq._numerics.meshes import match_varying_axes
 from jaxq.dtypes._table import DType
 
 
 class Platform(NamedTuple):
-    """What jaxq may put into a program for it.
+    """What a program for one platform may contain.
 
     Attributes:
         dtypes: The types of arrays, by name.
@@ -37,7 +32,7 @@ class Platform(NamedTuple):
         return all(np.dtype(dtype).name in self.dtypes for dtype in dtypes)
 
     def precision(self, asked: Any) -> Any:
-        """What a product asks for. An algorithm that is missing becomes the highest precision."""
+        """`asked`, or the highest precision in place of an algorithm that the platform lacks."""
         if isinstance(asked, lax.DotAlgorithmPreset):
             if asked is lax.DotAlgorithmPreset.DEFAULT:
                 return lax.Precision.DEFAULT
@@ -74,15 +69,22 @@ PLATFORMS = {
         _BFLOAT16_PASSES,
     ),
 }
+# CUDA compute capabilities by the GPU's name, which is all that an abstract device has.
+_CAPABILITIES = {
+    r"\b(T4|V100|P100|P40?|K80)\b": (7, 0),
+    r"\b(L4|L40S?|Ada)\b": (8, 9),
+    r"\bG?H\d{2,3}\b": (9, 0),
+    r"\bG?B\d{3}\b": (10, 0),
+}
 
 
 def platform_named(name: str | None) -> Platform:
-    """None is a program that is only traced. An unknown platform gets only what all have."""
+    """None, while a program is only traced, means a CPU. Unknown ones get what all have."""
     return PLATFORMS.get(name or "cpu", Platform(_COMMON))
 
 
 def platform_of(device: Any) -> str:
-    """As lowering names it. A device says only "gpu"."""
+    """The name that lowering uses: "cuda", where the device itself says "gpu"."""
     is_cuda = device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
     return "cuda" if is_cuda else device.platform
 
@@ -98,22 +100,13 @@ def where_possible(tree: Any, *dtypes: DTypeLike) -> Any:
     return jax.device_put(tree, jax.local_devices(backend="cpu")[0])
 
 
-# An abstract device has only its name.
-_CAPABILITIES = {
-    r"\b(T4|V100|P100|P40?|K80)\b": (7, 0),
-    r"\b(L4|L40S?|Ada)\b": (8, 9),
-    r"\bG?H\d{2,3}\b": (9, 0),
-    r"\bG?B\d{3}\b": (10, 0),
-}
-
-
 def current_device() -> Any:
     """The one that a mesh names, or else the default."""
     return jax.sharding.get_abstract_mesh().abstract_device or jax.local_devices()[0]
 
 
 def cuda_capability() -> tuple[int, int]:
-    """With no GPU in sight it is Hopper's, as JAX assumes too. Other makers' GPUs have (0, 0)."""
+    """Of the current device. With no GPU it is Hopper's, as in JAX. Non-NVIDIA GPUs have (0, 0)."""
     device = current_device()
     if device.platform in ("cpu", "tpu"):
         return 9, 0
@@ -123,44 +116,3 @@ def cuda_capability() -> tuple[int, int]:
             return (int(version[1]), int(version[2])) if version else (0, 0)
     known = (found for name, found in _CAPABILITIES.items() if re.search(name, device.device_kind))
     return next(known, (8, 0))
-
-
-# An elementwise operation with one form for a CPU and another for accelerators.
-#
-# `lax.platform_dependent` traces both forms, which would double the time to trace a quantizer.
-
-Elementwise = Callable[..., jax.Array]
-
-
-def by_platform(name: str, plain: Elementwise, cpu: Elementwise, other: Elementwise) -> Elementwise:
-    """`plain` gives the result's type and its derivatives. Operands are broadcast."""
-    primitive = core.Primitive(name)
-
-    def bind(*operands: jax.Array) -> jax.Array:
-        return primitive.bind(*match_varying_axes(operands))
-
-    def run_now(*operands: jax.Array) -> jax.Array:
-        with jax.disable_jit(False):
-            return compiled(*operands)
-
-    def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, jax.Array]:
-        changes = tuple(map(ad.instantiate_zeros, tangents))
-        return bind(*primals), jax.jvp(plain, tuple(primals), changes)[1]
-
-    def batch(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> tuple[jax.Array, int]:
-        pairs = list(zip(operands, axes, strict=True))
-        rank = max(x.ndim + (axis is None) for x, axis in pairs)
-
-        def aligned(x: jax.Array, axis: int) -> jax.Array:
-            return jnp.expand_dims(jnp.moveaxis(x, axis, 0), range(1, 1 + rank - x.ndim))
-
-        return bind(*(x if axis is None else aligned(x, axis) for x, axis in pairs)), 0
-
-    compiled = jax.jit(bind)
-    primitive.def_impl(run_now)
-    primitive.def_abstract_eval(lambda *avals: jax.make_jaxpr(plain)(*avals).out_avals[0])
-    ad.primitive_jvps[primitive], batching.primitive_batchers[primitive] = jvp, batch
-    lowering = functools.partial(mlir.lower_fun, multiple_results=False)
-    mlir.register_lowering(primitive, lowering(other))
-    mlir.register_lowering(primitive, lowering(cpu), "cpu")
-    return bind

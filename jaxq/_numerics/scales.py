@@ -2,7 +2,6 @@
 
 import math
 import typing
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ from jaxq._formats.element import Element
 from jaxq._formats.format import Format, element_of, has_e4m3_scale, has_e8m0_scale
 from jaxq._numerics import exact, tables
 from jaxq._numerics.blocks import Shape, block_max, per_block
+from jaxq._numerics.slabs import Slabs
 from jaxq.dtypes import _codec as codec
 from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._table import DType, float_info
@@ -45,6 +45,44 @@ class Scales(typing.NamedTuple):
         return grids._replace(table=jax.tree.map(tables.per_block, self.table))
 
 
+def choose_scales(
+    x: Slabs, format: Format, block: Shape, scaling: Scaling, tensor_scale: jax.Array | None = None
+) -> Scales:
+    """Scales from the range of each block. One that holds NaN or Inf gets a NaN scale."""
+    element = element_of(format)
+    if format.asymmetric:
+        low, high = x.reduce_blocks(block_range, block)
+        finite = jnp.isfinite(low) & jnp.isfinite(high)
+        span, steps = high - low, float(element.highest - element.lowest)
+    else:
+        span, steps = x.reduce_blocks(block_amax, block), element.peak
+        if has_e8m0_scale(format):
+            codes = e8m0_codes(f32.to_bits(span), element, scaling)
+            return Scales(codes.astype(jnp.uint8))
+        finite = jnp.isfinite(span)
+
+    ideal = exact.divide(span, steps)
+    if format.asymmetric:  # the span of two finite numbers can overflow
+        ideal = jnp.where(span > f32.LARGEST, exact.divide(high / 2 - low / 2, steps / 2), ideal)
+    if format.two_level:
+        if tensor_scale is None:
+            tensor_scale = _tensor_scale(jnp.where(finite, span, 0), steps)
+        tensor_scale = tensor_scale.reshape((1,) * len(block))
+        ideal = exact.divide(ideal, tensor_scale)
+
+    ideal = clip_scale(ideal, format)
+    # A block of zeros gets a zero scale. E4M3 keeps its minimum, as in NVFP4, if a code means zero.
+    if not has_e4m3_scale(format) or element.bits == 1 or element.learned:
+        ideal = jnp.where(span < f32.SMALLEST_NORMAL, 0, ideal)
+    scale = store_scale(jnp.where(finite, ideal, jnp.nan), format)
+    if not format.asymmetric:
+        return Scales(scale, None, tensor_scale)
+
+    steps_below = exact.divide(-low, total_scale(scale, tensor_scale, format))
+    zero_point = element.lowest + codec.encode_integer(steps_below, 0, int(steps))
+    return Scales(scale, zero_point.astype(zero_point_dtype(element)), tensor_scale)
+
+
 def resolve_scaling(scaling: Scaling | None, format: Format) -> Scaling:
     choices = typing.get_args(Scaling) if has_e8m0_scale(format) else ("range", "mse")
     if scaling is None:
@@ -59,9 +97,9 @@ def resolve_scaling(scaling: Scaling | None, format: Format) -> Scaling:
 
 
 def activation_scaling(scaling: Scaling | None, format: Format) -> Scaling:
-    """The OCP rule clips a block's peak by up to a quarter, and activations often sit at theirs.
+    """`resolve_scaling` for activations, which suffer when OCP's rule clips a block's peak.
 
-    These rules measured best: FP8 has a binade to spare, and 8-bit integers clip by under a step.
+    These defaults measured best: FP8 has range to spare, and 8-bit integers clip by under a step.
     """
     element = element_of(format)
     if scaling is None and has_e8m0_scale(format):
@@ -86,11 +124,7 @@ def block_range(x: jax.Array, block: Shape) -> tuple[jax.Array, jax.Array]:
     return -exact.flushed(f32.from_bits(below)), exact.flushed(f32.from_bits(above))
 
 
-def nan_where_spoiled(scale: jax.Array, x: jax.Array, block: Shape) -> jax.Array:
-    return jnp.where(jnp.isfinite(block_amax(x, block)), scale, jnp.nan)
-
-
-def representable(scale: jax.Array, format: Format) -> jax.Array:
+def clip_scale(scale: jax.Array, format: Format) -> jax.Array:
     return jnp.clip(scale, *scale_range(format))
 
 
@@ -116,23 +150,6 @@ def e8m0_codes(amax: jax.Array, element: Element, scaling: Scaling) -> jax.Array
     }[scaling]
     codes = jnp.clip(((amax + carry) >> f32.MANTISSA_BITS) - emax, 0, codec.E8M0_NAN - 1)
     return jnp.where(amax >= f32.INF, codec.E8M0_NAN, codes)
-
-
-def round_up_quotient(amax: jax.Array, largest: float, format: Format) -> jax.Array:
-    """The least float scale that is at least amax / largest, from the float32 bits of amax."""
-    # On the mantissa alone nothing underflows, and a quotient in two halves multiplies exactly.
-    mantissa = f32.from_bits(amax & f32.MANTISSA | f32.BIAS << f32.MANTISSA_BITS)
-    quotient = exact.divide(mantissa, largest)
-    head = f32.from_bits(f32.to_bits(quotient) & -0x1000)
-    short = mantissa - head * largest > (quotient - head) * largest
-    ceiling = f32.from_bits(f32.to_bits(exact.divide(f32.from_bits(amax), largest)) + short)
-
-    dtype = np.dtype(format.scale_dtype)
-    ceiling = representable(ceiling, format)
-    nearest = store_scale(jnp.where(amax == 0, 0, ceiling), format)
-    below = (f32.widen(nearest) < ceiling) & (amax > 0)
-    bits = lax.bitcast_convert_type(nearest, f"uint{8 * dtype.itemsize}") + below
-    return jnp.where(amax < f32.INF, lax.bitcast_convert_type(bits, dtype), jnp.nan)
 
 
 def zero_point_dtype(element: Element) -> DType:
@@ -177,49 +194,3 @@ def total_scale(scale: jax.Array, tensor_scale: jax.Array | None, format: Format
 
 def with_tensor_scale(scale: jax.Array, tensor_scale: jax.Array | None) -> jax.Array:
     return scale if tensor_scale is None else f32.opaque(tensor_scale.astype(jnp.float32) * scale)
-
-
-def choose_scales(
-    x: jax.Array,
-    format: Format,
-    block: Shape,
-    scaling: Scaling,
-    tensor_scale: jax.Array | None = None,
-    largest: Callable[..., typing.Any] | None = None,
-) -> Scales:
-    """Fits each block of float32 `x`. One that holds NaN or Inf gets a NaN scale.
-
-    `largest(reduce, block)` stands in for `reduce(x, block)`, for an array that is read in slabs.
-    """
-    element, largest = element_of(format), largest or (lambda reduce, block: reduce(x, block))
-    if format.asymmetric:
-        low, high = largest(block_range, block)
-        finite = jnp.isfinite(low) & jnp.isfinite(high)
-        span, steps = high - low, float(element.highest - element.lowest)
-    else:
-        span, steps = largest(block_amax, block), element.peak
-        if has_e8m0_scale(format):
-            codes = e8m0_codes(f32.to_bits(span), element, scaling)
-            return Scales(codes.astype(jnp.uint8))
-        finite = jnp.isfinite(span)
-
-    ideal = exact.divide(span, steps)
-    if format.asymmetric:  # the span of two finite numbers can overflow
-        ideal = jnp.where(span > f32.LARGEST, exact.divide(high / 2 - low / 2, steps / 2), ideal)
-    if format.two_level:
-        if tensor_scale is None:
-            tensor_scale = _tensor_scale(jnp.where(finite, span, 0), steps)
-        tensor_scale = tensor_scale.reshape((1,) * x.ndim)
-        ideal = exact.divide(ideal, tensor_scale)
-
-    ideal = representable(ideal, format)
-    # NVFP4 keeps its floor. An element that has no zero needs a zero scale.
-    if not has_e4m3_scale(format) or element.bits == 1 or element.learned:
-        ideal = jnp.where(span < f32.SMALLEST_NORMAL, 0, ideal)
-    scale = store_scale(jnp.where(finite, ideal, jnp.nan), format)
-    if not format.asymmetric:
-        return Scales(scale, None, tensor_scale)
-
-    steps_below = exact.divide(-low, total_scale(scale, tensor_scale, format))
-    zero_point = element.lowest + codec.encode_integer(steps_below, 0, int(steps))
-    return Scales(scale, zero_point.astype(zero_point_dtype(element)), tensor_scale)

@@ -16,7 +16,8 @@ from jaxq._numerics.meshes import is_distributed
 from jaxq.dtypes import _float32 as f32
 
 _LARGE = 1 << 26  # entries; activations are mostly smaller, and a loop would slow them
-_SMALLEST, _MOST = 1 << 20, 256  # entries in a slab, and slabs
+_SMALLEST = 1 << 20  # entries in a slab
+_MAX_SLABS = 256
 
 
 class Cut(NamedTuple):
@@ -28,13 +29,13 @@ class Cut(NamedTuple):
 
 
 def choose_cut(x: jax.Array, block: Shape, units: Sequence[int], whole_blocks: bool) -> Cut | None:
-    """At multiples of each axis's unit, or None for an array that is best left whole.
+    """Where to cut: at multiples of an axis's unit, or None for an array that is best left whole.
 
     A block that spans an axis is cut only if nothing else will do, and never with `whole_blocks`.
     """
     if any(map(jax.export.is_symbolic_dim, x.shape)) or x.size < _LARGE or is_distributed(x):
         return None
-    count, cuts = min(x.size // _SMALLEST, _MOST), []
+    count, cuts = min(x.size // _SMALLEST, _MAX_SLABS), []
     for axis, (n, extent, unit) in enumerate(zip(x.shape, block, units, strict=True)):
         spans = extent >= n
         unit = unit if spans else math.lcm(unit, extent)
@@ -45,7 +46,7 @@ def choose_cut(x: jax.Array, block: Shape, units: Sequence[int], whole_blocks: b
 
 
 class Slabs:
-    """The float32 array `prepare(source)`, which is whole only if there is no cut."""
+    """The float32 array `prepare(source)`. With a cut, it is computed a slab at a time."""
 
     def __init__(
         self,
@@ -54,7 +55,7 @@ class Slabs:
         prepare: Callable[[jax.Array], jax.Array] = f32.widen,
     ) -> None:
         self.source, self.cut, self._prepare = source if cut else prepare(source), cut, prepare
-        self._largest: dict[Any, Any] = {}
+        self._reduced: dict[Any, Any] = {}
 
     def map(
         self,
@@ -64,8 +65,8 @@ class Slabs:
     ) -> Any:
         """`fn(array, *operands)`, a slab at a time.
 
-        Along the cut, a leaf of the operands has a number for each entry, for each block or for
-        all. Where slabs share a number of the result, `combine` joins theirs, starting from zero.
+        Along the cut axis, an operand has the array's length, the grid's, or length 1. A result
+        that is not cut along that axis is accumulated with `combine`, starting from zero.
         """
         if self.cut is None:
             return fn(self.source, *operands)
@@ -98,15 +99,15 @@ class Slabs:
             totals = step(count - 1, totals, is_last=True)
         return jax.tree.unflatten(jax.tree.structure(result), totals)
 
-    def largest(self, measure: Callable[[jax.Array, Shape], Any], block: Shape) -> Any:
-        """`measure(array, block)`, for one that picks from each block by magnitude."""
-        if (measure, block) not in self._largest:
-            self._largest[measure, block] = self.map(lambda x: measure(x, block), combine=_larger)
-        return self._largest[measure, block]
+    def reduce_blocks(self, measure: Callable[[jax.Array, Shape], Any], block: Shape) -> Any:
+        """`measure(array, block)`, such as `block_amax`. Across slabs, the largest one wins."""
+        if (measure, block) not in self._reduced:
+            self._reduced[measure, block] = self.map(lambda x: measure(x, block), combine=_larger)
+        return self._reduced[measure, block]
 
 
 def _sliced(x: jax.Array, start: Any, length: int, axis: int) -> jax.Array:
-    """On a CPU, JAX 0.10 would widen all of a bfloat16 array to slice it. Integers it leaves."""
+    """On a CPU, JAX 0.10 would widen all of a bfloat16 array to slice it, so this slices bits."""
     if x.dtype != jnp.bfloat16:
         return lax.dynamic_slice_in_dim(x, start, length, axis)
     x, start = lax.optimization_barrier((x, start))  # keeps the bitcast in the loop

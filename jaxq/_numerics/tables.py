@@ -1,4 +1,4 @@
-"""Tables of values: looking codes up, and finding the codes of numbers.
+"""Codebooks, fixed as NF4 is or learned: looking codes up, and finding the codes of numbers.
 
 A learned table has the axes of what it broadcasts against, and then an axis of entries.
 """
@@ -12,12 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._numerics import blocks
-from jaxq._numerics.exact import divide
+from jaxq._numerics import blocks, exact
 from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._codec import Rounding
 
-_MOST_SELECTED = 16  # entries
+_MAX_SELECTED = 16  # entries. A longer table is gathered from
 
 
 def per_block(table: jax.Array) -> jax.Array:
@@ -42,7 +41,7 @@ def gathered(table: jax.Array, codes: jax.Array) -> jax.Array:
 
 
 def look_up(table: jax.Array, codes: jax.Array) -> jax.Array:
-    if table.shape[-1] > _MOST_SELECTED:
+    if table.shape[-1] > _MAX_SELECTED:
         return gathered(table, codes)
     return selected(jnp.unstack(table, axis=-1), codes)
 
@@ -62,21 +61,16 @@ def encode_learned(
     """The entries are in increasing order."""
     x, next_entries = f32.zero_nan(x), jnp.roll(table, -1, -1)
     if rounding == "nearest_even":
-        return _count_below((table + next_entries) / 2, x)
-    lower = jnp.minimum(_count_below(next_entries, x), table.shape[-1] - 2)
+        return count_below((table + next_entries) / 2, x)
+    lower = jnp.minimum(count_below(next_entries, x), table.shape[-1] - 2)
     below, above = look_up(table, lower), look_up(next_entries, lower)
-    return lower + _rounds_up(x, below, above, divide(1.0, above - below), rounding, noise)
+    return lower + _rounds_up(x, below, above, exact.divide(1.0, above - below), rounding, noise)
 
 
-def place_of(x: jax.Array, table: jax.Array) -> jax.Array:
-    """For numbers that are among the entries, which are in increasing order."""
-    return _count_below(table, x)
-
-
-def _count_below(limits: jax.Array, x: jax.Array) -> jax.Array:
-    """How many of all but the last are less than `x`."""
+def count_below(limits: jax.Array, x: jax.Array) -> jax.Array:
+    """How many of the sorted `limits`, leaving out the last, are less than `x`."""
     codes, count = jnp.zeros_like(x, jnp.int32), limits.shape[-1]
-    if count <= _MOST_SELECTED:
+    if count <= _MAX_SELECTED:
         return sum((x > limit for limit in jnp.unstack(limits, axis=-1)[:-1]), codes)
     for bit in reversed(range(count.bit_length() - 1)):
         codes += (x > gathered(limits, codes + (1 << bit) - 1)).astype(jnp.int32) << bit
@@ -86,7 +80,7 @@ def _count_below(limits: jax.Array, x: jax.Array) -> jax.Array:
 def _rounds_up(
     x: jax.Array, below: Any, above: Any, per_gap: Any, rounding: Rounding, noise: jax.Array | None
 ) -> jax.Array:
-    """A table has no even entries, so "nearest_even" sends a tie down, as bitsandbytes does."""
+    """Whether `x` goes to `above`. "nearest_even" sends a tie down, as bitsandbytes does."""
     if noise is not None:
         return noise < (x - below) * per_gap
     middle = (below + above) / 2

@@ -18,7 +18,6 @@ from jaxq._kernels.registry import Implementation, wants_pallas
 from jaxq._numerics import blocks
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import Coder
-from jaxq._numerics.kmeans import with_table
 from jaxq._numerics.meshes import with_auto_axes
 from jaxq._numerics.scales import (
     Scales,
@@ -30,7 +29,7 @@ from jaxq._numerics.scales import (
     scale_range,
     scale_value,
 )
-from jaxq._numerics.search import fit_scales
+from jaxq._numerics.search import fit_scales, with_table
 from jaxq._numerics.slabs import Cut, Slabs, choose_cut
 from jaxq._qarray import parts, structure
 from jaxq._qarray.layout import Layout
@@ -348,7 +347,8 @@ def _encode(
         return slabs.map(encode, fit(slabs, given), noise)
     if format.two_level and tensor_scale is None and not given:
         tensor_scale = slabs.map(
-            lambda x: choose_scales(x, format, block, "range").tensor_scale, combine=jnp.maximum
+            lambda x: choose_scales(Slabs(x), format, block, "range").tensor_scale,
+            combine=jnp.maximum,
         )
     # The slabs share nothing more, so one pass chooses both the scales and the codes.
     return slabs.map(lambda x, given, noise: encode(x, fit(Slabs(x), given), noise), given, noise)

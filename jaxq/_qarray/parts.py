@@ -47,7 +47,7 @@ def exact_codes(values: ArrayLike, format: Format) -> jax.Array:
 def exact_indices(values: ArrayLike, table: jax.Array, block: Shape) -> jax.Array:
     given, table = _float32(values), tables.per_block(table)
     by_block = blocks.to_blocks(jnp.asarray(given), block)
-    codes = tables.place_of(by_block, table)
+    codes = tables.count_below(table, by_block)
     found = blocks.from_blocks(tables.look_up(table, codes), given.shape)
     _require_equal(found, given, "the table cannot give the value")
     return blocks.from_blocks(codes, given.shape)

@@ -18,62 +18,12 @@ from jax.typing import ArrayLike
 from jaxq._formats.format import Format, element_of
 from jaxq._numerics import blocks, coding, exact, scales
 from jaxq._numerics.blocks import Shape, per_block
-from jaxq._numerics.kmeans import cluster
-from jaxq._numerics.scales import Scales
 from jaxq._ops.quantize import float_array
 from jaxq._qarray.layout import Layout
 from jaxq._qarray.qarray import QArray, assemble
 from jaxq._trees.conventions import LeafKind, Role, classify, module_of
 from jaxq._trees.paths import Leaf, flatten
 from jaxq.dtypes import _float32 as f32
-
-
-def palettize(
-    w: np.ndarray,
-    format: Format,
-    group: Shape,
-    channel: Shape | None,
-    inputs: int,
-    decimals: int | None,
-) -> QArray:
-    """With a table for each block of the shape `group`, and a scale for each of `channel`.
-
-    Args:
-        w: Finite floats.
-        format: Of the result.
-        group: The extents that share a table.
-        channel: Those that share a scale, or None for scales of one.
-        inputs: The axis to pack along.
-        decimals: How many the fast mode keeps, or None not to use it.
-    """
-    block, count = channel or group, 1 << int(format.element[-1])
-    scale = np.ones(blocks.grid_shape(w.shape, block), w.dtype)
-    if channel:
-        peaks = np.abs(w).max(tuple(a for a, n in enumerate(channel) if n > 1), keepdims=True)
-        scale = np.where(peaks == 0, scale, peaks)
-    scaled = w / scale if channel else w
-    codes, cells = np.zeros(w.shape, np.int32), blocks.grid_shape(w.shape, group)
-    table = np.zeros((*cells, count), w.dtype)
-    for cell in np.ndindex(cells):
-        own = tuple(slice(i * n, (i + 1) * n) for i, n in zip(cell, group, strict=True))
-        entries, codes[own] = _palette(scaled[own], count, decimals)
-        table[cell] = np.pad(entries, (0, count - len(entries)), "edge")
-    for axis, (length, wanted) in enumerate(zip(cells, scale.shape, strict=True)):
-        table = table.repeat(wanted // length if length > 1 else 1, axis)
-    scales = Scales(jnp.asarray(scale, format.scale_dtype), table=jnp.asarray(table, jnp.float32))
-    layout = Layout(format, w.dtype, block)
-    return assemble(blocks.to_blocks(jnp.asarray(codes), block), w.shape, scales, layout, [inputs])
-
-
-def _palette(x: np.ndarray, count: int, decimals: int | None) -> tuple[np.ndarray, np.ndarray]:
-    x = x.astype(np.float32)
-    is_clustered = len(np.unique(x)) <= count
-    if decimals is not None and not is_clustered and np.abs(x).max() <= np.finfo(np.float16).max:
-        x = np.round(x.astype(np.float16).astype(np.float32) * 10**decimals) / 10**decimals
-    values, places, counts = np.unique(x, return_inverse=True, return_counts=True)
-    centroids, clusters = cluster(values, counts, count)
-    return centroids, clusters[places]
-
 
 __all__ = [
     "CompressionGranularity",
@@ -83,6 +33,16 @@ __all__ = [
     "quantize_weight",
     "quantize_weights",
 ]
+
+_Choice = TypeVar("_Choice", bound=enum.StrEnum)
+# For each op: the input axis, the output axis, and the least and greatest rank.
+_OPS = {
+    "linear": (1, 0, 2, 2),
+    "embedding": (1, 0, 2, 2),
+    "matmul": (-2, -1, 2, math.inf),
+    "conv2d": (1, 0, 4, 4),
+    "flax_conv": (-2, -1, 3, math.inf),
+}
 
 
 class DType(enum.StrEnum):
@@ -115,16 +75,6 @@ class CompressionGranularity(enum.StrEnum):
     PER_CHANNEL = enum.auto()
     PER_BLOCK = enum.auto()
     PER_GROUPED_CHANNEL = enum.auto()
-
-
-# For each op: the input axis, the output axis, and the least and greatest rank.
-_OPS = {
-    "linear": (1, 0, 2, 2),
-    "embedding": (1, 0, 2, 2),
-    "matmul": (-2, -1, 2, math.inf),
-    "conv2d": (1, 0, 4, 4),
-    "flax_conv": (-2, -1, 3, math.inf),
-}
 
 
 def quantize_weight(
@@ -162,7 +112,7 @@ def quantize_weight(
     if not least <= w.ndim <= greatest:
         raise ValueError(f"a weight of shape {w.shape} has the wrong rank for op {op!r}")
     axes = _Axes(inputs % w.ndim, outputs % w.ndim)
-    if problem := config.misfit(w.shape, axes):
+    if problem := config.why_indivisible(w.shape, axes):
         raise ValueError(f"{problem}; choose another block_size or granularity")
     return _quantize(w, config, axes)
 
@@ -229,25 +179,15 @@ def palettize_weights(
     groups = _Config.of(DType.INT8, QScheme.SYMMETRIC, granularity, group_size, None)
     if groups.granularity == "per_block":
         raise ValueError("palettes have no per_block; use per_tensor or per_grouped_channel")
-    channels = dataclasses.replace(groups, granularity=CompressionGranularity.PER_CHANNEL)
+    decimals = rounding_precision if enable_fast_kmeans_mode else None
 
-    def palettized(leaf: Leaf, axes: _Axes) -> QArray:
+    def palettize(leaf: Leaf, axes: _Axes) -> QArray:
         w = np.asarray(float_array(leaf.value))
         if not np.isfinite(w).all():
             raise ValueError(f"{leaf.path!r} holds NaN or Inf; repair it")
-        group, channel = (config.block(w.shape, axes) for config in (groups, channels))
-        precision = w.dtype if w.itemsize < 4 else np.dtype(np.float32)
-        format = (channels if enable_per_channel_scale else groups).format(group, precision)
-        return palettize(
-            w,
-            dataclasses.replace(format, element=f"lut{int(n_bits)}"),
-            group,
-            channel if enable_per_channel_scale else None,
-            axes.inputs,
-            rounding_precision if enable_fast_kmeans_mode else None,
-        )
+        return _palettize(w, groups, axes, int(n_bits), enable_per_channel_scale, decimals)
 
-    return _map_weights(palettized, params, groups, weight_num_threshold)
+    return _map_weights(palettize, params, groups, weight_num_threshold)
 
 
 def _map_weights(
@@ -263,7 +203,7 @@ def _map_weights(
         ):
             continue
         axes = _layer_axes(leaf, kind)
-        if problem := config.misfit(leaf.value.shape, axes):
+        if problem := config.why_indivisible(leaf.value.shape, axes):
             warnings.warn(f"{leaf.path!r} is left unquantized: {problem}", stacklevel=3)
         else:
             values[i] = compress(leaf, axes)
@@ -289,9 +229,6 @@ def _layer_axes(leaf: Leaf, kind: LeafKind) -> _Axes:
     return _Axes(inputs, outputs, heads, tuple(other_outputs))
 
 
-_Choice = TypeVar("_Choice", bound=enum.StrEnum)
-
-
 def _member(kind: type[_Choice], value: str) -> _Choice:
     if value not in list(kind):
         raise ValueError(f"unknown {kind.__name__} {value!r}; choose from {', '.join(kind)}")
@@ -300,6 +237,8 @@ def _member(kind: type[_Choice], value: str) -> _Choice:
 
 @dataclasses.dataclass(frozen=True)
 class _Config:
+    """The checked options of one call."""
+
     dtype: DType
     asymmetric: bool
     granularity: CompressionGranularity
@@ -339,7 +278,7 @@ class _Config:
                 extents[axes.outputs] = self.block_size
         return tuple(extents.get(a, max(length, 1)) for a, length in enumerate(shape))
 
-    def misfit(self, shape: Shape, axes: _Axes) -> str | None:
+    def why_indivisible(self, shape: Shape, axes: _Axes) -> str | None:
         for axis, extent in enumerate(self.block(shape, axes)):
             if shape[axis] % extent:
                 return f"block_size {extent} does not divide axis {axis} of shape {shape}"
@@ -356,9 +295,13 @@ class _Config:
         return Format(self.dtype, block=sizes, asymmetric=self.asymmetric, scale_dtype=scale_dtype)
 
 
+def _precision(dtype: np.dtype) -> np.dtype:
+    return dtype if dtype.itemsize < 4 else np.dtype(np.float32)
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _quantize(w: jax.Array, config: _Config, axes: _Axes) -> QArray:
-    precision = min(w.dtype, jnp.dtype(jnp.float32), key=lambda dtype: dtype.itemsize)
+    precision = _precision(w.dtype)
     x, block = f32.widen(lax.stop_gradient(w)), config.block(w.shape, axes)
     format, rounded = config.format(block, precision), functools.partial(exact.rounded, precision)
     element, epsilon = element_of(format), rounded(1e-6)
@@ -386,3 +329,78 @@ def _quantize(w: jax.Array, config: _Config, axes: _Axes) -> QArray:
     scale = scales.store_scale(jnp.where(jnp.isfinite(width), scale, jnp.nan), format)
     layout = Layout(format, w.dtype, block, centered=element.is_integer and zero_point is None)
     return assemble(codes, w.shape, scales.Scales(scale, zero_point), layout, [axes.inputs])
+
+
+def _palettize(
+    w: np.ndarray, groups: _Config, axes: _Axes, bits: int, by_channel: bool, decimals: int | None
+) -> QArray:
+    """With a table for each of the `groups`, and scales that are ones unless `by_channel`."""
+    granularity = CompressionGranularity.PER_CHANNEL if by_channel else groups.granularity
+    config = dataclasses.replace(groups, granularity=granularity)
+    group, block = groups.block(w.shape, axes), config.block(w.shape, axes)
+    format = dataclasses.replace(config.format(block, _precision(w.dtype)), element=f"lut{bits}")
+    scale = np.ones(blocks.grid_shape(w.shape, block), w.dtype)
+    if by_channel:
+        peaks = np.abs(w).max(tuple(a for a, n in enumerate(block) if n > 1), keepdims=True)
+        scale = np.where(peaks == 0, scale, peaks)
+        w = w / scale
+    codes, grid = np.zeros(w.shape, np.int32), blocks.grid_shape(w.shape, group)
+    table = np.zeros((*grid, 1 << bits), w.dtype)
+    for index in np.ndindex(grid):
+        members = tuple(slice(i * n, (i + 1) * n) for i, n in zip(index, group, strict=True))
+        entries, codes[members] = _palette(w[members], 1 << bits, decimals)
+        table[index] = np.pad(entries, (0, (1 << bits) - len(entries)), "edge")
+    for axis, (length, wanted) in enumerate(zip(grid, scale.shape, strict=True)):
+        table = table.repeat(wanted // length if length > 1 else 1, axis)
+    stored = scales.Scales(jnp.asarray(scale, format.scale_dtype), table=jnp.asarray(table, "f4"))
+    by_block = blocks.to_blocks(jnp.asarray(codes), block)
+    return assemble(by_block, w.shape, stored, Layout(format, w.dtype, block), [axes.inputs])
+
+
+def _palette(x: np.ndarray, count: int, decimals: int | None) -> tuple[np.ndarray, np.ndarray]:
+    x = x.astype(np.float32)
+    is_clustered = len(np.unique(x)) <= count
+    if decimals is not None and not is_clustered and np.abs(x).max() <= np.finfo(np.float16).max:
+        x = np.round(x.astype(np.float16).astype(np.float32) * 10**decimals) / 10**decimals
+    values, places, counts = np.unique(x, return_inverse=True, return_counts=True)
+    centroids, clusters = _exact_kmeans(values, counts, count)
+    return centroids, clusters[places]
+
+
+def _exact_kmeans(
+    values: np.ndarray, weights: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Up to `count` centroids of sorted, distinct values, and each value's cluster.
+
+    It is a dynamic program over prefixes, with the divide-and-conquer speedup.
+    """
+    values, count = values.astype(np.float64), min(count, len(values))
+    mass, first, second = (np.append(0, np.cumsum(weights * values**n)) for n in range(3))
+
+    def cost(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+        spread = (first[end] - first[start]) ** 2 / np.maximum(mass[end] - mass[start], 1e-300)
+        return second[end] - second[start] - spread
+
+    # With `clusters` of them, the least error of each prefix, and where its last cluster starts.
+    ends = np.arange(len(values) + 1)
+    least, starts = cost(0 * ends, ends), np.zeros((count, len(ends) + 1), np.intp)
+    for clusters in range(1, count):
+        before, least, start = least, np.full(len(ends), np.inf), starts[clusters]
+        start[: clusters + 1], start[-1] = clusters, len(values) - 1
+        # A longer prefix never starts its last cluster earlier, so its neighbours bound the search.
+        for level in reversed(range((len(values) - clusters).bit_length())):
+            end = ends[clusters + (1 << level) :: 2 << level]
+            low = start[end - (1 << level)]
+            high = np.minimum(start[np.minimum(end + (1 << level), len(ends))], end - 1)
+            offsets = np.append(0, np.cumsum(high - low + 1))
+            owner = np.repeat(np.arange(len(end)), high - low + 1)
+            tried = np.arange(offsets[-1]) - offsets[owner] + low[owner]
+            errors = before[tried] + cost(tried, end[owner])
+            least[end] = np.minimum.reduceat(errors, offsets[:-1])
+            best = np.where(errors == least[end][owner], tried, len(ends))
+            start[end] = np.minimum.reduceat(best, offsets[:-1])
+    cuts = [len(values)]
+    for start in starts[::-1]:
+        cuts.insert(0, int(start[cuts[0]]))
+    centroids = np.add.reduceat(weights * values, cuts[:-1]) / np.diff(mass[cuts])
+    return centroids, np.repeat(np.arange(count), np.diff(cuts))

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxq._formats.format import PRESETS, Format, element_of, has_e4m3_scale, has_e8m0_scale
 from jaxq._kernels.registry import Implementation, wants_pallas
-from jaxq._numerics import blocks, scales
+from jaxq._numerics import blocks, exact, scales
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import apply_scale
 from jaxq._numerics.platforms import where_possible
@@ -153,6 +153,26 @@ def _quantize(
         codes = scales.e8m0_codes(amax, dataclasses.replace(element, peak=largest), "rceil")
         scale = lax.bitcast_convert_type(codes.astype(jnp.uint8), jnp.float8_e8m0fnu)
     else:
-        scale = scales.round_up_quotient(amax, largest, format)
+        scale = _ceiling_scale(amax, largest, format)
     q = quantize(x, format, axis=axis, scale=scale).transpose(order)
     return q.values, q.scale
+
+
+def _ceiling_scale(amax: jax.Array, largest: float, format: Format) -> jax.Array:
+    """The least float scale that is at least amax / largest, from the float32 bits of amax."""
+    # Whether the quotient was rounded down. Its two halves multiply exactly, and on the mantissa
+    # alone nothing underflows.
+    mantissa = f32.from_bits(amax & f32.MANTISSA | f32.BIAS << f32.MANTISSA_BITS)
+    quotient = exact.divide(mantissa, largest)
+    head = f32.from_bits(f32.to_bits(quotient) & -0x1000)
+    was_rounded_down = mantissa - head * largest > (quotient - head) * largest
+    ceiling = f32.from_bits(
+        f32.to_bits(exact.divide(f32.from_bits(amax), largest)) + was_rounded_down
+    )
+
+    dtype = np.dtype(format.scale_dtype)
+    ceiling = scales.clip_scale(ceiling, format)
+    nearest = scales.store_scale(jnp.where(amax == 0, 0, ceiling), format)
+    below = (f32.widen(nearest) < ceiling) & (amax > 0)
+    bits = lax.bitcast_convert_type(nearest, f"uint{8 * dtype.itemsize}") + below
+    return jnp.where(amax < f32.INF, lax.bitcast_convert_type(bits, dtype), jnp.nan)

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import numbers
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,7 @@ class _LinearQuantizer:
     qdata_round_mode: str
     block_height: int
     block_width: int
+    _CHOICES: ClassVar[dict[str, tuple[str, ...]]]
 
     def __post_init__(self) -> None:
         for name in ("block_height", "block_width"):
@@ -46,7 +47,7 @@ class _LinearQuantizer:
         format = self._format
         object.__setattr__(self, "qdata_dtype", format.element)
         object.__setattr__(self, "qscale_dtype", format.scale_dtype)
-        for name, choices in self._choices().items():
+        for name, choices in self._CHOICES.items():
             if getattr(self, name) not in choices:
                 raise ValueError(
                     f"{type(self).__name__} has no {name} {getattr(self, name)!r}; "
@@ -66,9 +67,8 @@ class _LinearQuantizer:
         """The second step. It inverts the stored scale, so a few codes differ from one step's."""
         x, qinfo = _matrix(x), QuantizationInfo(*qinfo)
         grid, asymmetric = blocks.grid_shape(x.shape, self._block(x.shape)), self._format.asymmetric
-        if (shapes := [jnp.shape(part) for part in jax.tree.leaves(qinfo)]) != [grid] * (
-            1 + asymmetric
-        ):
+        shapes = [jnp.shape(part) for part in jax.tree.leaves(qinfo)]
+        if shapes != [grid] * (1 + asymmetric):
             needed = "a scale and a zero point" if asymmetric else "only a scale"
             raise ValueError(f"qinfo must have {needed} of shape {grid}, got shapes {shapes}")
         return _quantize(self, x, qinfo)
@@ -103,13 +103,6 @@ class _LinearQuantizer:
     def _block(self, shape: Shape) -> Shape:
         return blocks.block_shape(shape, [len(shape) - 1], self._format.block)
 
-    def _choices(self) -> dict[str, tuple[str, ...]]:
-        raise NotImplementedError
-
-    def _fit(self, x: jax.Array) -> tuple[QuantizationInfo, jax.Array]:
-        """The float32 scales and the zero points, and what each block is multiplied by."""
-        raise NotImplementedError
-
 
 @dataclasses.dataclass(frozen=True)
 class SymmLinearQuantizer(_LinearQuantizer):
@@ -127,25 +120,25 @@ class SymmLinearQuantizer(_LinearQuantizer):
     Array([[161,   8]], dtype=uint8)
     """
 
-    def _choices(self) -> dict[str, tuple[str, ...]]:
-        return {
-            "qdata_dtype": ("int8", "int4", "uint4", "int2"),
-            "qscale_dtype": ("float32", "float16", "bfloat16"),
-            "qdata_round_mode": tuple(_ROUNDINGS),
-        }
-
-    def _fit(self, x: jax.Array) -> tuple[QuantizationInfo, jax.Array]:
-        amax = scales.block_amax(x, self._block(x.shape))
-        scale = exact.divide(amax, element_of(self._format).peak)
-        return QuantizationInfo(scale), _reciprocal(scale)
+    _CHOICES: ClassVar = {
+        "qdata_dtype": ("int8", "int4", "uint4", "int2"),
+        "qscale_dtype": ("float32", "float16", "bfloat16"),
+        "qdata_round_mode": tuple(_ROUNDINGS),
+    }
 
 
 @dataclasses.dataclass(frozen=True)
 class AsymmLinearQuantizer(_LinearQuantizer):
     """Asymmetric int8 blocks with float32 scales, and int32 zero points that are not clipped.
 
-    The attributes are those of `SymmLinearQuantizer`. KleidiAI itself rounds the data with
-    "tie_away", and the zero points with "current".
+    Attributes:
+        qdata_dtype: int8.
+        qscale_dtype: float32.
+        qdata_round_mode: "tie_away", as in KleidiAI itself, or "current" (ties to even).
+        block_height: The rows in a block; 0 means all.
+        block_width: The columns in a block; 0 means all.
+        qzp_dtype: That of the zero points, which is int32.
+        qzp_round_mode: How they are rounded, which is "current".
 
     >>> quantizer = AsymmLinearQuantizer("int8", "float32", "tie_away", 1, 0)
     >>> quantizer.determine_qinfo(jnp.array([0.0, 255.0]))
@@ -156,22 +149,13 @@ class AsymmLinearQuantizer(_LinearQuantizer):
     qzp_dtype: str = "int32"
     qzp_round_mode: str = "current"
 
-    def _choices(self) -> dict[str, tuple[str, ...]]:
-        return {
-            "qdata_dtype": ("int8",),
-            "qscale_dtype": ("float32",),
-            "qdata_round_mode": tuple(_ROUNDINGS),
-            "qzp_dtype": ("int32",),
-            "qzp_round_mode": ("current",),
-        }
-
-    def _fit(self, x: jax.Array) -> tuple[QuantizationInfo, jax.Array]:
-        low, high = scales.block_range(x, self._block(x.shape))
-        multiplier = jnp.where(high == low, 1, exact.divide(255.0, high - low))
-        scale = exact.divide(1.0, multiplier)
-        u, v = exact.divide(low, scale), exact.divide(high, scale)
-        zero_point = -jnp.round(jnp.where(-(u - 128) < v + 127, u + 128, v - 127))
-        return QuantizationInfo(scale, zero_point.astype(jnp.int32)), multiplier
+    _CHOICES: ClassVar = {
+        "qdata_dtype": ("int8",),
+        "qscale_dtype": ("float32",),
+        "qdata_round_mode": tuple(_ROUNDINGS),
+        "qzp_dtype": ("int32",),
+        "qzp_round_mode": ("current",),
+    }
 
 
 def _matrix(x: ArrayLike) -> jax.Array:
@@ -180,6 +164,19 @@ def _matrix(x: ArrayLike) -> jax.Array:
             f"KleidiAI quantizes matrices, got shape {x.shape}; reshape it or use vmap"
         )
     return x
+
+
+def _fit(x: jax.Array, format: Format, block: Shape) -> tuple[QuantizationInfo, jax.Array]:
+    """The float32 scales and the zero points, and what each block is multiplied by."""
+    if not format.asymmetric:
+        scale = exact.divide(scales.block_amax(x, block), element_of(format).peak)
+        return QuantizationInfo(scale), _reciprocal(scale)
+    low, high = scales.block_range(x, block)
+    multiplier = jnp.where(high == low, 1, exact.divide(255.0, high - low))
+    scale = exact.divide(1.0, multiplier)
+    u, v = exact.divide(low, scale), exact.divide(high, scale)
+    zero_point = -jnp.round(jnp.where(-(u - 128) < v + 127, u + 128, v - 127))
+    return QuantizationInfo(scale, zero_point.astype(jnp.int32)), multiplier
 
 
 def _reciprocal(scale: jax.Array) -> jax.Array:
@@ -191,7 +188,7 @@ def _quantize(quantizer: _LinearQuantizer, x: jax.Array, qinfo: QuantizationInfo
     x, format = f32.widen(lax.stop_gradient(x)), quantizer._format
     element, block = element_of(format), quantizer._block(x.shape)
     if qinfo is None:
-        qinfo, multiplier = quantizer._fit(x)
+        qinfo, multiplier = _fit(x, format, block)
     else:
         multiplier = _reciprocal(qinfo.scale.astype(jnp.float32))
     zero_point = qinfo.zero_point
@@ -201,7 +198,8 @@ def _quantize(quantizer: _LinearQuantizer, x: jax.Array, qinfo: QuantizationInfo
         zero_point=jnp.int32(element.center) if zero_point is None else per_block(zero_point),
         rounding=_ROUNDINGS[quantizer.qdata_round_mode],
     )
-    scale = scales.nan_where_spoiled(qinfo.scale.astype(jnp.float32), x, block)
+    is_finite = jnp.isfinite(scales.block_amax(x, block))
+    scale = jnp.where(is_finite, qinfo.scale.astype(jnp.float32), jnp.nan)
     layout = Layout(format, x.dtype, block, centered=not element.signed)
     stored = scales.Scales(scales.store_scale(scale, format), zero_point)
     return assemble(codes, x.shape, stored, layout, [x.ndim - 1])

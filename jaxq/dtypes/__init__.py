@@ -3,11 +3,11 @@
 Every function takes a `DType`, its name, or a NumPy dtype or scalar type.
 """
 
-from jaxq.dtypes._casting import can_cast, promote_types
 from jaxq.dtypes._codec import decode, encode
 from jaxq.dtypes._table import (
     DType,
     bit_width,
+    can_cast,
     dtype_of,
     from_pjrt_buffer_type,
     is_boolean,
@@ -15,6 +15,7 @@ from jaxq.dtypes._table import (
     is_integral,
     is_signed_integral,
     is_unsigned_integral,
+    promote_types,
     size_of,
     to_mlir_type,
     to_pjrt_buffer_type,

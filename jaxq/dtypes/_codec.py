@@ -24,19 +24,63 @@ from jaxq.dtypes._table import (
 )
 
 Rounding = typing.Literal["nearest_even", "nearest_away", "toward_zero", "stochastic"]
-ROUNDINGS: tuple[str, ...] = typing.get_args(Rounding)
+_ROUNDINGS: tuple[str, ...] = typing.get_args(Rounding)
+E8M0_NAN = 255
+_NARROW = [dtype for dtype in DType if bit_width(dtype) <= 8 and dtype is not DType.BOOL]
+
+
+def encode(
+    x: ArrayLike,
+    dtype: DTypeLike,
+    *,
+    rounding: Rounding = "nearest_even",
+    key: jax.Array | None = None,
+    saturate: bool = True,
+) -> jax.Array:
+    """Rounds floats to a type of at most 8 bits, and gives the bit patterns as uint8.
+
+    Args:
+        x: The floats, which are taken as float32. NaN becomes zero in a type that has no NaN.
+        dtype: The type. float8_e8m0fnu only rounds to nearest, with ties up, and has no sign:
+            negative numbers become NaN.
+        rounding: "nearest_even", "nearest_away", "toward_zero" or "stochastic".
+        key: A PRNG key, for stochastic rounding.
+        saturate: If false, what is out of range becomes Inf or NaN, where the type has one.
+
+    >>> encode(jnp.array([0.3, -100.0]), "float6_e2m3fn")
+    Array([ 2, 63], dtype=uint8)
+    """
+    dtype, x = _checked_narrow(dtype), jnp.asarray(x)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"encode takes floats, got {x.dtype}; cast them with x.astype('float32')")
+    check_rounding(rounding, has_key=key is not None)
+    if dtype is DType.FLOAT8_E8M0FNU and rounding not in ("nearest_even", "nearest_away"):
+        raise ValueError(f"{dtype} only rounds to nearest, got rounding={rounding!r}")
+    return _encode(x, key, dtype, rounding, saturate)
+
+
+def decode(codes: ArrayLike, dtype: DTypeLike) -> jax.Array:
+    """The float32 value of each bit pattern. Bits above the type's width are ignored.
+
+    >>> decode(jnp.array([2, 63]), "float6_e2m3fn")
+    Array([ 0.25, -7.5 ], dtype=float32)
+    """
+    dtype, codes = _checked_narrow(dtype), jnp.asarray(codes)
+    if not jnp.issubdtype(codes.dtype, jnp.integer):
+        raise TypeError(f"decode takes integer bit patterns, as encode gives, got {codes.dtype}")
+    return _decode(codes, dtype)
 
 
 def check_rounding(rounding: str, *, has_key: bool) -> None:
-    if rounding not in ROUNDINGS:
-        raise ValueError(f"unknown rounding {rounding!r}; choose from {', '.join(ROUNDINGS)}")
+    if rounding not in _ROUNDINGS:
+        raise ValueError(f"unknown rounding {rounding!r}; choose from {', '.join(_ROUNDINGS)}")
     if rounding == "stochastic" and not has_key:
         raise ValueError("rounding='stochastic' needs a key; pass key=jax.random.key(0)")
     if rounding != "stochastic" and has_key:
         raise ValueError(f"rounding={rounding!r} uses no key; pass rounding='stochastic' with it")
 
 
-def round_to_integer(x: jax.Array, rounding: Rounding, noise: jax.Array | None) -> jax.Array:
+def _round_to_integer(x: jax.Array, rounding: Rounding, noise: jax.Array | None) -> jax.Array:
     """Rounds to a whole float32. `noise` is uniform in [0, 1), for stochastic rounding."""
     if rounding == "nearest_even":
         return jnp.round(x)
@@ -48,17 +92,14 @@ def round_to_integer(x: jax.Array, rounding: Rounding, noise: jax.Array | None) 
     return jnp.where(away, whole + jnp.sign(x), whole)
 
 
-def round_to_float(
+def _round_to_float(
     magnitude: jax.Array, info: FloatInfo, rounding: Rounding, noise: jax.Array | None
 ) -> jax.Array:
     """Rounds a magnitude within the range of a narrow float type to one of its values."""
     exponent = (f32.to_bits(magnitude) >> f32.MANTISSA_BITS) - f32.BIAS
     step = jnp.maximum(exponent, 1 - info.bias) - info.mantissa_bits
-    steps = round_to_integer(magnitude * f32.power_of_two(-step), rounding, noise)
+    steps = _round_to_integer(magnitude * f32.power_of_two(-step), rounding, noise)
     return steps * f32.power_of_two(step)
-
-
-E8M0_NAN = 255
 
 
 def encode_float(
@@ -77,16 +118,16 @@ def encode_float(
     magnitude = f32.magnitude_bits(x)
     bits = jnp.minimum(magnitude, np.float32(largest).view(np.int32))
     if rounding != "nearest_even":
-        bits = f32.to_bits(round_to_float(f32.from_bits(bits), info, rounding, noise))
+        bits = f32.to_bits(_round_to_float(f32.from_bits(bits), info, rounding, noise))
 
-    # The adder does the rounding: the last bit of the anchor is worth one step of the narrow type
-    # at this exponent. Its low bits already count the codes below, so the sum ends in the code.
+    # Rounds by adding a magic number, whose last bit is one step of the narrow type at this
+    # exponent. Its low bits count the codes of lower exponents, so the sum's low byte is the code.
     lowest = f32.BIAS + 1 - info.bias
     exponent = jnp.maximum(bits >> f32.MANTISSA_BITS, lowest)
-    anchor = exponent * ((1 << f32.MANTISSA_BITS) + (1 << info.mantissa_bits)) + (
+    magic = exponent * ((1 << f32.MANTISSA_BITS) + (1 << info.mantissa_bits)) + (
         (shift << f32.MANTISSA_BITS) - (lowest << info.mantissa_bits)
     )
-    code = f32.to_bits(f32.from_bits(bits) + f32.from_bits(anchor)) & 0xFF
+    code = f32.to_bits(f32.from_bits(bits) + f32.from_bits(magic)) & 0xFF
 
     signed = code | ((f32.to_bits(x) >> 31) & (1 << width))
     if not info.has_negative_zero:
@@ -129,11 +170,11 @@ def encode_integer(
     """The int32 nearest `x` in [low, high], which must lie within 2**22. NaN counts as zero."""
     x = f32.zero_nan(x)
     if rounding != "nearest_even":
-        x = round_to_integer(x, rounding, noise)
-    # The last bit of this sum is worth one, and its bits are in order around the anchor's.
-    anchor = np.float32(1.5 * 2**f32.MANTISSA_BITS)
-    zero = int(anchor.view(np.int32))
-    return jnp.clip(f32.to_bits(x + anchor), zero + low, zero + high) - zero
+        x = _round_to_integer(x, rounding, noise)
+    # Rounds by adding a magic number, whose last bit is worth one. The sum's bits then count up.
+    magic = np.float32(1.5 * 2**f32.MANTISSA_BITS)
+    zero = int(magic.view(np.int32))
+    return jnp.clip(f32.to_bits(x + magic), zero + low, zero + high) - zero
 
 
 def sign_extended(codes: jax.Array, bits: int) -> jax.Array:
@@ -161,52 +202,7 @@ def encode_e8m0(x: jax.Array, *, saturate: bool = True) -> jax.Array:
     return jnp.where((magnitude > f32.INF) | (bits <= 0), E8M0_NAN, codes)
 
 
-_NARROW = [dtype for dtype in DType if bit_width(dtype) <= 8 and dtype is not DType.BOOL]
-
-
-def encode(
-    x: ArrayLike,
-    dtype: DTypeLike,
-    *,
-    rounding: Rounding = "nearest_even",
-    key: jax.Array | None = None,
-    saturate: bool = True,
-) -> jax.Array:
-    """Rounds floats to a type of at most 8 bits, and gives the bit patterns as uint8.
-
-    Args:
-        x: The floats, which are taken as float32. NaN becomes zero in a type that has no NaN.
-        dtype: The type. float8_e8m0fnu only rounds to nearest, with ties up, and has no sign:
-            negative numbers become NaN.
-        rounding: "nearest_even", "nearest_away", "toward_zero" or "stochastic".
-        key: A PRNG key, for stochastic rounding.
-        saturate: If false, what is out of range becomes Inf or NaN, where the type has one.
-
-    >>> encode(jnp.array([0.3, -100.0]), "float6_e2m3fn")
-    Array([ 2, 63], dtype=uint8)
-    """
-    dtype, x = _narrow(dtype), jnp.asarray(x)
-    if not jnp.issubdtype(x.dtype, jnp.floating):
-        raise TypeError(f"encode takes floats, got {x.dtype}; cast them with x.astype('float32')")
-    check_rounding(rounding, has_key=key is not None)
-    if dtype is DType.FLOAT8_E8M0FNU and rounding not in ("nearest_even", "nearest_away"):
-        raise ValueError(f"{dtype} only rounds to nearest, got rounding={rounding!r}")
-    return _encode(x, key, dtype, rounding, saturate)
-
-
-def decode(codes: ArrayLike, dtype: DTypeLike) -> jax.Array:
-    """The float32 value of each bit pattern. Bits above the type's width are ignored.
-
-    >>> decode(jnp.array([2, 63]), "float6_e2m3fn")
-    Array([ 0.25, -7.5 ], dtype=float32)
-    """
-    dtype, codes = _narrow(dtype), jnp.asarray(codes)
-    if not jnp.issubdtype(codes.dtype, jnp.integer):
-        raise TypeError(f"decode takes integer bit patterns, as encode gives, got {codes.dtype}")
-    return _decode(codes, dtype)
-
-
-def _narrow(dtype: DTypeLike) -> DType:
+def _checked_narrow(dtype: DTypeLike) -> DType:
     if dtype_of(dtype) not in _NARROW:
         raise ValueError(f"{dtype_of(dtype)} is not narrow; choose from {', '.join(_NARROW)}")
     return dtype_of(dtype)

@@ -33,13 +33,16 @@ def power_of_two(exponent: jax.Array) -> jax.Array:
 
 
 def zero_nan(x: jax.Array) -> jax.Array:
-    """Reads `x` once: JAX 0.10 writes out a whole quotient that has two readers."""
+    """Replaces NaN with 0. It uses `x` once, as JAX 0.10 does not fuse a division used twice."""
     bits = to_bits(x)
     return from_bits(jnp.where(bits & MAGNITUDE > INF, 0, bits))
 
 
 def opaque(x: jax.Array) -> jax.Array:
-    """Hides where `x` came from, so that XLA neither regroups it nor fuses it into an FMA."""
+    """The identity, but XLA neither regroups arithmetic across it nor fuses a multiply-add.
+
+    Each use needs a row in `tests/test_guards.py`, which names a test that fails without it.
+    """
     return jnp.where(x == x, x, jnp.nan)
 
 

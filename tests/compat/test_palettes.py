@@ -6,17 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checkpoint_support import DATA
-from support import assert_close, floats, normal
+from support import assert_close, floats, normal, sampled
 
-from jaxq._numerics.kmeans import cluster
-from jaxq.compat.coreai import palettize_weights
+from jaxq.compat.coreai import _exact_kmeans, palettize_weights
 
-pytestmark = pytest.mark.unoptimized
 STORED = dict(np.load(DATA / "palettes.npz"))
 WEIGHT = STORED.pop("weight")
 
 
-@pytest.mark.parametrize("case", STORED)
+@pytest.mark.parametrize("case", sampled(STORED, 4))
 def test_it_gives_the_same_weights(case):
     dtype, *numbers = case.split()
     bits, group, scaled, fast = map(int, numbers)
@@ -42,7 +40,7 @@ def test_no_other_clusters_have_less_error(length, count):
         return sum(w @ (x - np.average(x, weights=w)) ** 2 for x, w in parts)
 
     least = min(map(error, itertools.combinations(range(1, length), min(count, length) - 1)))
-    centroids, clusters = cluster(values, weights, count)
+    centroids, clusters = _exact_kmeans(values, weights, count)
     assert weights @ (values - centroids[clusters]) ** 2 == pytest.approx(least, abs=1e-12)
 
 

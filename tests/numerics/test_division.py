@@ -12,7 +12,6 @@ from support import assert_close, assert_same_bits, normal, sampled
 import jaxq
 from jaxq._numerics import exact
 from jaxq._numerics.exact import rounded_quotient
-from jaxq._numerics.platforms import by_platform
 
 EVERY_MANTISSA = (np.arange(1 << 23, dtype=np.int32) | 127 << 23).view(np.float32)
 
@@ -40,7 +39,7 @@ def check(x, y, ulps=30):
     assert (same | np.isnan(actual) & np.isnan(expected)).all()
 
 
-@pytest.mark.parametrize("other", sampled([127, 7, 448, 6, 255, 15, 2688, 1, 2 - 2.0**-23], 4))
+@pytest.mark.parametrize("other", sampled([127, 7, 448, 6, 255, 15, 2688, 1, 2 - 2.0**-23], 9))
 def test_every_mantissa_on_either_side(other):
     check(EVERY_MANTISSA, np.float32(other))
     check(np.float32(other), EVERY_MANTISSA)
@@ -74,7 +73,9 @@ def test_random_bits():
 def as_on_a_gpu(monkeypatch):
     jax.clear_caches()
     inexact = functools.partial(rounded_quotient, reciprocal=off_by(2))
-    monkeypatch.setattr(exact, "_divide", by_platform("divide", jnp.divide, inexact, inexact))
+    monkeypatch.setattr(
+        exact, "_divide", exact._by_platform("divide", jnp.divide, inexact, inexact)
+    )
     monkeypatch.setattr(exact, "_flush", exact._without_subnormals)
     yield
     jax.clear_caches()

@@ -24,8 +24,8 @@ from support import (
 )
 
 import jaxq
-from jaxq._numerics import kmeans, slabs
-from jaxq._numerics.kmeans import cluster
+from jaxq._numerics import search, slabs
+from jaxq.compat.coreai import _exact_kmeans
 
 pytestmark = pytest.mark.unoptimized
 SHAPE = 256, 512  # of several tests, since a quantizer that learns a table is slow to compile
@@ -52,7 +52,7 @@ def test_each_value_is_its_nearest_entry_times_its_scale(bits):
 
 def test_it_is_close_to_the_best_table():
     x = np.sort(heavy(*SHAPE), None)
-    centroids, clusters = cluster(x, np.ones(len(x)), 16)
+    centroids, clusters = _exact_kmeans(x, np.ones(len(x)), 16)
     least = ((centroids[clusters] - x) ** 2).sum()
     learned = floats(jaxq.quantize(x.reshape(SHAPE), "lut4-tensor")).ravel()
     assert least < ((learned - x) ** 2).sum() < 1.05 * least
@@ -75,22 +75,24 @@ def test_it_beats_fixed_tables_with_the_same_scales(scaling):
 
 @pytest.mark.optimized
 def test_the_table_does_not_depend_on_the_order_of_additions(monkeypatch):
-    x = heavy(37, 64)
-    table = jaxq.quantize(x, "lut2").table
+    x, quantize = heavy(2, 70, 33), functools.partial(jaxq.quantize, format="lut4-g32", axis=1)
+    table = quantize(x).table
     monkeypatch.setattr(slabs, "_LARGE", 256)
     monkeypatch.setattr(slabs, "_SMALLEST", 256)
-    lowered = jax.jit(lambda x: jaxq.quantize(x, "lut2").table).lower(x)
-    assert_same_bits(lowered.compile()(np.random.default_rng(0).permutation(x)), table)
+    lowered = jax.jit(lambda x: quantize(x).table).lower(x)
+    assert_same_bits(lowered.compile()(np.random.default_rng(0).permutation(x, axis=2)), table)
+    assert "dynamic_update_slice" in lowered.as_text()  # so it was cut into slabs
     scatters = re.findall(r"= (\w+)\[\S+ scatter\(", lowered.as_text("hlo"))
     assert scatters and set(scatters) == {"u32"}
 
 
 def test_a_full_bin_does_not_overflow():
-    ones = np.ones(2 * kmeans._CHUNK + 1, np.float32)
-    digits = np.asarray(jax.jit(kmeans._histogram)(ones, ones))[:, -1]
-    np.testing.assert_allclose(2.0 ** (kmeans._DIGIT * np.arange(-2, 2)) @ digits, ones.size)
+    ones = np.ones(2 * search._CHUNK + 1, np.float32)
+    digits = np.asarray(jax.jit(search._histogram)(ones, ones))[:, -1]
+    np.testing.assert_allclose(2.0 ** (search._DIGIT * np.arange(-2, 2)) @ digits, ones.size)
 
 
+@pytest.mark.thorough
 def test_light_blocks_get_the_entries_that_a_heavy_one_leaves():
     x = normal(128, 256)
     x[0, 0] = 1e6
@@ -116,8 +118,9 @@ def test_sixteen_entries_are_bytes_times_a_step_unless_that_costs_accuracy():
 
 
 def test_as_many_distinct_values_as_entries_are_kept():
-    x = np.random.default_rng(0).choice([-3, 0, 0.1, 7], (32, 64), p=[0.01, 0.9, 0.08, 0.01])
-    np.testing.assert_allclose(floats(jaxq.quantize(x, "lut2-tensor")), x, rtol=1e-5)
+    values, shares = np.arange(-6, 10, dtype=np.float32) ** 3, 1.5 ** np.arange(16)
+    x = np.random.default_rng(0).choice(values, SHAPE, p=shares / shares.sum())
+    np.testing.assert_allclose(floats(jaxq.quantize(x, "lut4-tensor")), x, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -147,6 +150,7 @@ def test_roundings(rounding):
         assert (np.abs(y)[far] <= np.abs(x)[far]).all()
 
 
+@pytest.mark.thorough
 def test_data_weighs_the_entries():
     w, x = normal(64, 32), normal(512, 64, seed=1)
     w[:8], x[:, :8] = w[:8] / 20, x[:, :8] * 100
@@ -184,7 +188,7 @@ MOVES = {
 @pytest.mark.parametrize(
     ("name", "other"),
     [
-        *sampled([(name, "lut4-g32") for name in MOVES], 3),
+        *sampled([(name, "lut4-g32") for name in MOVES], 4),
         *sampled(
             [(name, f) for f in ("int3-g16", "lut8", "mxfp4") for name in ("join", "stack")], 6
         ),
@@ -203,8 +207,13 @@ def test_rearranging_is_lossless(name, other):
     )
 
 
+def layer(index):
+    stack = jaxq.quantize(heavy(2, 64, 24), "lut4-g32", axis=1)
+    return jax.tree.map(lambda leaf: leaf[index], stack)
+
+
 def test_a_piece_of_a_joined_weight_has_one_table_again():
-    a, b = (jaxq.quantize(heavy(64, 24, seed=i), "lut4-g32", axis=0) for i in (0, 1))
+    a, b = layer(0), layer(1)
     joined = jaxq.rearrange(lambda a, b: jnp.concatenate([a, b], 1))(a, b)
     x = normal(3, 64)
     assert_close(x @ joined, x @ floats(joined))
@@ -232,7 +241,7 @@ def test_each_layer_of_a_scan_has_its_own_table_in_the_native_kernel(format):
 
 
 def test_the_other_ways_to_multiply():
-    q, x = jaxq.quantize(heavy(64, 24), "lut4-g32", axis=0), normal(1, 64)
+    q, x = layer(0), normal(1, 64)
     expected = x @ floats(q)
     assert_close(jaxq.matmul(x, q, implementation="xla"), expected)
     assert_close(jax.export.export(jax.jit(jaxq.matmul))(x, q).call(x, q), expected)
@@ -246,9 +255,9 @@ def test_the_other_ways_to_multiply():
 
 @pytest.mark.parametrize("kind", sampled([AxisType.Explicit, AxisType.Auto]))
 def test_on_a_mesh(kind):
-    mesh, w, x = jax.make_mesh((2, 2), ("a", "b"), (kind,) * 2), heavy(64, 24), normal(4, 64)
+    mesh, w, x = jax.make_mesh((2, 2), ("a", "b"), (kind,) * 2), heavy(2, 64, 24)[0], normal(4, 64)
     q = jaxq.quantize(jax.device_put(w, NamedSharding(mesh, jax.P("a", "b"))), "lut4-g32", axis=0)
-    assert_same_bits(q.table, jaxq.quantize(w, "lut4-g32", axis=0).table)
+    assert_same_bits(q.table, layer(0).table)
     with jax.set_mesh(mesh):
         along = jax.device_put(
             q, jax.tree.map(lambda y: y.sharding.update(spec=jax.P(None, *y.sharding.spec[1:])), q)
