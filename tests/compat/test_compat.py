@@ -1,5 +1,7 @@
 """What the recorded vectors do not cover."""
 
+import itertools
+
 import flax.linen as nn
 import jax
 import ml_dtypes
@@ -19,7 +21,9 @@ def test_coreai_enums():
     assert [member.is_int() for member in coreai.DType] == [True] * 6 + [False] * 4
 
 
-@pytest.mark.parametrize("granularity", coreai.CompressionGranularity)
+@pytest.mark.parametrize(
+    "granularity", sampled(["per_block", "per_tensor", "per_channel", "per_grouped_channel"], 4)
+)
 def test_coreai_flax_layouts_are_permutations(granularity):
     def quantize(w, op):
         return coreai.quantize_weight(w, "int4", granularity=granularity, block_size=4, op=op)
@@ -44,6 +48,7 @@ def test_coreai_grouped_channels():
 
 
 @pytest.mark.thorough
+@pytest.mark.unoptimized
 def test_coreai_on_a_flax_model():
     class Model(nn.Module):
         @nn.compact
@@ -53,7 +58,8 @@ def test_coreai_on_a_flax_model():
             return nn.Dense(2)(nn.Dense(64)(nn.Dense(40)(x)))
 
     ids = np.arange(5)[None]
-    variables = jax.jit(Model().init)(jax.random.key(0), ids)
+    shapes = jax.eval_shape(Model().init, jax.random.key(0), ids)
+    variables = jax.tree.map(lambda x: normal(*x.shape, seed=x.size) / 8, shapes)
     with pytest.warns(UserWarning, match="'params/Dense_1/kernel' is left unquantized"):
         quantized = coreai.quantize_weights(variables, "int4", granularity="per_block")
     leaves = jax.tree.leaves_with_path(quantized["params"], is_qarray)
@@ -68,6 +74,7 @@ def test_coreai_on_a_flax_model():
     assert_close(jax.jit(jaxq.with_qarrays(Model().apply))(quantized, ids), expected)
 
 
+@pytest.mark.unoptimized
 def test_coreai_fp4_loses_twice_as_much_as_mx():
     w = normal(256, 256)
     q = coreai.quantize_weight(w, "fp4_e2m1fn", granularity="per_block", op="linear")
@@ -154,9 +161,15 @@ def test_kleidiai_refusals(call, message):
 
 
 @pytest.mark.parametrize(
-    "scale_dtype", sampled(["float32", "float16", "bfloat16", "float8_e8m0fnu"], 3)
+    ("dtype", "scale_dtype"),
+    sampled(
+        itertools.product(
+            ["int8", "uint8", "float8_e4m3fnuz", "float6_e2m3fn"],
+            ["float32", "bfloat16", "float16", "float8_e8m0fnu"],
+        ),
+        5,
+    ),
 )
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "float8_e4m3fnuz", "float6_e2m3fn"])
 def test_hipdnn_follows_its_reference_formula(dtype, scale_dtype):
     info = (ml_dtypes.iinfo if "int" in dtype else ml_dtypes.finfo)(dtype)
     low, high = float(info.min), float(info.max)
@@ -184,8 +197,10 @@ def test_hipdnn_own_example():
     assert y.tolist() == [63, 127, 38, 127]
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "mxbfp8", "mxfp6", "mxfp4"])
-@pytest.mark.parametrize("transpose", [False, True])
+@pytest.mark.parametrize(
+    ("format", "transpose"),
+    sampled(itertools.product(["mxfp4", "mxfp8", "mxbfp8", "mxfp6"], [True, False]), 8),
+)
 def test_hipdnn_mx_and_memory_order(format, transpose):
     x, order = normal(2, 64, 3, 5), (2, 3, 0, 1) if transpose else (0, 1, 2, 3)
     q = jaxq.quantize(x, format, axis=1, scaling="rceil")
@@ -255,7 +270,7 @@ def test_rockes_error(name):
 def test_kleidiai_packs_only_its_own_element(format):
     quantizer = SymmLinearQuantizer("int4", "float32", "current", 1, 0)
     with pytest.raises(ValueError, match="packs int4"):
-        quantizer.pack(jaxq.quantize(normal(2, 32), format))
+        quantizer.pack(jax.eval_shape(lambda x: jaxq.quantize(x, format), normal(2, 32)))
 
 
 def test_coreais_symmetric_integers_load_again(tmp_path):

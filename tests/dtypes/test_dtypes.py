@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
-from support import EVERY_BFLOAT16, FLOATS, assert_same_bits, floats
+from support import EVERY_BFLOAT16, FLOATS, assert_same_bits, floats, sampled
 
 from jaxq import dtypes
 from jaxq.dtypes import DType
@@ -113,7 +113,7 @@ def test_narrow_promotions(types):
     assert dtypes.promote_types(a, b) == expected
 
 
-@pytest.mark.parametrize("dtype", [*FLOATS, "float8_e8m0fnu", *NARROW_INTEGERS])
+@pytest.mark.parametrize("dtype", sampled([*FLOATS, "float8_e8m0fnu", *NARROW_INTEGERS]))
 def test_every_code_decodes_and_encodes_back(dtype):
     values = floats(every_value(dtype))
     codes = np.arange(len(values), dtype=np.uint8)
@@ -122,7 +122,7 @@ def test_every_code_decodes_and_encodes_back(dtype):
     assert_same_bits(again[~np.isnan(values)], codes[~np.isnan(values)])
 
 
-@pytest.mark.parametrize("dtype", [*FLOATS, "float8_e8m0fnu"])
+@pytest.mark.parametrize("dtype", sampled([*FLOATS, "float8_e8m0fnu"], 5))
 def test_encoding_with_and_without_saturation(dtype):
     x = EVERY_BFLOAT16[~np.isnan(EVERY_BFLOAT16)]
     info = ml_dtypes.finfo(dtype)
@@ -135,7 +135,7 @@ def test_encoding_with_and_without_saturation(dtype):
         assert_same_bits(codes, expected.astype(dtype).view(np.uint8))
 
 
-@pytest.mark.parametrize("dtype", NARROW_INTEGERS)
+@pytest.mark.parametrize("dtype", sampled(NARROW_INTEGERS, 3))
 def test_integers_round_and_saturate(dtype):
     x, values = np.arange(-300, 300, 0.5, dtype=np.float32), every_value(dtype)
     decoded = dtypes.decode(dtypes.encode(x, dtype), dtype)

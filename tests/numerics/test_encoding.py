@@ -1,9 +1,12 @@
 """Each element type against ml_dtypes, and the packed layout against NumPy."""
 
+import itertools
+
+import jax
 import ml_dtypes
 import numpy as np
 import pytest
-from support import EVERY_BFLOAT16, FLOATS, INTEGERS, assert_same_bits, floats
+from support import EVERY_BFLOAT16, FLOATS, INTEGERS, assert_same_bits, floats, sampled
 
 import jaxq
 from jaxq._formats.element import NF4_VALUES
@@ -22,7 +25,7 @@ def probes(grid):
     return np.concatenate([EVERY_BFLOAT16[~np.isnan(EVERY_BFLOAT16)], near.ravel()])
 
 
-@pytest.mark.parametrize("name", FLOATS)
+@pytest.mark.parametrize("name", sampled(FLOATS, 3))
 def test_floats_encode_as_ml_dtypes_with_saturation(name):
     x, largest = probes(every_value(name)), float(ml_dtypes.finfo(name).max)
     q = jaxq.quantize(x, name, scale=1.0)
@@ -31,7 +34,7 @@ def test_floats_encode_as_ml_dtypes_with_saturation(name):
     assert_same_bits(np.asarray(q), expected)
 
 
-@pytest.mark.parametrize("name", FLOATS)
+@pytest.mark.parametrize("name", sampled(FLOATS[1:] + FLOATS[:1], 6))
 def test_every_float_code_decodes_and_multiplies(name):
     values = every_value(name)
     q = jaxq.QArray.from_parts(values[None], np.ones((1, len(values))), name, axis=0)
@@ -39,7 +42,7 @@ def test_every_float_code_decodes_and_multiplies(name):
     np.testing.assert_array_equal(np.ones(1, np.float32) @ q, values)
 
 
-@pytest.mark.parametrize("name", INTEGERS)
+@pytest.mark.parametrize("name", sampled(INTEGERS, 11))
 def test_integers_round_to_even_and_saturate(name):
     bits = int(name[-1])
     low = 0 if name.startswith("u") else -(1 << bits - 1)
@@ -48,8 +51,13 @@ def test_integers_round_to_even_and_saturate(name):
     np.testing.assert_array_equal(floats(values), np.clip(np.rint(x), low, low + (1 << bits) - 1))
 
 
-@pytest.mark.parametrize("name", [*FLOATS, "int4", "nf4"])
-@pytest.mark.parametrize("rounding", ["nearest_away", "toward_zero"])
+@pytest.mark.parametrize(
+    ("rounding", "name"),
+    [
+        *itertools.product(["nearest_away", "toward_zero"], ["int4", "nf4"]),
+        *sampled(itertools.product(["nearest_away", "toward_zero"], FLOATS), 19),
+    ],
+)
 def test_other_roundings_pick_the_right_neighbour(name, rounding):
     others = {"int4": np.arange(-8, 8), "nf4": NF4_VALUES}
     grid = np.float32(others[name]) if name in others else every_value(name)
@@ -63,11 +71,20 @@ def test_other_roundings_pick_the_right_neighbour(name, rounding):
     np.testing.assert_array_equal(floats(values), np.where(away, outer, inner))
 
 
-@pytest.mark.parametrize("bits", range(1, 8))
-@pytest.mark.parametrize(("shape", "axis"), [((3, 64), 1), ((21, 3), 0), ((2, 5, 2), 1)])
+@pytest.mark.parametrize(
+    ("bits", "shape", "axis"),
+    sampled(
+        [
+            (bits, *layout)
+            for bits in (4, 3, 6, 1, 2, 5, 7)
+            for layout in [((3, 64), 1), ((21, 3), 0), ((2, 5, 2), 1)]
+        ],
+        8,
+    ),
+)
 def test_storage_is_a_little_endian_bit_stream(bits, shape, axis):
     values = np.random.default_rng(bits).integers(-(1 << bits - 1), 1 << bits - 1, shape)
-    q = jaxq.QArray.from_parts(values, 1.0, f"int{bits}-g16", axis=axis)
+    q = jax.jit(lambda x: jaxq.QArray.from_parts(x, 1.0, f"int{bits}-g16", axis=axis))(values)
     rows = np.moveaxis(values, axis, -1)
     stream = ((rows[..., None] >> np.arange(bits)) & 1).reshape(*rows.shape[:-1], -1)
     expected = np.moveaxis(np.packbits(stream, axis=-1, bitorder="little"), -1, axis)

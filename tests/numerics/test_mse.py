@@ -12,15 +12,16 @@ import jaxq
         [
             ("int4-g32", "float32", 0.75),
             ("uint3-g16-bf16", "bfloat16", 0.65),
-            ("uint4-g32-asym-f16", "float32", 0.95),
             ("int2", "float32", 0.4),
             ("int1-g32", "float32", 0.3),
+            ("uint4-g32-asym-f16", "float32", 0.95),
             ("int4-g16-e4m3-2level", "float32", 0.8),
             ("fp8-g8x4", "float32", 0.8),
             ("nf4-g64", "float16", 0.85),
             ("mxfp4", "float32", 0.98),
             ("nvfp4", "float32", 0.8),
-        ]
+        ],
+        4,
     ),
 )
 def test_no_block_is_worse_and_the_whole_is_better(format, dtype, ratio):
@@ -33,6 +34,7 @@ def test_no_block_is_worse_and_the_whole_is_better(format, dtype, ratio):
     assert searched.sum() < ratio * default.sum()
 
 
+@pytest.mark.unoptimized
 def test_a_signed_scale_uses_the_lowest_code():
     x = np.arange(-7, 9, dtype=np.float32) * [[1], [-1]]
     q = jaxq.quantize(x, "int4", scaling="mse")

@@ -10,7 +10,8 @@ from jaxq.compat import coreai, hipdnn, kleidiai, rocke
 
 
 @pytest.mark.parametrize(
-    "name", ["mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4_e2m1", "mxint8"]
+    "name",
+    sampled(["mxfp8_e4m3", "mxfp8_e5m2", "mxfp6_e2m3", "mxfp6_e3m2", "mxfp4_e2m1", "mxint8"], 5),
 )
 def test_mx_equals_gfloat_at_every_magnitude(name):
     x = (normal(92, 32) * 2.0 ** np.arange(-150, 126, 3)[:, None]).astype(np.float32)
@@ -21,7 +22,7 @@ def test_mx_equals_gfloat_at_every_magnitude(name):
     np.testing.assert_array_equal(jaxq.quantize(x, name.removesuffix("_e2m1")), expected)
 
 
-@pytest.mark.parametrize("format", sampled([*INTEGERS, *FLOATS, "nf4", "fixed8", "int3-asym"], 4))
+@pytest.mark.parametrize("format", sampled(["int3-asym", *INTEGERS, "nf4", "fixed8", *FLOATS], 19))
 def test_stochastic_rounding_is_unbiased(format):
     row = np.float32([1, -1, 0.83, 0.3, -0.55, -0.021, 1e-3, 0])
     x, draws = np.tile(row, (20_000, 1)), 20_000
@@ -63,7 +64,7 @@ COMPAT = {
 }
 
 
-@pytest.mark.parametrize("name", sampled([*VARIED, *COMPAT]))
+@pytest.mark.parametrize("name", sampled([*COMPAT, *VARIED], 10))
 def test_exported_quantizers_serialize_and_give_equal_bits(name):
     quantize, x = COMPAT.get(name, lambda x: jaxq.quantize(x, name)), normal(64, 96)
     exported = jax.export.export(jax.jit(quantize), platforms=["cpu", "cuda", "tpu"])(x)
@@ -71,7 +72,7 @@ def test_exported_quantizers_serialize_and_give_equal_bits(name):
     assert_same_bits(jax.export.deserialize(exported.serialize()).call(x), quantize(x))
 
 
-@pytest.mark.parametrize("name", COMPAT)
+@pytest.mark.parametrize("name", sampled(COMPAT, 5))
 def test_compat_quantizers_map(name):
     x = normal(2, 64, 96)
     each = jax.tree.map(lambda *leaves: np.stack(leaves), *map(COMPAT[name], x))

@@ -18,10 +18,12 @@ with np.load(DATA / "vectors.npz") as archive:
     ARRAYS = dict(archive)
 
 
-def cases(*systems):
+def cases(*systems, every):
     chosen = [case for case in CASES if case["system"] in systems]
     assert chosen
-    return pytest.mark.parametrize("case", sampled(chosen), ids=[case["id"] for case in chosen])
+    return pytest.mark.parametrize(
+        "case", sampled(chosen, every), ids=[case["id"] for case in chosen]
+    )
 
 
 def check(case, quantize, skip=None):
@@ -48,14 +50,14 @@ def stored_bytes(q):
     return np.asarray(jax.tree.leaves(q)[0]).view(np.uint8)
 
 
-@cases("coreai_opt.quantize_weights")
+@cases("coreai_opt.quantize_weights", every=22)
 def test_coreai(case):
     options = dict(case["params"])
     op, dtype = options.pop("consumer"), options.pop("weight_dtype")
     check(case, lambda x: coreai.quantize_weight(x.astype(dtype), op=op, **options))
 
 
-@cases("kleidiai.SymmLinearQuantizer", "kleidiai.AsymmLinearQuantizer")
+@cases("kleidiai.SymmLinearQuantizer", "kleidiai.AsymmLinearQuantizer", every=13)
 def test_kleidiai(case):
     params = case["params"]
     quantizer = getattr(kleidiai, case["system"].split(".")[1])(
@@ -74,7 +76,7 @@ def test_kleidiai(case):
         np.testing.assert_array_equal(quantizer.pack(q), ARRAYS[case["packed"]])
 
 
-@cases("kleidiai.quantize_symmetric_per_block_dynamic")
+@cases("kleidiai.quantize_symmetric_per_block_dynamic", every=7)
 def test_kleidiai_16_bit_scales(case):
     params = case["params"]
     scale_dtype = {"BF16": "bfloat16", "FP16": "float16"}[params["qscale_dtype"]]
@@ -84,13 +86,13 @@ def test_kleidiai_16_bit_scales(case):
     check(case, quantizer.dynamic_quantize)
 
 
-@cases("gfloat.quantize_block")
+@cases("gfloat.quantize_block", every=23)
 def test_ocp_mx(case):
     format = case["params"]["fi"].removeprefix("format_info_").removesuffix("_e2m1")
     check(case, functools.partial(jaxq.quantize, format=format))
 
 
-@cases("torchao.to_mx")
+@cases("torchao.to_mx", every=11)
 def test_torchao_mx(case):
     element, rule = case["params"]["elem_dtype"].removesuffix("_x2"), case["params"]["scaling_mode"]
     x, theirs = ARRAYS[case["x"]], ARRAYS[case["scale"]]
@@ -118,7 +120,7 @@ def test_torchao_mx(case):
         np.testing.assert_array_equal(swizzled, ARRAYS[case["swizzled_scale"]].ravel())
 
 
-@cases("torchao.NVFP4Tensor")
+@cases("torchao.NVFP4Tensor", every=11)
 def test_torchao_nvfp4(case):
     format = "nvfp4" if case["params"]["per_tensor_scale"] else "fp4-g16-e4m3"
     if case["special"]:  # all zeros, which torchao turns into NaN
@@ -129,12 +131,12 @@ def test_torchao_nvfp4(case):
             np.testing.assert_array_equal(stored_bytes(q), ARRAYS[case["packed"]])
 
 
-@cases("bitsandbytes.quantize_4bit")
+@cases("bitsandbytes.quantize_4bit", every=4)
 def test_bitsandbytes_nf4(case):
     check(case, functools.partial(jaxq.quantize, format=f"nf4-g{case['params']['blocksize']}"))
 
 
-@cases("onnxruntime.QuantizeLinear")
+@cases("onnxruntime.QuantizeLinear", every=13)
 def test_onnx(case):
     element = case["params"]["output_dtype"].lower().replace("float8", "float8_")
     format = jaxq.Format(element, block=case["block"][::-1])

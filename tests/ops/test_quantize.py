@@ -113,7 +113,7 @@ def test_a_stack_quantized_whole_can_be_scanned(format):
 @pytest.mark.parametrize(
     ("format", "dtype"),
     sampled(
-        itertools.product(["int8", "nvfp4", "fp8", "nf4"], ["float32", "bfloat16", "float16"]), 5
+        itertools.product(["int8", "nvfp4", "fp8", "nf4"], ["float32", "bfloat16", "float16"]), 7
     ),
 )
 def test_surrounding_arithmetic_is_not_merged_in(format, dtype):

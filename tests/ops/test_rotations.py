@@ -204,7 +204,7 @@ def test_edge_cases():
         )
 
 
-@pytest.mark.parametrize("implementation", sampled([None, "xla", "pallas"]))
+@pytest.mark.parametrize("implementation", sampled([None, "xla", "pallas"], 3))
 def test_a_product_rotates_its_input_and_keeps_its_kernel(implementation):
     x, w = normal(4, 128), normal(128, 128, seed=1)
     q, multiply = (

@@ -10,7 +10,7 @@ import jaxq
 from jaxq import QArray
 
 
-@pytest.mark.parametrize("format", sampled(VARIED, 3))
+@pytest.mark.parametrize("format", sampled(VARIED[::-1], 15))
 def test_from_parts_changes_no_number(format):
     def rebuild(q):
         options = {"zero_point": q.zero_point, "tensor_scale": q.tensor_scale}
@@ -40,12 +40,14 @@ def test_from_parts_with_an_offset_and_any_block():
         ([1], 1, "nvfp4", "needs a tensor_scale"),
     ],
 )
+@pytest.mark.unoptimized
 def test_from_parts_validates(values, scale, format, message):
     with pytest.raises(ValueError, match=message):
         QArray.from_parts(np.array(values), np.array(scale), format)
 
 
-@pytest.mark.parametrize("format", ["int8", "int3-g16-asym", "nvfp4"])
+@pytest.mark.parametrize("format", sampled(["int3-g16-asym", "int8", "nvfp4"], 3))
+@pytest.mark.unoptimized
 def test_transpose_keeps_values_and_size(format):
     q = jaxq.quantize(normal(3, 37, 5), format, axis=1)
     for actual, axes in [(q.T, None), (q.transpose(1, -1, 0), (1, 2, 0))]:
@@ -67,6 +69,7 @@ def test_pickles():
     assert_same_bits(pickle.loads(pickle.dumps(q)), q)
 
 
+@pytest.mark.unoptimized
 def test_misuse_is_named():
     q = jaxq.quantize(normal(64, 64), "mxfp4", axis=0)
     with pytest.raises(ValueError, match="leading axes that no block spans"):
@@ -96,6 +99,7 @@ def test_scattered_blocks_keep_their_parts():
     assert q.nbytes == 6 * 36 + 30 * 5 + 72 * 4
 
 
+@pytest.mark.unoptimized
 def test_scattered_blocks_in_a_model():
     q, _, _, w = scattered()
 
@@ -114,7 +118,7 @@ def test_uneven_groups_are_refused():
         jaxq.QArray.from_parts(np.ones(4), np.ones(2), "int4-g2", group_index=[0, 1, 0, 0])
 
 
-@pytest.mark.parametrize("format", ["uint4-g32-f16", "uint8", "int1-g32", "uint1"])
+@pytest.mark.parametrize("format", sampled(["uint4-g32-f16", "uint8", "int1-g32", "uint1"]))
 def test_parts_without_a_zero_point_are_centered(format):
     q = jaxq.quantize(normal(4, 64), format)
     assert_same_bits(QArray.from_parts(q.values, q.scale, q.format), q)
