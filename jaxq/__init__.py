@@ -8,11 +8,10 @@ from jaxq._checkpoints.load import load
 from jaxq._checkpoints.rules_file import load_rules, save_rules
 from jaxq._checkpoints.save import save
 from jaxq._formats.format import Format
-from jaxq._models.fake_quantize_tree import fake_quantize_tree
 from jaxq._models.fit import fit
 from jaxq._models.plan import plan
 from jaxq._models.quantize_cache import quantize_cache
-from jaxq._models.quantize_tree import quantize_tree
+from jaxq._models.quantize_tree import fake_quantize_tree, quantize_tree
 from jaxq._models.rearrange import rearrange
 from jaxq._models.with_qarrays import with_qarrays
 from jaxq._numerics.packing import swizzle_scales, unswizzle_scales

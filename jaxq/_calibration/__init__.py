@@ -1,1 +1,1 @@
-"""What can be learned by running a model."""
+"""Post-training quantization's use of sample data: statistics, GPTQ and smoothing."""

@@ -1,22 +1,24 @@
-"""GPTQ (Frantar et al., 2022): each input's rounding error is made up for by later inputs.
+"""GPTQ (Frantar et al., 2022), and a correction of its target for errors in earlier layers.
 
-Scales are fixed first. Rows are then sorted by the Hessian's diagonal (act-order), and still leave
-a QArray whose blocks are contiguous.
+GPTQ rounds one input at a time, and later inputs make up for its error. Scales are fixed first, so
+inputs can go in the order of the Hessian's diagonal (act-order) and still leave contiguous blocks.
+
+With `X` the float model's inputs and `Y` the quantized model's, the correction is the least-squares
+change `H⁻¹ Yᵀ(X - Y) W`, where `H = YᵀY` (as in QEP and Qronos). That overfits, so held-out rows
+decide how much of it is made.
 """
 
 import functools
-import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jaxq._calibration.rows import AsRows, Part
-from jaxq._calibration.statistics import Statistics
-from jaxq._formats.format import Format, without_rotation
+from jaxq._calibration.matrices import AsRows, Matrices, Part
+from jaxq._formats.format import Format
+from jaxq._kernels.operations import Dimensions, Dot
 from jaxq._numerics import blocks, exact
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import Coder
@@ -26,127 +28,90 @@ from jaxq._numerics.search import fit_scales
 from jaxq._qarray.layout import Layout
 from jaxq._qarray.qarray import QArray, assemble, with_dtype, with_transforms
 from jaxq._qarray.sharding import named_sharding, sharded_as
-from jaxq._qarray.transforms import Rotation
+from jaxq._qarray.transforms import Transform
 from jaxq.dtypes import _float32 as f32
 
 _DAMPING = 0.01  # of the Hessian's mean diagonal entry, added to each
-_MORE_DAMPING = (0, 0.02, 0.1, 0.4, 2, 20)  # of each diagonal entry; the last is nearly rounding
-_MARGIN = 0.98  # the losses are estimates, so more damping has to win clearly
+_EXTRA_DAMPINGS = (0, 0.02, 0.1, 0.4, 2, 20)  # of each diagonal entry; the last is nearly rounding
+_DAMPING_MARGIN = 0.98  # the losses are estimates, so extra damping has to win clearly
 _ROWS = 64  # the inputs that are rounded between two matrix products
-_HIGHEST = lax.Precision.HIGHEST
+# Of the correction that is best for a layer alone. Half has three quarters of that gain, and
+# shrinks the layer's results far less, which is a bias that adds up over the layers.
+_CORRECTION_SHARE = 0.5
+_OUTLIER = 3  # times the median row's error; a first token's can outweigh all the others
+
+_matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 
 
-class _Recipe(NamedTuple):
-    stack: Shape
-    inputs: Shape
+class Options(NamedTuple):
+    """As in `quantize`, but `format` is that of the values stored behind any `transform`."""
+
+    matrices: Matrices
     format: Format
     axes: Shape
     scaling: Scaling
-    groups: tuple[int, int] | None
+    transform: Transform | None
 
 
-class Matrices(NamedTuple):
-    """Views an array as [matrices, K, N]. `groups` is as in `Statistics`."""
-
-    shape: Shape
-    stack: Shape
-    inputs: Shape
-    groups: tuple[int, int] | None
-
-    def of(self, x: jax.Array) -> jax.Array:
-        split, order, leading = self._axes
-        length = math.prod(self.shape[a] for a in self.inputs)
-        count = math.prod(split[a] for a in order[:leading]) // length
-        return x.reshape(split).transpose(order).reshape(count, length, -1)
-
-    def back(self, matrices: jax.Array) -> jax.Array:
-        """With N of 1, the result broadcasts against the array."""
-        split, order, leading = self._axes
-        is_whole = matrices.size == math.prod(self.shape)
-        lengths = [split[a] if is_whole or i < leading else 1 for i, a in enumerate(order)]
-        x = matrices.reshape(lengths).transpose(np.argsort(order))
-        if self.groups:
-            return jnp.broadcast_to(x, split).reshape(self.shape)
-        return x.squeeze(-1)
-
-    @property
-    def _axes(self) -> tuple[Shape, Shape, int]:
-        """An axis with a convolution's groups is split in two, and the first counts matrices."""
-        shape, (axis, count) = self.shape, self.groups or (len(self.shape), 1)
-        split = *shape[:axis], count, *(n // count for n in shape[axis:][:1]), *shape[axis + 1 :]
-        stack, inputs = ([a + (a > axis) for a in each] for each in (self.stack, self.inputs))
-        leading = *stack, axis, *inputs
-        return split, (*leading, *(a for a in range(len(split)) if a not in leading)), len(leading)
-
-
-def gptq(
-    w: jax.Array,
-    seen: Statistics,
-    format: Format,
-    axes: Shape,
-    scaling: Scaling,
-    tensor_scale: jax.Array | None = None,
-) -> QArray:
-    """Quantizes `w` in blocks along `axes`, for the least error in its products."""
-    recipe = _Recipe(seen.stack, seen.axes, format, axes, scaling, seen.groups)
-    return _compiled(w, seen.second_moments, tensor_scale, recipe, named_sharding(w))
+def gptq(w: jax.Array, hessians: jax.Array, tensor_scale: Any, options: Options) -> QArray:
+    """Quantizes `w` for the least error in its products. Each matrix has a Hessian [K, K]."""
+    sharding = named_sharding(w)
+    if sharding is None and is_explicitly_sharded(hessians):
+        sharding = jax.typeof(hessians).sharding.update(spec=jax.P())
+    return _compiled(w, hessians, tensor_scale, options, sharding)
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
-def _compiled(w: Any, hessians: Any, tensor_scale: Any, recipe: _Recipe, sharding: Any) -> QArray:
-    if sharding is None and is_explicitly_sharded(hessians):
-        sharding = jax.typeof(hessians).sharding.update(spec=jax.P())
-    return sharded_as(sharding, functools.partial(_gptq, recipe=recipe), w, hessians, tensor_scale)
+def _compiled(w: Any, hessians: Any, tensor_scale: Any, options: Options, sharding: Any) -> QArray:
+    def quantize(x: jax.Array, hessians: jax.Array, tensor_scale: Any) -> QArray:
+        if transform := options.transform:
+            x = transform.to_stored(x)
+            hessians = _transformed(hessians, transform, options.matrices)
+        stored = _plain_gptq(x, hessians, tensor_scale, options)
+        return with_transforms(with_dtype(stored, w.dtype), transform)
+
+    return sharded_as(sharding, quantize, w, hessians, tensor_scale)
 
 
-def _gptq(w: jax.Array, hessians: jax.Array, tensor_scale: Any, recipe: _Recipe) -> QArray:
-    stack, inputs, format, axes, scaling, groups = recipe
-    if rotation := Rotation.asked_by(format, w.shape, recipe.axes):
-        return _rotated_gptq(w, hessians, tensor_scale, recipe, rotation)
+def _transformed(hessians: jax.Array, transform: Transform, matrices: Matrices) -> jax.Array:
+    """Those of the inputs that the stored weight meets, once the transform has moved onto them."""
+    lengths, leading = [matrices.shape[a] for a in matrices.inputs], len(matrices.stack_shape)
+    hessians = hessians.reshape(*matrices.stack_shape, *lengths, *lengths)
+    for first in (leading, leading + len(lengths)):
+        side, batch = range(first, first + len(lengths)), range(len(matrices.stack))
+        dims = Dimensions(tuple(side), matrices.inputs, tuple(batch), matrices.stack)
+        op = Dot(dims, None, hessians.dtype)
+        if moved := transform.on_inputs(op, hessians.shape, len(matrices.shape)):
+            hessians = moved.apply(hessians)
+    return hessians
+
+
+def _plain_gptq(w: jax.Array, hessians: jax.Array, tensor_scale: Any, options: Options) -> QArray:
+    matrices, format, axes, scaling, _ = options
     coder, dtype, x = Coder(format, scaling), w.dtype, f32.widen(lax.stop_gradient(w))
-    block = blocks.block_shape(x.shape, axes, format.block)
-    matrices, length = (
-        Matrices(x.shape, stack, inputs, groups),
-        math.prod(x.shape[a] for a in inputs),
-    )
-    hessians = hessians.reshape(-1, length, length)
+    block, (count, length, _) = blocks.block_shape(x.shape, axes, format.block), matrices.sizes
+    hessians = hessians.reshape(count, length, length)
 
-    diagonal = jnp.diagonal(hessians, axis1=1, axis2=2)
-    mean = jnp.maximum(diagonal.mean(1, keepdims=True), f32.SMALLEST_NORMAL)
-    importance = matrices.back(diagonal / mean + _DAMPING)
-    scales = fit_scales(x, format, block, scaling, dtype, stack, importance, tensor_scale)
+    mean = _mean_diagonal(hessians)[:, None, None]
+    importance = matrices.unflatten(jnp.diagonal(hessians, 0, 1, 2)[..., None] / mean + _DAMPING)
+    scales = fit_scales(x, format, block, scaling, dtype, matrices.stack, importance, tensor_scale)
     grids = scales._replace(tensor_scale=None, table=None)
-    each = jax.tree.map(lambda grid: matrices.of(blocks.spread(grid, block, x.shape)), grids)
+    each = jax.tree.map(lambda grid: matrices.flatten(blocks.spread(grid, block, x.shape)), grids)
     tensor_scale = None if scales.tensor_scale is None else scales.tensor_scale.reshape(1)
-    tables = scales.table
-    if tables is not None:
-        cells = [n if a in stack else 1 for a, n in enumerate(x.shape)]
-        tables = jnp.broadcast_to(tables, (*cells, tables.shape[-1]))
-        tables = jnp.repeat(tables.reshape(-1, tables.shape[-1]), groups[1] if groups else 1, 0)
+    if (tables := scales.table) is not None:  # one for each matrix, which its groups share
+        cells = [n if a in matrices.stack else 1 for a, n in enumerate(x.shape)]
+        tables = jnp.broadcast_to(tables, (*cells, tables.shape[-1])).reshape(-1, tables.shape[-1])
+        tables = jnp.repeat(tables, count // len(tables), 0)
 
     def solve(operands: tuple[jax.Array, jax.Array, Scales, jax.Array | None]) -> jax.Array:
         shared = {"tensor_scale": tensor_scale, "table": operands[3]}
         return _solve(*operands[:3], shared, coder, dtype)
 
-    codes = lax.map(solve, (matrices.of(x), hessians / mean[..., None], each, tables))
-    codes = blocks.to_blocks(matrices.back(codes), block)
+    codes = lax.map(solve, (matrices.flatten(x), hessians / mean, each, tables))
+    layout = Layout(format, dtype, block, centered=coder.centered)
     return assemble(
-        codes, x.shape, scales, Layout(format, dtype, block, centered=coder.centered), axes
+        blocks.to_blocks(matrices.unflatten(codes), block), x.shape, scales, layout, axes
     )
-
-
-def _rotated_gptq(
-    w: jax.Array, hessians: jax.Array, tensor_scale: Any, recipe: _Recipe, rotation: Rotation
-) -> QArray:
-    axis, inputs = rotation.axis + w.ndim, recipe.inputs
-    if axis in inputs:
-        lengths = [w.shape[a] for a in inputs]
-        hessians, place = hessians.reshape(-1, *lengths, *lengths), 1 + inputs.index(axis)
-        for side in (place, place + len(inputs)):
-            hessians = rotation.along(side).apply(hessians)
-    plain = recipe._replace(format=without_rotation(recipe.format))
-    stored = _gptq(rotation.to_stored(w), hessians, tensor_scale, plain)
-    return with_transforms(with_dtype(stored, w.dtype), rotation)
 
 
 def _solve(
@@ -159,60 +124,34 @@ def _solve(
 ) -> jax.Array:
     """The codes for a matrix [K, N], given a scale for each entry and what they all share."""
     order, length = jnp.argsort(-jnp.diagonal(hessian)), len(w)
-    spare = -length % _ROWS
+    padding = -length % _ROWS
 
     def in_groups(rows: jax.Array) -> jax.Array:
-        return jnp.pad(rows, ((0, spare), (0, 0))).reshape(-1, _ROWS, rows.shape[1])
+        return jnp.pad(rows, ((0, padding), (0, 0))).reshape(-1, _ROWS, rows.shape[1])
 
-    feedback = jnp.pad(_feedback(hessian[order][:, order]), ((0, 0), (0, spare)))
+    feedback = jnp.pad(_feedback(hessian[order][:, order]), ((0, 0), (0, padding)))
     rows, row_scales = jax.tree.map(lambda matrix: in_groups(matrix[order]), (w, scales))
 
     def round_group(errors: jax.Array, group: tuple) -> tuple[jax.Array, jax.Array]:
         first, rows, row_scales, feedback = group
 
         def round_row(recent: jax.Array, row: tuple) -> tuple[jax.Array, jax.Array]:
-            i, wanted, owed, scales, feedback = row
+            i, wanted, propagated_error, scales, feedback = row
             scales = scales._replace(**shared)
-            codes = coder.encode(
-                wanted + owed + jnp.dot(feedback, recent, precision=_HIGHEST), scales
-            )
+            codes = coder.encode(wanted + propagated_error + _matmul(feedback, recent), scales)
             error = wanted - exact.rounded(dtype, coder.decode(codes, scales))
             # A block with NaN or Inf decodes to NaN, and must not spoil the blocks after it.
             return recent.at[i].set(jnp.where(jnp.isfinite(error), error, 0)), codes
 
-        owed = jnp.dot(feedback, errors, precision=_HIGHEST)
+        propagated_error = _matmul(feedback, errors)
         within = lax.dynamic_slice_in_dim(feedback, first, _ROWS, axis=1)
-        operands = jnp.arange(_ROWS), rows, owed, row_scales, within
+        operands = jnp.arange(_ROWS), rows, propagated_error, row_scales, within
         recent, codes = lax.scan(round_row, jnp.zeros_like(rows), operands)
         return lax.dynamic_update_slice_in_dim(errors, recent, first, axis=0), codes
 
     groups = jnp.arange(len(rows)) * _ROWS, rows, row_scales, in_groups(feedback)
-    _, codes = lax.scan(round_group, jnp.zeros((length + spare, w.shape[1]), w.dtype), groups)
+    _, codes = lax.scan(round_group, jnp.zeros((length + padding, w.shape[1]), w.dtype), groups)
     return lax.collapse(codes, 0, 2)[jnp.argsort(order)]
-
-
-def best_damping(fitting: jax.Array, held_out: jax.Array) -> jax.Array:
-    """The multiple of its diagonal that, added to a Hessian, gives the least error on other rows.
-
-    Rounding errors are taken to be white noise, which the feedback then shapes.
-    """
-    order = jnp.argsort(-jnp.diagonal(fitting))
-    mean = jnp.maximum(jnp.diagonal(fitting).mean(), f32.SMALLEST_NORMAL)
-    fitting, held_out = (each[order][:, order] / mean for each in (fitting, held_out))
-    noise = jax.random.rademacher(jax.random.key(0), (len(fitting), _ROWS), jnp.float32)
-
-    def loss(damping: jax.Array) -> jax.Array:
-        feedback = _feedback(damped(fitting, damping))
-        errors = jax.scipy.linalg.solve_triangular(feedback, noise, lower=True, unit_diagonal=True)
-        return (errors * jnp.matmul(held_out, errors, precision=_HIGHEST)).sum()
-
-    choices = jnp.array(_MORE_DAMPING, jnp.float32)
-    losses = lax.map(loss, choices).at[0].multiply(_MARGIN)
-    return jnp.where(losses[0] > 0, choices[losses.argmin()], choices[-1])
-
-
-def damped(hessian: jax.Array, damping: jax.Array) -> jax.Array:
-    return hessian * (1 + damping * jnp.eye(hessian.shape[-1], dtype=hessian.dtype))
 
 
 def _feedback(hessian: jax.Array) -> jax.Array:
@@ -234,36 +173,32 @@ def _feedback(hessian: jax.Array) -> jax.Array:
     return jnp.tril((upper / jnp.diagonal(upper)[None]).T, -1)
 
 
-# How a weight should change to make up for the errors in the inputs that really reach it.
-#
-# With `X` the float model's inputs and `Y` the quantized one's, least squares adds
-# `H⁻¹ Yᵀ(X - Y) W`, where `H = YᵀY` (as in QEP and Qronos). That overfits, so held-out rows decide
-# how much is added.
-
-# Of the strength that is best for a layer alone. Half has three quarters of that gain, and shrinks
-# the layer's results far less, which is a bias that adds up over the layers.
-_SHARE = 0.5
-_OUTLIER = 3  # times the median row's error; a first token's can outweigh all the others
+def _mean_diagonal(hessians: jax.Array) -> jax.Array:
+    return jnp.maximum(jnp.diagonal(hessians, 0, -2, -1).mean(-1), f32.SMALLEST_NORMAL)
 
 
 class Moments(NamedTuple):
     """Sums over rows, for weights that share an input.
 
     Attributes:
-        exact: `XᵀX`, [B, K, K].
+        float_hessian: `XᵀX`, [B, K, K].
         hessian: `YᵀY`, likewise.
-        errors: For each weight, `Yᵀ` times the error in its results, [B, K, N].
+        cross_covariances: For each weight, `Yᵀ` times the error in its results, [B, K, N].
     """
 
-    exact: jax.Array
+    float_hessian: jax.Array
     hessian: jax.Array
-    errors: list[jax.Array]
+    cross_covariances: list[jax.Array]
 
 
 class Batch(NamedTuple):
-    """Each pair is from the float model and the quantized one. A weight may have no residual.
+    """What one batch gives weights that share an input. Pairs are (float, quantized) model.
 
-    `rounded` is the quantized model's input as the product will round it.
+    Attributes:
+        inputs: The activations.
+        rounded: The quantized model's, as the product will round them.
+        residuals: For each weight, the residual stream that its result is added to, or None.
+        padding: Which rows are padding, or None.
     """
 
     inputs: tuple[jax.Array, jax.Array]
@@ -276,55 +211,49 @@ def moments_of(
     weights: list[jax.Array], batches: Iterable[Batch], part: Part, as_rows: AsRows, sharding: Any
 ) -> Moments:
     """The Hessians are summed with their rows in `sharding`, and gathered only to be factored."""
-    entries, length, _ = weights[0].shape
-    hessians = (jnp.zeros((entries, length, length), "float32", device=sharding) for _ in range(2))
-    sums = Moments(next(hessians), next(hessians), [jnp.zeros_like(w) for w in weights])
+    count, length, _ = weights[0].shape
+    zeros = functools.partial(jnp.zeros, (count, length, length), jnp.float32, device=sharding)
+    sums = Moments(zeros(), zeros(), [jnp.zeros_like(w) for w in weights])
     for batch in batches:
-        sums = _added(sums, weights, batch, part, as_rows, sharding)
+        sums = _add_batch(sums, weights, batch, part, as_rows, sharding)
     return sums
 
 
 @functools.partial(jax.jit, static_argnums=(3, 4, 5), donate_argnums=0)
-def _added(
-    sums: Moments,
-    weights: list[jax.Array],
-    batch: Batch,
-    part: Part,
-    as_rows: AsRows,
-    sharding: Any,
+def _add_batch(
+    sums: Moments, weights: Any, batch: Batch, part: Part, as_rows: AsRows, sharding: Any
 ) -> Moments:
     def widened(y: jax.Array) -> jax.Array:
         return replicated(y.astype(jnp.float32))
 
     paddings = batch.padding or (None, None)
     x, unrounded = (as_rows(widened(batch.inputs[i]), paddings[i]) for i in (0, 1))
-    y = as_rows(widened(batch.rounded), paddings[1])
-    rows, is_paired = part.of(x.shape[1]), _are_paired(x, unrounded)
-    columns, errors = y[:, rows].mT, []
-    is_used = is_paired[:, rows] & y[:, rows].any(-1, keepdims=True)
-    for total, w, residual in zip(sums.errors, weights, batch.residuals, strict=True):
+    y, rows = as_rows(widened(batch.rounded), paddings[1]), part.of(x.shape[1])
+    is_used = _is_same_token(x, unrounded)[:, rows] & y[:, rows].any(-1, keepdims=True)
+    columns, covariances = y[:, rows].mT, []
+    for total, w, residual in zip(sums.cross_covariances, weights, batch.residuals, strict=True):
         error = _matmul((x - y)[:, rows], w)
-        if residual is not None:  # it can cancel the drift of what it is added to as well
+        if residual is not None:  # the weight can cancel the residual stream's error as well
             drift = widened(residual[0]) - widened(residual[1])
             error += drift.reshape(*x.shape[:2], -1)[:, rows]
-        errors.append(total + _matmul(columns, _without_outliers(jnp.where(is_used, error, 0))))
+        covariances.append(total + _matmul(columns, _clip_outliers(jnp.where(is_used, error, 0))))
 
-    def added(total: jax.Array, columns: jax.Array) -> jax.Array:
-        return with_sharding(
-            total + _matmul(with_sharding(columns, sharding), columns.mT), sharding
-        )
+    def add_products(total: jax.Array, columns: jax.Array) -> jax.Array:
+        products = _matmul(with_sharding(columns, sharding), columns.mT)
+        return with_sharding(total + products, sharding)
 
-    return Moments(added(sums.exact, x[:, rows].mT), added(sums.hessian, columns), errors)
+    float_hessian = add_products(sums.float_hessian, x[:, rows].mT)
+    return Moments(float_hessian, add_products(sums.hessian, columns), covariances)
 
 
-def _without_outliers(error: jax.Array) -> jax.Array:
+def _clip_outliers(error: jax.Array) -> jax.Array:
     sizes = jnp.linalg.norm(error, axis=-1, keepdims=True)
     typical = jnp.nanmedian(jnp.where(sizes > 0, sizes, jnp.nan), 1, keepdims=True)
     return error * jnp.nan_to_num(jnp.minimum(1, _OUTLIER * typical / sizes))
 
 
-def _are_paired(x: jax.Array, y: jax.Array) -> jax.Array:
-    """Whether each row is one token in both models. A router that decides otherwise moves them."""
+def _is_same_token(x: jax.Array, y: jax.Array) -> jax.Array:
+    """Whether each row holds the same token in both models, as a router may move tokens."""
     mean = x.sum(1, keepdims=True) / jnp.maximum(x.any(-1, keepdims=True).sum(1, keepdims=True), 1)
     apart, *sizes = (
         jnp.square(each).sum(-1, keepdims=True) for each in (x - y, x - mean, y - mean)
@@ -334,25 +263,45 @@ def _are_paired(x: jax.Array, y: jax.Array) -> jax.Array:
 
 @jax.jit
 def corrections(fitting: Moments, held_out: Moments) -> tuple[jax.Array, list[jax.Array]]:
-    """The Hessian for GPTQ, and what to add to each weight. Held-out rows tune both."""
+    """The damped Hessian for GPTQ, and what to add to each weight. Held-out rows tune both."""
     fitting, held_out = jax.tree.map(replicated, (fitting, held_out))
-    damping = lax.map(lambda pair: best_damping(*pair), (fitting.hessian, held_out.hessian))
-    hessian = damped(fitting.hessian + held_out.hessian, damping[:, None, None])
-    trial, final = _solver(damped(fitting.hessian, damping[:, None, None])), _solver(hessian)
+    damping = lax.map(lambda pair: _best_damping(*pair), (fitting.hessian, held_out.hessian))
+    hessian = _damped(fitting.hessian + held_out.hessian, damping[:, None, None])
+    trial, final = _solver(_damped(fitting.hessian, damping[:, None, None])), _solver(hessian)
     changes = []
-    for fitted, held in zip(fitting.errors, held_out.errors, strict=True):
+    for fitted, held in zip(fitting.cross_covariances, held_out.cross_covariances, strict=True):
         # The held-out error is quadratic in the strength, so the best has a closed form.
         step = trial(fitted)
         gain, cost = ((step * y).sum((1, 2)) for y in (held, _matmul(held_out.hessian, step)))
-        strength = _SHARE * jnp.clip(gain / cost, 0, 1)[:, None, None]
+        strength = _CORRECTION_SHARE * jnp.clip(gain / cost, 0, 1)[:, None, None]
         changes.append(jnp.nan_to_num(strength * final(fitted + held), posinf=0, neginf=0))
     return hessian, changes
 
 
+def _best_damping(fitting: jax.Array, held_out: jax.Array) -> jax.Array:
+    """The multiple of its diagonal that, added to a Hessian, gives the least error on other rows.
+
+    Rounding errors are taken to be white noise, which the feedback then shapes.
+    """
+    order, mean = jnp.argsort(-jnp.diagonal(fitting)), _mean_diagonal(fitting)
+    fitting, held_out = (each[order][:, order] / mean for each in (fitting, held_out))
+    noise = jax.random.rademacher(jax.random.key(0), (len(fitting), _ROWS), jnp.float32)
+
+    def loss(damping: jax.Array) -> jax.Array:
+        feedback = _feedback(_damped(fitting, damping))
+        errors = jax.scipy.linalg.solve_triangular(feedback, noise, lower=True, unit_diagonal=True)
+        return (errors * _matmul(held_out, errors)).sum()
+
+    choices = jnp.array(_EXTRA_DAMPINGS, jnp.float32)
+    losses = lax.map(loss, choices).at[0].multiply(_DAMPING_MARGIN)
+    return jnp.where(losses[0] > 0, choices[losses.argmin()], choices[-1])
+
+
+def _damped(hessian: jax.Array, damping: jax.Array) -> jax.Array:
+    return hessian * (1 + damping * jnp.eye(hessian.shape[-1], dtype=hessian.dtype))
+
+
 def _solver(hessian: jax.Array) -> Callable[[jax.Array], jax.Array]:
-    mean = jnp.maximum(jnp.diagonal(hessian, 0, 1, 2).mean(1), f32.SMALLEST_NORMAL)[:, None, None]
+    mean = _mean_diagonal(hessian)[:, None, None]
     lower = jnp.linalg.cholesky(hessian / mean + _DAMPING * jnp.eye(hessian.shape[1], dtype="f4"))
-    return lambda errors: jax.scipy.linalg.cho_solve((lower, True), errors / mean)
-
-
-_matmul = functools.partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+    return lambda right: jax.scipy.linalg.cho_solve((lower, True), right / mean)

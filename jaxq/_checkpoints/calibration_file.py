@@ -8,8 +8,14 @@ from typing import Any
 import numpy as np
 
 from jaxq._calibration.calibrate import first_batches
-from jaxq._calibration.ranges import BINS, Ranges, Transform
-from jaxq._calibration.statistics import Calibration, Statistics, ranges_for
+from jaxq._calibration.statistics import (
+    BINS,
+    Calibration,
+    InputTransform,
+    Ranges,
+    Statistics,
+    ranges_for,
+)
 from jaxq._checkpoints.hub import open_named
 from jaxq._checkpoints.load import load
 from jaxq._checkpoints.save import save
@@ -82,7 +88,7 @@ def _read_weight(stored: dict[str, Any], hessians: list[Any]) -> tuple[Statistic
         for name in ("bounds", "histogram", "input_scale")
         if fields.get(name) is not None
     }
-    ranges = Ranges(**fields | arrays | {"transform": Transform(*fields["transform"])})
+    ranges = Ranges(**fields | arrays | {"transform": InputTransform(*fields["transform"])})
     stack = (*(stats.shape[a] for a in stats.stack), *(stats.groups or ())[1:])
     inputs, parts = (np.prod([stats.shape[a] for a in axes]) for axes in (stats.axes, ranges.axes))
     wanted = [

@@ -1,4 +1,4 @@
-"""The handler that quantizes the activations that meet each weight."""
+"""Quantizing the activations that meet each weight, with dynamic or static scales."""
 
 import dataclasses
 import functools
@@ -11,13 +11,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._calibration.ranges import Ranges, check_transform, joins_inputs, widen
-from jaxq._calibration.statistics import Calibration, named_parts, ranges_for, warn_of_no_data
+from jaxq._calibration.statistics import (
+    Calibration,
+    Ranges,
+    check_transform,
+    joins_inputs,
+    merge_bounds,
+    named_parts,
+    ranges_for,
+    warn_of_no_data,
+)
 from jaxq._formats.format import Format, element_of, without_rotation
-from jaxq._interpreter.sites import Handler, Phase, Site
+from jaxq._interpreter.sites import FloatOp, Handler, Phase, Site
 from jaxq._interpreter.survey import Findings
 from jaxq._interpreter.weight import Weight, leaf_label
-from jaxq._kernels.operations import Axes, Conv, Dimensions, Dot
+from jaxq._kernels.operations import Axes, Conv, Dot
 from jaxq._numerics.meshes import replicated
 from jaxq._numerics.scales import activation_scaling, resolve_scaling
 from jaxq._ops.derivatives import with_derivative_of
@@ -29,103 +37,6 @@ from jaxq._qarray.transforms import Transform
 from jaxq._trees.conventions import Role
 from jaxq._trees.paths import Leaf, listed
 from jaxq._trees.rules import Rule, Rules, as_entries, assign_rules, format_of
-
-
-def rounded_inputs(
-    site: Site, x: jax.Array, rule: Rule, bounds: jax.Array | None = None, key: Any = None
-) -> tuple[Site, Any]:
-    """The QArray to multiply, and the site with its axes. `bounds` make the scales static."""
-    format = Format.parse(rule.format or "")
-    op, q = _rounded(site.op, x, rule, bounds, key)
-    options = activation_scaling(rule.scaling, format), rule.rounding
-    is_default = options == (resolve_scaling(None, format), "nearest_even") and bounds is None
-    return site._replace(
-        op=op, unrounded=x if is_default and op is site.op and isinstance(op, Dot) else None
-    ), q
-
-
-def _rounded(op: Any, x: jax.Array, rule: Rule, bounds: Any, key: Any) -> tuple[Any, Any]:
-    format = Format.parse(rule.format or "")
-    scaling = activation_scaling(rule.scaling, format)
-
-    def rounded(x: jax.Array, axes: Axes, format: Format = format) -> QArray:
-        return quantize(x, format, axis=axes, scaling=scaling, rounding=rule.rounding, key=key)
-
-    if isinstance(op, Conv):
-        return op, _images(x, op, rounded, rule, bounds)
-    if bounds is not None:
-        return op, _static(x, op.dims.x_contracted, format, rule, bounds)
-    if op.dims.x_batch and (format.block[1] != 1 or format.two_level):
-        return _each(op, x, rounded)
-    return op, rounded(x, op.dims.x_contracted)
-
-
-def rounded_floats(
-    op: Dot | Conv, x: jax.Array, rule: Rule, transform: Transform | None, key: Any = None
-) -> jax.Array:
-    """What a weight's floats are in effect multiplied by. `transform` is as in `Use`."""
-
-    def turned(x: jax.Array) -> jax.Array:
-        return transform.apply(widened(x)) if transform else x
-
-    moved, q = _rounded(op, turned(x), rule, None, key)
-    y = as_floats(q)
-    if isinstance(op, Dot) and moved is not op:
-        y = y.transpose(np.argsort(_batch_first(op.dims, x.ndim)))
-    return turned(y).astype(x.dtype)
-
-
-def _batch_first(dims: Dimensions, ndim: int) -> list[int]:
-    return [*dims.x_batch, *(a for a in range(ndim) if a not in dims.x_batch)]
-
-
-def _each(op: Dot, x: jax.Array, rounded: Callable[..., QArray]) -> tuple[Dot, QArray]:
-    """For a scale that spans rows, but must not span the inputs of different matrices."""
-    dims, order = op.dims, _batch_first(op.dims, x.ndim)
-    batch, contracted = range(len(dims.x_batch)), tuple(map(order.index, dims.x_contracted))
-    each: Callable[..., QArray] = functools.partial(
-        rounded, axes=tuple(a - x.ndim for a in contracted)
-    )
-    for _ in batch:
-        each = jax.vmap(each)
-    dims = dims._replace(x_contracted=contracted, x_batch=tuple(batch))
-    return op._replace(dims=dims), each(x.transpose(order))
-
-
-def _static(
-    x: jax.Array, axes: tuple[int, ...], format: Format, rule: Rule, bounds: jax.Array
-) -> QArray:
-    ends = quantize(bounds, dataclasses.replace(format, block=(0, 1)), scaling="range")
-    is_uniform = math.prod(bounds.shape[a] for a in axes) == 1
-    grid = [1 if is_uniform and a in axes else n for a, n in enumerate(x.shape)]
-    scale, zero_point = jax.tree.map(
-        lambda y: jnp.broadcast_to(y[..., 0], grid), (ends.scale, ends.zero_point)
-    )
-    format = dataclasses.replace(format, block=(0 if is_uniform else 1, 1))
-    return quantize(
-        x, format, axis=axes, rounding=rule.rounding, scale=scale, zero_point=zero_point
-    )
-
-
-def _images(
-    x: jax.Array, op: Conv, rounded: Callable[..., QArray], rule: Rule, bounds: jax.Array | None
-) -> QArray | jax.Array:
-    """Positions share a scale, as a window crosses them. Groups never do: `vmap` makes them."""
-    format = Format.parse(rule.format or "")
-    examples, groups, *_ = op.numbers.lhs_spec
-    split = x.reshape(
-        *x.shape[:groups], op.groups, x.shape[groups] // op.groups, *x.shape[groups + 1 :]
-    )
-    apart = [groups, examples + (examples > groups)]
-    if format.block == (0, 0):
-        format, apart = dataclasses.replace(format, block=(0, 1)), [groups]
-    axes = tuple(a for a in range(split.ndim) if a not in apart)
-    if bounds is None:
-        q = rounded(split, (groups + 1,) if format.block[0] else axes, format)
-    else:
-        bounds = jnp.expand_dims(bounds, [a for a in range(split.ndim) if a != groups])
-        q = _static(split, axes, format, rule, bounds)
-    return structure.reshape(q, x.shape) or to_array(q).reshape(x.shape)
 
 
 def check_activations(activations: Rules | None, calibration: Calibration | None) -> None:
@@ -164,13 +75,13 @@ def check_activations(activations: Rules | None, calibration: Calibration | None
 
 
 class Setting(NamedTuple):
-    """For one weight's activations.
+    """How to quantize one weight's activations.
 
     Attributes:
         path: The weight's.
-        rule: How to round them, or None not to.
+        rule: Their format and options, or None to leave them in floats.
         ranges: For static scales.
-        uses: The (position, number) of each product, if the calibration's can be told apart.
+        uses: The position of each product, and its number in `ranges`, if the two can be matched.
     """
 
     path: str
@@ -185,7 +96,7 @@ def settings_for(
     calibration: Calibration | None,
     survey: Callable[[], dict[int, Findings]],
 ) -> tuple[Setting, ...]:
-    """By the first rule that matches each QArray's path."""
+    """One for each QArray, by the first rule that matches its path."""
     is_bare = not any(isinstance(entry, Rule) for entry in as_entries(rules))
     if not weights or (is_bare and all(is_cache(leaf.value) for leaf in weights)):
         raise ValueError(
@@ -220,7 +131,10 @@ def settings_for(
 
 @dataclasses.dataclass(frozen=True)
 class RoundActivations(Handler):
-    """Gradients pass straight through (STE), whether `grad` is outside the model or inside."""
+    """Quantizes the activations, then has `inner` multiply.
+
+    Gradients pass straight through (STE), whether `grad` is outside the model or inside.
+    """
 
     inner: Handler
     settings: tuple[Setting, ...]
@@ -238,10 +152,8 @@ class RoundActivations(Handler):
         by_rule: dict[Rule | None, list[int]] = {}
         for leaf in w.leaves:
             by_rule.setdefault(self.settings[leaf].rule, []).append(leaf)
-        applies = (
-            isinstance(site.op, Dot | Conv) and site.contracted and site.phase is not Phase.BACKWARD
-        )
-        if not applies or not any(by_rule) or not jnp.issubdtype(x.dtype, jnp.floating):
+        applies = any(by_rule) and site.contracted and jnp.issubdtype(x.dtype, jnp.floating)
+        if not applies or isinstance(site.op, FloatOp) or site.phase is Phase.BACKWARD:
             return self.inner.product(site, x, w)
         if site.phase is Phase.JVP:
             paths = listed([repr(self.settings[leaf].path) for leaf in w.leaves])
@@ -249,18 +161,17 @@ class RoundActivations(Handler):
                 f"activations= would round the tangents that meet {paths} too, as a jaxpr does not "
                 "tell them from values; call jax.jvp, jacfwd or linearize outside with_qarrays"
             )
-        x = as_floats(x)  # such as rows from a quantized embedding
-        x, stored = as_multiplied(site.op, x, w.value)
+        x, stored = as_multiplied(site.op, as_floats(x), w.value)  # x may be an embedding's rows
         if "input_scale" in w.labels and w.is_packed and layout_of(w.value).smoothed:
             is_stale = replicated(w.value.input_scale != w.labels["input_scale"]).any()
             w = dataclasses.replace(w, labels=w.labels | {"is_stale": is_stale})
         w = w.holding(stored)
         if len(by_rule) == 1:
             return self._rounded_product(site, x, w, w.leaves)
-        return sum(self._part_of_joined(site, x, w, leaves) for leaves in by_rule.values())  # type: ignore[return-value]
+        return sum(self._partial_product(site, x, w, leaves) for leaves in by_rule.values())  # type: ignore[return-value]
 
-    def _part_of_joined(self, site: Site, x: jax.Array, w: Weight, leaves: list[int]) -> jax.Array:
-        """The product with only these parameters, where the others have another rule."""
+    def _partial_product(self, site: Site, x: jax.Array, w: Weight, leaves: list[int]) -> jax.Array:
+        """What these leaves add to the product of a joined weight whose leaves differ in rule."""
         mask = jnp.isin(w.labels["leaf"], np.array(leaves, np.float32))
         if isinstance(site.op, Conv):
             return self._rounded_product(site, x, w.holding(jnp.where(mask, w.floats(), 0)), leaves)
@@ -284,10 +195,9 @@ class RoundActivations(Handler):
 
         def rounded(x: jax.Array, w: Weight) -> jax.Array:
             bounds = self._bounds(site, x, w, leaves) if self.is_static else None
-            return self.inner.product(*rounded_inputs(site, x, rule, bounds), w)
+            return self.inner.product(*quantize_inputs(site, x, rule, bounds), w)
 
-        unrounded = functools.partial(self.inner.product, site)
-        return with_derivative_of(unrounded, rounded)(x, w)
+        return with_derivative_of(functools.partial(self.inner.product, site), rounded)(x, w)
 
     def _bounds(self, site: Site, x: jax.Array, w: Weight, leaves: Sequence[int]) -> jax.Array:
         """The calibrated range [..., 2], to broadcast against `x` or a convolution's groups."""
@@ -304,15 +214,101 @@ class RoundActivations(Handler):
             own = table[jnp.asarray(w.labels["part"]).astype(jnp.int32)]
             bounds = jnp.where((w.labels["leaf"] == leaf)[..., None], own, bounds)
             all_ranges[leaf] = ranges
-        if "is_stale" in w.labels:  # under `jit`, other factors show only now, too late to refuse
+        # Under `jit`, smoothing factors that differ from the calibration's show too late to refuse.
+        if "is_stale" in w.labels:
             own = jnp.stack([x.min(initial=0), x.max(initial=0)]).astype(jnp.float32)
             bounds = jnp.where(w.labels["is_stale"], own, bounds)
         if isinstance(site.op, Conv):
             outputs = site.op.numbers.rhs_spec[0]
-            bounds = widen(bounds, [a for a in range(x.ndim) if a != outputs]).reshape(-1, 2)
-            return widen(bounds.reshape(min(len(bounds), site.op.groups), -1, 2), [1])[:, 0]
+            bounds = merge_bounds(bounds, [a for a in range(x.ndim) if a != outputs]).reshape(-1, 2)
+            return merge_bounds(bounds.reshape(min(len(bounds), site.op.groups), -1, 2), [1])[:, 0]
         dims = site.op.dims
         merged = dims.w_free(w.value.ndim)
         merged += () if joins_inputs(site, w, all_ranges) else dims.w_contracted
-        ends = jnp.unstack(widen(bounds, merged), axis=-1)
+        ends = jnp.unstack(merge_bounds(bounds, merged), axis=-1)
         return jnp.stack([dims.like_x(end, x.ndim) for end in ends], -1)
+
+
+def quantize_inputs(
+    site: Site, x: jax.Array, rule: Rule, bounds: jax.Array | None = None, key: Any = None
+) -> tuple[Site, Any]:
+    """The site, whose axes may have moved, and its quantized input. `bounds` fix the scales."""
+    format, (op, q) = Format.parse(rule.format or ""), _quantize(site.op, x, rule, bounds, key)
+    options = activation_scaling(rule.scaling, format), rule.rounding
+    is_default = options == (resolve_scaling(None, format), "nearest_even") and bounds is None
+    is_plain = is_default and op is site.op and isinstance(op, Dot)
+    return site._replace(op=op, unrounded=x if is_plain else None), q
+
+
+def fake_quantize_inputs(
+    op: Any, x: jax.Array, rule: Rule, transform: Transform | None = None, key: Any = None
+) -> jax.Array:
+    """What a weight's floats are in effect multiplied by. `transform` is as in `Use`."""
+    moved, q = _quantize(op, transform.apply(widened(x)) if transform else x, rule, None, key)
+    y = as_floats(q)
+    if moved is not op:
+        y = y.transpose(np.argsort(_batch_first(op, x.ndim)))
+    return (transform.apply(widened(y)) if transform else y).astype(x.dtype)  # its own inverse
+
+
+def _quantize(op: Any, x: jax.Array, rule: Rule, bounds: Any, key: Any) -> tuple[Any, Any]:
+    format = Format.parse(rule.format or "")
+    if isinstance(op, Conv):
+        return op, _quantize_images(op, x, rule, bounds, key)
+    dims = op.dims
+    if bounds is not None:
+        return op, _static(x, dims.x_contracted, format, rule, bounds)
+    if not dims.x_batch or (format.block[1] == 1 and not format.two_level):
+        return op, _dynamic(x, dims.x_contracted, format, rule, key)
+    # A scale that spans rows must not span the inputs of different matrices, so those are mapped.
+    order, batch = _batch_first(op, x.ndim), tuple(range(len(dims.x_batch)))
+    contracted = tuple(map(order.index, dims.x_contracted))
+    axes = tuple(a - x.ndim for a in contracted)
+    each: Any = functools.partial(_dynamic, axes=axes, format=format, rule=rule, key=key)
+    for _ in batch:
+        each = jax.vmap(each)
+    dims = dims._replace(x_contracted=contracted, x_batch=batch)
+    return op._replace(dims=dims), each(x.transpose(order))
+
+
+def _batch_first(op: Dot, ndim: int) -> list[int]:
+    return [*op.dims.x_batch, *(a for a in range(ndim) if a not in op.dims.x_batch)]
+
+
+def _quantize_images(op: Conv, x: jax.Array, rule: Rule, bounds: Any, key: Any) -> Any:
+    """One scale per example and feature group, unless the format has blocks or only one scale.
+
+    Positions share it, as a window crosses them. Groups never do, as `vmap` makes groups.
+    """
+    format, (examples, groups, *_) = Format.parse(rule.format or ""), op.numbers.lhs_spec
+    features = x.shape[groups] // op.groups
+    split = x.reshape(*x.shape[:groups], op.groups, features, *x.shape[groups + 1 :])
+    apart = [groups, examples + (examples > groups)]
+    if format.block == (0, 0):
+        format, apart = dataclasses.replace(format, block=(0, 1)), [groups]
+    axes = tuple(a for a in range(split.ndim) if a not in apart)
+    if bounds is None:
+        q = _dynamic(split, (groups + 1,) if format.block[0] else axes, format, rule, key)
+    else:
+        bounds = jnp.expand_dims(bounds, [a for a in range(split.ndim) if a != groups])
+        q = _static(split, axes, format, rule, bounds)
+    return structure.reshape(q, x.shape) or to_array(q).reshape(x.shape)
+
+
+def _dynamic(x: jax.Array, axes: Axes, format: Format, rule: Rule, key: Any) -> QArray:
+    scaling = activation_scaling(rule.scaling, format)
+    return quantize(x, format, axis=axes, scaling=scaling, rounding=rule.rounding, key=key)
+
+
+def _static(x: jax.Array, axes: Axes, format: Format, rule: Rule, bounds: jax.Array) -> QArray:
+    """With the scales and zero points that `bounds` [..., 2] would be given."""
+    ends = quantize(bounds, dataclasses.replace(format, block=(0, 1)), scaling="range")
+    is_uniform = math.prod(bounds.shape[a] for a in axes) == 1
+    grid = [1 if is_uniform and a in axes else n for a, n in enumerate(x.shape)]
+    scale, zero_point = jax.tree.map(
+        lambda y: jnp.broadcast_to(y[..., 0], grid), (ends.scale, ends.zero_point)
+    )
+    format = dataclasses.replace(format, block=(0 if is_uniform else 1, 1))
+    return quantize(
+        x, format, axis=axes, rounding=rule.rounding, scale=scale, zero_point=zero_point
+    )

@@ -1,10 +1,10 @@
-"""`plan`: a format for each weight, within a budget of bits."""
+"""`plan`: mixed precision, with a format for each weight within a budget of bits."""
 
-import dataclasses
 import functools
 import glob
 import math
 import numbers
+import statistics
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
@@ -13,16 +13,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxq._calibration.sensitivity import fisher_diagonal
-from jaxq._calibration.statistics import Calibration, check_calibration, statistics_for
+from jaxq._calibration.statistics import (
+    Calibration,
+    check_calibration,
+    matrices_of,
+    statistics_for,
+    warn_of_no_data,
+)
 from jaxq._formats.format import Format
+from jaxq._interpreter.call import open_call, run_call
+from jaxq._interpreter.sites import Multiply
 from jaxq._models.leaf_plan import LeafPlan, plan_leaves
 from jaxq._numerics.blocks import Shape, normalize_axes, stack_axes
 from jaxq._numerics.scales import Scaling
 from jaxq._ops.quantize import fake_quantize, quantize
 from jaxq._qarray.qarray import is_qarray
-from jaxq._trees.conventions import LeafKind
-from jaxq._trees.paths import flatten
+from jaxq._trees.paths import Leaf, Structure, flatten
 from jaxq._trees.rules import Rule, as_entries
 
 # Searched one-byte scales buy more accuracy for their bits than wider scales on larger blocks.
@@ -53,7 +59,7 @@ def plan(
         calibration: From `calibrate`. The model is then differentiated on a few of its batches,
             and the first float array that it returns is read as logits, or as a loss if it is a
             scalar. Without it, each matrix's relative error counts the same.
-        rules: Choices that are already made. They come first in the result, and what they quantize
+        rules: Choices that are already given. They come first in the result, and what they quantize
             counts against the budget.
         scaling: For each new rule, as in `quantize`.
 
@@ -67,46 +73,46 @@ def plan(
     """
     check_calibration(calibration)
     leaves, structure = flatten(tree)
-    made = list(as_entries(rules))
+    given = list(as_entries(rules))
     candidates = [
         Format.parse(f) for f in ([formats] if isinstance(formats, str | Format) else formats)
     ]
     if not candidates:
         raise ValueError("formats is empty; name some, such as ['int4-g64-bf16', 'int8']")
-    if not all(isinstance(rule, Rule) for rule in made):
+    if not all(isinstance(rule, Rule) for rule in given):
         raise TypeError("rules must all be Rules; a bare format would leave nothing to plan")
-    steps = plan_leaves(leaves, [*made, candidates[0]])
-    fisher: dict[int, jax.Array] = {}
+    plans, fisher = plan_leaves(leaves, [*given, candidates[0]]), {}
     if calibration is not None:
-        steps = [_with_seen_axes(step, calibration) for step in steps]
-        fisher = fisher_diagonal(calibration, leaves, structure, _open(steps, made))
-    return choose_formats(steps, bits_per_weight, candidates, made, scaling, fisher)
+        for i, leaf in enumerate(leaves):
+            if seen := leaf.is_array and statistics_for(calibration, leaf.path, leaf.value.shape):
+                plans[i] = plans[i].with_matrices(matrices_of(seen))
+        fisher = _fisher_diagonal(calibration, leaves, structure, _undecided(plans, given))
+    return choose_formats(plans, bits_per_weight, candidates, given, scaling, fisher)
 
 
 def choose_formats(
-    steps: Sequence[LeafPlan],
+    plans: Sequence[LeafPlan],
     bits_per_weight: float,
     formats: Sequence[Format],
-    made: Sequence[Any],
+    given: Sequence[Any],
     scaling: Scaling | None,
     fisher: Mapping[int, jax.Array],
     read: Callable[[Any], Any] = lambda x: x,
     family: Callable[[str], Hashable] = str,
 ) -> list[Rule]:
-    """Chooses anew for each step that quantizes, unless its rule is among those `made`.
+    """The `given` rules, and one for each other leaf that is quantized.
 
-    Paths with an equal `family` get one format.
+    `read` loads a leaf's value. Paths with an equal `family` get one format.
     """
     if not isinstance(bits_per_weight, numbers.Real) or not 0 < bits_per_weight < math.inf:
         raise ValueError(f"bits_per_weight must be a positive number, got {bits_per_weight!r}")
-    chosen = {i: steps[i] for i in _open(steps, made)}
-    if not chosen:
+    if not (undecided := {i: plans[i] for i in _undecided(plans, given)}):
         raise ValueError("the tree has no float weight that is left to plan for")
-    settled = [s for i, s in enumerate(steps) if i not in chosen and _ends_quantized(s)]
-    spent = sum(_nbytes(s, s.format) for s in settled)
-    weights = sum(s.leaf.value.size for s in (*settled, *chosen.values()))
-    options = {i: [_fitting(format, step) for format in formats] for i, step in chosen.items()}
-    sizes = np.array([[_nbytes(s, f) for f in options[i]] for i, s in chosen.items()])
+    counted = {i: p for i, p in enumerate(plans) if p.quantizes or is_qarray(p.leaf.value)}
+    spent = sum(_nbytes(p, p.format) for i, p in counted.items() if i not in undecided)
+    weights = sum(p.leaf.value.size for p in counted.values())
+    options = {i: list(map(p.shrink_to_fit, formats)) for i, p in undecided.items()}
+    sizes = np.array([[_nbytes(plans[i], format) for format in options[i]] for i in options])
     budget = math.floor(Fraction(str(bits_per_weight)) * weights / 8) - spent
     if (least := sizes.min(1).sum()) > budget:
         raise ValueError(
@@ -114,54 +120,27 @@ def choose_formats(
             f"{math.ceil(8e3 * (least + spent) / weights) / 1e3}; raise the budget, or add a "
             "smaller format"
         )
-    losses = np.array(
-        [
-            _losses(s, read(s.leaf.value), fisher.get(i), options[i], scaling)
-            for i, s in chosen.items()
-        ]
-    )
-    numbered: dict[Hashable, int] = {}
-    items = [numbered.setdefault(family(s.leaf.path), len(numbered)) for s in chosen.values()]
-    totals = np.zeros((2, len(numbered), len(formats)))
+    losses = [_losses(plans[i], read, fisher.get(i), options[i], scaling) for i in options]
+    families: dict[Hashable, int] = {}
+    items = [families.setdefault(family(p.leaf.path), len(families)) for p in undecided.values()]
+    totals = np.zeros((2, len(families), len(formats)))
     np.add.at(totals, (slice(None), items), [sizes, losses])
-    choices, planned = best_choices(totals[0], totals[1], budget)[items], list(made)
-    for (i, step), choice in zip(chosen.items(), choices, strict=True):
-        axis = step.kind.axes if i in fisher else None
-        planned.append(
-            Rule(glob.escape(step.leaf.path), options[i][choice], axis=axis, scaling=scaling)
-        )
-    return planned
+    choices, rules = best_choices(totals[0], totals[1], budget)[items], list(given)
+    for (i, p), choice in zip(undecided.items(), choices, strict=True):
+        axis = p.kind.axes if i in fisher else None
+        rules.append(Rule(glob.escape(p.leaf.path), options[i][choice], axis=axis, scaling=scaling))
+    return rules
 
 
-def _fitting(format: Format, step: LeafPlan) -> Format:
-    """With a smaller rotation, or none, where its own does not divide the weight's inputs."""
-    shape = step.leaf.value.shape
-    sizes = (math.gcd(format.rotation, shape[a]) for a in normalize_axes(step.kind.axes, shape))
-    size = max(sizes, default=0) if format.rotation else 0
-    return dataclasses.replace(format, rotation=size if size > 1 else 0)
+def _undecided(plans: Sequence[LeafPlan], given: Any) -> list[int]:
+    decided = set(map(id, as_entries(given)))
+    return [i for i, p in enumerate(plans) if p.quantizes and id(p.rule) not in decided]
 
 
-def _with_seen_axes(step: LeafPlan, calibration: Calibration) -> LeafPlan:
-    seen = step.leaf.is_array and statistics_for(calibration, step.leaf.path, step.leaf.value.shape)
-    return (
-        LeafPlan(step.leaf, LeafKind(step.kind.role, seen.axes), step.rule, seen) if seen else step
-    )
-
-
-def _ends_quantized(step: LeafPlan) -> bool:
-    return is_qarray(step.leaf.value) or step.quantizes
-
-
-def _open(steps: Sequence[LeafPlan], made: Any) -> list[int]:
-    settled = set(map(id, as_entries(made)))
-    return [i for i, step in enumerate(steps) if step.quantizes and id(step.rule) not in settled]
-
-
-def _nbytes(step: LeafPlan, format: Format | None) -> int:
-    x, rule = step.leaf.value, step.rule
-    if rule is None or format is None or is_qarray(x):
+def _nbytes(leaf_plan: LeafPlan, format: Format | None) -> int:
+    if is_qarray(x := leaf_plan.leaf.value):
         return x.nbytes
-    return _stored_bytes(tuple(x.shape), format, normalize_axes(step.axes, x.shape))
+    return _stored_bytes(tuple(x.shape), format, normalize_axes(leaf_plan.axes, x.shape))
 
 
 @functools.cache
@@ -171,33 +150,32 @@ def _stored_bytes(shape: Shape, format: Format, axes: Shape) -> int:
 
 
 def _losses(
-    step: LeafPlan, x: Any, fisher: Any, formats: Sequence[Format], scaling: Scaling | None
+    leaf_plan: LeafPlan, read: Any, fisher: Any, formats: Sequence[Format], scaling: Scaling | None
 ) -> list[float]:
     """What each format is expected to cost, from its error on a sample of the channels.
 
     Each matrix of a stack counts as it would if it were a leaf of its own.
     """
-    x, axes = np.asarray(x), normalize_axes(step.kind.axes, x.shape)
+    x, matrices = np.asarray(read(leaf_plan.leaf.value)), leaf_plan.matrices
+    axes = normalize_axes(leaf_plan.kind.axes, x.shape)
     if not x.size:
         return [0.0] * len(formats)
     if not np.isfinite(x).all():
         raise ValueError(
-            f"{step.leaf.path!r} holds NaN or Inf; repair it, or leave it alone by a rule"
+            f"{leaf_plan.leaf.path!r} holds NaN or Inf; repair it, or leave it alone by a rule"
         )
-    stack = step.statistics.stack if step.statistics else stack_axes(x.ndim, axes)
-    sample, inputs = _sample(x, stack, axes), tuple(range(2, len(axes) + 2))
-    within = (1, *inputs)
+    stack = matrices.stack if matrices else stack_axes(x.ndim, axes)
+    sample, within = _sample(x, stack, axes), tuple(range(1, len(axes) + 2))
     if fisher is None:  # so that the loss is each matrix's relative error
         importance = np.ones_like(sample)
         totals = 1 / np.maximum(np.square(sample, dtype=np.float64).mean(within), 1e-300)
     else:
-        fisher = np.moveaxis(np.asarray(fisher), stack, range(len(stack)))
-        totals = fisher.reshape(len(sample), -1).sum(1, dtype=np.float64)
-        importance = _sample(np.moveaxis(fisher, range(len(stack)), stack), stack, axes)
+        fisher, others = np.asarray(fisher), tuple(a for a in range(x.ndim) if a not in stack)
+        totals, importance = fisher.sum(others, np.float64).ravel(), _sample(fisher, stack, axes)
         importance += ~importance.any(within, keepdims=True)  # the sample may miss every use
 
     def loss(format: Format) -> float:
-        decoded = np.asarray(_rounded(sample, format, scaling))
+        decoded = np.asarray(_fake_quantize_each(sample, format, scaling))
         errors = np.square(decoded - sample, dtype=np.float64)
         return float(totals @ np.average(errors, within, importance))
 
@@ -205,13 +183,13 @@ def _losses(
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def _rounded(sample: jax.Array, format: Format, scaling: Scaling | None) -> jax.Array:
+def _fake_quantize_each(sample: jax.Array, format: Format, scaling: Scaling | None) -> jax.Array:
     inputs = tuple(range(1, sample.ndim - 1))
     return jax.lax.map(lambda x: fake_quantize(x, format, axis=inputs, scaling=scaling), sample)
 
 
 def _sample(x: np.ndarray, stack: Shape, axes: Shape) -> np.ndarray:
-    """[matrices, channels, *inputs] in float32, evenly spread."""
+    """Evenly spaced output channels of each matrix, as float32 [matrices, channels, *inputs]."""
     rows = np.moveaxis(x, stack + axes, [*range(len(stack)), *range(-len(axes), 0)])
     matrices, inputs = rows.shape[: len(stack)], rows.shape[x.ndim - len(axes) :]
     channels = rows.shape[len(stack) : x.ndim - len(axes)] or (1,)
@@ -232,11 +210,11 @@ def best_choices(sizes: np.ndarray, losses: np.ndarray, budget: int) -> np.ndarr
     items = np.arange(len(sizes))
     starts = [sizes.argmin(1), *(np.full(len(sizes), n) for n in range(sizes.shape[1]))]
     fitting = (start for start in starts if sizes[items, start].sum() <= budget)
-    results = (_upgraded(start, sizes, losses, budget) for start in fitting)
+    results = (_greedy_upgrades(start, sizes, losses, budget) for start in fitting)
     return min(results, key=lambda choices: losses[items, choices].sum())
 
 
-def _upgraded(
+def _greedy_upgrades(
     choices: np.ndarray, sizes: np.ndarray, losses: np.ndarray, budget: int
 ) -> np.ndarray:
     """Keeps taking the change that saves the most loss for each byte."""
@@ -250,3 +228,67 @@ def _upgraded(
             return choices
         item, option = np.unravel_index(value.argmax(), value.shape)
         choices[item] = option
+
+
+def _fisher_diagonal(
+    calibration: Calibration, leaves: Sequence[Leaf], structure: Structure, wanted: Sequence[int]
+) -> dict[int, jax.Array]:
+    """For each entry of the wanted leaves, the mean square of its effect on the output.
+
+    One backward pass from a random change of the output gives an unbiased estimate of them all.
+    """
+    if (fn := calibration._fn) is None:
+        raise ValueError(
+            "plan differentiates the model, which a saved calibration does not hold; call "
+            "load_calibration(path, fn, batches)"
+        )
+    arrays = {i: leaf.value for i, leaf in enumerate(leaves) if leaf.is_array}
+    weights = {i: jnp.asarray(arrays.pop(i)) for i in wanted}
+
+    @jax.jit(donate_argnums=0)
+    def add(total: Any, weights: Any, others: Any, batch: Any, key: jax.Array) -> Any:
+        def probed(weights: Any) -> jax.Array:
+            values = others | weights
+            tree = structure.unflatten(values.get(i, leaf.value) for i, leaf in enumerate(leaves))
+            return _probe(run_call(open_call(fn, (tree, batch), {}), lambda _: Multiply()), key)
+
+        gradients = jax.grad(probed)(weights)
+        return jax.tree.map(lambda t, g: t + g.astype(jnp.float32) ** 2, total, gradients)
+
+    total = jax.tree.map(lambda w: jnp.zeros_like(w, jnp.float32), weights)
+    try:
+        for seed, batch in enumerate(calibration._samples):
+            total = add(total, weights, arrays, batch, jax.random.key(seed))
+    except (NotImplementedError, ValueError) as error:
+        raise ValueError(
+            f"plan differentiates the function that was calibrated, and could not: {error}. "
+            "Calibrate one that returns logits or a loss, or plan without a calibration"
+        ) from error
+    for i, squares in total.items():
+        if not jnp.isfinite(squares).all():
+            raise ValueError(
+                f"the model's gradient for {leaves[i].path!r} is NaN or Inf; check the model, or "
+                "plan without a calibration"
+            )
+    # A weight that these batches did not use would otherwise get the fewest bits.
+    means = {i: float(squares.mean()) for i, squares in total.items() if squares.any()}
+    if unseen := [i for i in total if i not in means]:
+        paths = [repr(leaves[i].path) for i in unseen]
+        warn_of_no_data(paths, "count as of average sensitivity", 2)
+    average = statistics.fmean(means.values() or [1.0])
+    return total | {i: jnp.full_like(total[i], average) for i in unseen}
+
+
+def _probe(outputs: Any, key: jax.Array) -> jax.Array:
+    """A random projection of the first float output, which is read as logits or as a loss."""
+    arrays = map(jnp.asarray, jax.tree.leaves(outputs))
+    floats = (y for y in arrays if jnp.issubdtype(y.dtype, jnp.floating))
+    if (y := next(floats, None)) is None:
+        raise ValueError("it returns no floats")
+    y = y.astype(jnp.float32)
+    noise = jax.random.rademacher(key, y.shape, y.dtype)
+    if y.ndim == 0 or y.shape[-1] == 1:
+        return (y * noise).sum()
+    # With these weights, the expected square of a change is twice its KL divergence.
+    weights = jnp.sqrt(jax.nn.softmax(jax.lax.stop_gradient(y)))
+    return (jax.nn.log_softmax(y) * weights * noise).sum()

@@ -1,8 +1,6 @@
-"""`quantize_tree`."""
+"""`quantize_tree`, and `fake_quantize_tree` for quantization-aware training."""
 
-import dataclasses
-import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -12,58 +10,24 @@ import numpy as np
 from jaxq._calibration.statistics import (
     Calibration,
     check_calibration,
+    matrices_of,
     named_parts,
     statistics_for,
     warn_of_no_data,
 )
-from jaxq._formats.format import Format
-from jaxq._interpreter.survey import Findings, survey_tree
-from jaxq._models.leaf_plan import LeafPlan, keyed, plan_leaves, warn_of_guesses
-from jaxq._numerics.meshes import replicated
-from jaxq._ops.quantize import quantize
-from jaxq._qarray.qarray import leaves_of
-from jaxq._trees.conventions import LeafKind, joined_family
+from jaxq._formats.format import element_of
+from jaxq._interpreter.survey import survey_tree
+from jaxq._models.leaf_plan import LeafPlan, plan_leaves, warn_of_guesses, with_shared_scales
+from jaxq._numerics import blocks
+from jaxq._numerics.scales import total_scale
+from jaxq._ops.derivatives import with_derivative_of
+from jaxq._ops.quantize import float_array, to_stored
+from jaxq._qarray.qarray import QArray, leaves_of, to_array, to_decode, transforms_of, with_dtype
 from jaxq._trees.paths import flatten
 from jaxq._trees.rules import Rules
 
-# E4M3 block scales span 2**14.8, so a weight this much smaller than another still has room.
-_MOST_RATIO = 256
-
-
-def with_shared_scales(
-    steps: Sequence[LeafPlan],
-    findings: Mapping[int, Findings] | None,
-    read: Callable[[Any], Any] = lambda x: x,
-) -> list[LeafPlan]:
-    """A family is what a trace shows to read one input, with whatever engines join by name."""
-    families: dict[int, set[int]] = {}
-    firsts: dict[Hashable, int] = {}
-    for i, step in enumerate(steps):
-        if step.quantizes and step.format and step.format.two_level:
-            keys = [joined_family(step.leaf.path), *(findings[i].inputs if findings else ())]
-            others = (families.get(firsts.setdefault((key, step.format), i), ()) for key in keys)
-            family = {i}.union(*others)
-            families |= dict.fromkeys(family, family)
-
-    @functools.cache
-    def own(i: int) -> jax.Array:
-        return _tensor_scale(read(steps[i].leaf.value), steps[i].format, steps[i].axes)
-
-    def shared(i: int) -> jax.Array:
-        scales = jnp.stack([own(j) for j in sorted(families[i])])
-        return jnp.where(scales <= own(i) * _MOST_RATIO, scales, 0).max()
-
-    return [
-        dataclasses.replace(step, tensor_scale=functools.partial(shared, i))
-        if len(families.get(i, ())) > 1
-        else step
-        for i, step in enumerate(steps)
-    ]
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _tensor_scale(x: jax.Array, format: Format, axes: Any) -> jax.Array:
-    return replicated(leaves_of(quantize(x, format, axis=axes)).tensor_scale).max()
+# A block's peak can land this far past the last value just because its scale was rounded.
+_SLACK = 1 + 2.0**-8
 
 
 def quantize_tree(
@@ -117,42 +81,102 @@ def quantize_tree(
         )
     leaves, structure = flatten(tree)
     findings = None if trace is None else survey_tree(trace, leaves, structure)
-    steps = plan_leaves(leaves, rules, findings)
+    plans = plan_leaves(leaves, rules, findings)
     if calibration is not None:
-        steps = _with_statistics(steps, calibration, method == "gptq", smooth)
+        plans = _with_statistics(plans, calibration, method == "gptq", smooth)
     if share_scales:
-        if smooth or not any(step.format and step.format.two_level for step in steps):
+        if smooth or not any(plan.format and plan.format.two_level for plan in plans):
             raise ValueError(
                 "share_scales is for two-level formats such as nvfp4, without smooth=True; drop it"
             )
-        steps = with_shared_scales(steps, findings)
-    warn_of_guesses(steps)
-    return structure.unflatten(step.apply(step_key) for step, step_key in keyed(steps, key))
+        plans = with_shared_scales(plans, findings)
+    warn_of_guesses(plans)
+    return structure.unflatten(plan.apply(_leaf_key(key, i)) for i, plan in enumerate(plans))
+
+
+def fake_quantize_tree(
+    tree: Any,
+    rules: Rules,
+    *,
+    trace: Callable[[Any], Any] | None = None,
+    key: jax.Array | None = None,
+) -> Any:
+    """The floats of `dequantize(quantize_tree(...))`, with gradients for training.
+
+    The gradient passes straight through the rounding, and is zero where a value clips. After
+    training, `quantize_tree` with the same arguments gives exactly the weights that were trained.
+
+    Args:
+        tree: The float parameters.
+        rules: As in `quantize_tree`.
+        trace: As in `quantize_tree`.
+        key: For rules with stochastic rounding. Pass a new one at each step.
+
+    >>> import jax, jax.numpy as jnp, jaxq
+    >>> params = {"kernel": jnp.array([[1.0], [7.5]])}  # MXFP4 ends at 6
+    >>> jax.grad(lambda p: jaxq.fake_quantize_tree(p, "mxfp4")["kernel"].sum())(params)["kernel"].T
+    Array([[1., 0.]], dtype=float32)
+    """
+    leaves, structure = flatten(tree)
+    findings = None if trace is None else survey_tree(trace, leaves, structure)
+    values, plans = [], plan_leaves(leaves, rules, findings)
+    warn_of_guesses(plans)
+    for i, plan in enumerate(plans):
+        x, q = plan.leaf.value, plan.apply(_leaf_key(key, i))
+        if plan.rule and q is not x:
+            x = _clipped_ste(float_array(x), q, plan.rule.rounding.startswith("nearest"))
+        values.append(x)
+    return structure.unflatten(values)
+
+
+def _leaf_key(key: jax.Array | None, index: int) -> jax.Array | None:
+    return None if key is None else jax.random.fold_in(key, index)
 
 
 def _with_statistics(
-    steps: Sequence[LeafPlan], calibration: Calibration, uses_gptq: bool, smooths: bool
+    plans: Sequence[LeafPlan], calibration: Calibration, uses_gptq: bool, smooths: bool
 ) -> list[LeafPlan]:
-    calibrated, unseen = [], []
-    for step in steps:
-        if step.quantizes:
-            seen = statistics_for(calibration, step.leaf.path, np.shape(step.leaf.value))
-            if seen is None or not np.asarray(seen.count).all():
-                unseen.append(named_parts(step.leaf.path, seen.count if seen else 0))
-            if uses_gptq and seen is not None and seen.second_moments is None:
-                raise ValueError("GPTQ needs Hessians; calibrate without hessians=False")
-            if seen is not None:
-                step = LeafPlan(
-                    step.leaf,
-                    LeafKind(step.kind.role, seen.axes),
-                    step.rule,
-                    seen,
-                    uses_gptq,
-                    smooths,
-                )
-        calibrated.append(step)
+    calibrated, unseen = list(plans), []
+    for i, plan in enumerate(plans):
+        if not plan.quantizes:
+            continue
+        seen = statistics_for(calibration, plan.leaf.path, np.shape(plan.leaf.value))
+        if seen is None or not np.asarray(seen.count).all():
+            unseen.append(named_parts(plan.leaf.path, seen.count if seen else 0))
+        if seen and uses_gptq and seen.second_moments is None:
+            raise ValueError("GPTQ needs Hessians; calibrate without hessians=False")
+        if seen:
+            calibrated[i] = plan.with_matrices(
+                matrices_of(seen),
+                hessians=seen.second_moments if uses_gptq else None,
+                smooth_for=seen if smooths else None,
+            )
     if unseen:
-        warn_of_no_data(
-            unseen, f"are rounded without {'GPTQ' if uses_gptq else 'smoothing'} there", 2
-        )
+        method = "GPTQ" if uses_gptq else "smoothing"
+        warn_of_no_data(unseen, f"are rounded without {method} there", 2)
     return calibrated
+
+
+def _clipped_ste(x: jax.Array, q: QArray, to_nearest: bool) -> jax.Array:
+    """The floats of `q`, with a straight-through gradient that is zero where `x` was clipped."""
+
+    def unclipped(x: jax.Array, q: QArray) -> jax.Array:
+        for transform in transforms_of(q):  # it is the stored values that clip
+            stored = unclipped(to_stored(x.astype(jnp.float32), transform), to_decode(q))
+            return to_stored(stored, transform).astype(x.dtype)
+        return jnp.where(_is_clipped(jax.lax.stop_gradient(x), q, to_nearest), 0, x)
+
+    return with_derivative_of(unclipped, lambda _, q: to_array(q))(x, q)
+
+
+def _is_clipped(x: jax.Array, q: QArray, to_nearest: bool) -> jax.Array:
+    element, x = element_of(q.format), x.astype(jnp.float32)
+    if element.learned:  # the table follows the weights
+        return jnp.zeros_like(x, bool)
+    scale = jnp.abs(total_scale(leaves_of(q).scale, leaves_of(q).tensor_scale, q.format))
+    scale = blocks.spread(scale, q.block_shape, q.shape)
+    if element.floating or element.table:
+        return jnp.abs(x) > scale * (element.peak * _SLACK)
+    # An integer has clipped if it is further off than rounding could leave it.
+    error = jnp.abs(x - to_array(with_dtype(q, x.dtype)))
+    return error > scale * (element.unit * (0.5 if to_nearest else 1) * _SLACK)

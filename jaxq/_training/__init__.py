@@ -1,1 +1,1 @@
-"""Training whose products run narrow."""
+"""Low-precision training: products whose operands are quantized in both passes."""

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxq._calibration.ranges import check_transform
-from jaxq._calibration.statistics import Calibration, check_calibration, ranges_for
+from jaxq._calibration.statistics import Calibration, check_calibration, check_transform, ranges_for
 from jaxq._checkpoints.exporters import engines, hf_base, hf_modules
 from jaxq._checkpoints.exporters.exporter import (
     BUFFERS,
@@ -36,8 +35,7 @@ from jaxq._checkpoints.schemes.common import Config, reciprocal
 from jaxq._checkpoints.schemes.compressed_tensors import CHOICES, TRANSFORMS, Activations
 from jaxq._checkpoints.tensor import Checkpoint, Output, Tensors, in_memory, read_all
 from jaxq._formats.format import Format, element_of, is_mx
-from jaxq._models.leaf_plan import LeafPlan
-from jaxq._models.quantize_tree import with_shared_scales
+from jaxq._models.leaf_plan import LeafPlan, with_shared_scales
 from jaxq._ops.quantize import quantize
 from jaxq._qarray.qarray import QArray, leaves_of, split
 from jaxq._trees.conventions import Role, classify
