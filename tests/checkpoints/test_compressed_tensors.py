@@ -11,9 +11,11 @@ from support import assert_same_bits, floats, normal, sqnr_db
 
 import jaxq
 
+pytestmark = pytest.mark.unoptimized
+
 TENSORS = {
     "model.embed_tokens.weight": normal(10, 64),
-    "model.mlp.down_proj.weight": normal(12, 64, seed=1),
+    "model.mlp.down_proj.weight": normal(32, 64, seed=1),
     "model.mlp.gate.weight": normal(4, 64),
     "model.norm.weight": normal(64),
 }
@@ -73,6 +75,7 @@ def test_a_whole_folder(format):
     assert_same_bits(tree, {name: x for name, x in TENSORS.items() if name != DOWN})
 
 
+@pytest.mark.optimized
 def test_known_values():
     tensors = {"a.weight": np.full((1, 32), 6, np.float32), "b.weight": np.float32([[-1, 0, 14]])}
     save_model("small", tensors)
@@ -86,7 +89,7 @@ def test_known_values():
 @pytest.mark.parametrize("module", ["{}_proj", "to_{}", "w{}"])
 def test_layers_that_vllm_joins_share_a_tensor_scale(module):
     names = [f"attn.{module.format(c)}.weight" for c in "qkvo"]
-    tensors = {name: normal(12, 64) * (1 + i) for i, name in enumerate(names)}
+    tensors = {name: normal(32, 64) * (1 + i) for i, name in enumerate(names)}
     save_model("attention", tensors)
     convert(f"attention out --format nvfp4 {EXPORT}")
     tree = jaxq.load("out")

@@ -1,6 +1,7 @@
 """Damaged files, failing disks and kills."""
 
 import contextlib
+import itertools
 import pathlib
 import pickle
 import shutil
@@ -23,6 +24,7 @@ from checkpoint_support import (
     edit_json,
     quantization_of,
     rewrite_header,
+    run,
     save_model,
     save_tensors,
     snapshot,
@@ -31,6 +33,7 @@ from flax import serialization
 from support import is_qarray, normal, sampled
 
 import jaxq
+from jaxq import _cli
 from jaxq._checkpoints.source import open_checkpoint
 from jaxq._checkpoints.tensor import read_all
 from jaxq._qarray.qarray import check_leaves
@@ -39,6 +42,7 @@ pytestmark = pytest.mark.unoptimized
 
 GGUF = (PUBLISHED / "gguf-kquants" / "model.gguf").read_bytes()
 MSGPACK = (DATA / "version1.msgpack").read_bytes()
+WITH_CONFIGS = sorted(file.parent.name for file in PUBLISHED.glob("*/config.json"))
 JUNK = [None, True, -1, 0, 1, 3, 8, 2**70, 2.5, "", "int", "re:(", [], [0], [1, 1], {}, {"a": 1}]
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX limits and signals")
 
@@ -163,7 +167,7 @@ def test_fuzzed_bytes(kind):
     assert 200 < refused < 400
 
 
-@pytest.mark.parametrize("folder", sorted(p.parent.name for p in PUBLISHED.glob("*/config.json")))
+@pytest.mark.parametrize("folder", sampled(WITH_CONFIGS, every=3))
 def test_fuzzed_configs_and_headers(folder):
     rng, refused = np.random.default_rng(0), 0
 
@@ -218,7 +222,26 @@ def test_a_full_disk_leaves_the_old_checkpoint(to):
 
 
 @posix_only
-@pytest.mark.parametrize("number", sampled(["SIGKILL", "SIGTERM"]))
+@pytest.mark.parametrize(("to", "name"), [("safetensors", "SIGTERM"), ("orbax", "SIGINT")])
+def test_a_signal_leaves_the_old_checkpoint_and_no_draft(to, name, monkeypatch):
+    save_tensors("in", {f"w{i}": normal(512, 1024, seed=i) for i in range(8)})
+    jaxq.save("out", {"old": 1}, to=to)
+    before, number, turns = snapshot("."), getattr(signal, name), itertools.count()
+    monkeypatch.setattr(
+        _cli._Meter, "advanced", lambda *_: next(turns) == 5 and signal.raise_signal(number)
+    )
+    usual = signal.signal(number, signal.default_int_handler)  # a shell may have it ignored
+    try:
+        result = run(f"convert in out --to {to} --force")
+    finally:
+        signal.signal(number, usual)
+    assert (result.exit_code, result.stderr) == (128 + number, "")
+    assert snapshot(".") == before
+
+
+@posix_only
+@pytest.mark.thorough
+@pytest.mark.parametrize("number", ["SIGKILL", "SIGTERM"])
 def test_a_kill_leaves_the_old_checkpoint(number):
     save_tensors("in", {"a": normal(4), "b": normal(4)})
     pathlib.Path("out").write_bytes(b"old")
@@ -236,7 +259,8 @@ def test_a_kill_leaves_the_old_checkpoint(number):
 
 
 @posix_only
-@pytest.mark.parametrize("cause", sampled(["SIGINT", "SIGTERM", "full disk"], every=3))
+@pytest.mark.thorough
+@pytest.mark.parametrize("cause", ["SIGINT", "SIGTERM", "full disk"])
 def test_orbax_leaves_no_draft_and_no_noise(cause):
     save_tensors("in", {f"w{i}": normal(512, 1024, seed=i) for i in range(8)})
     before = snapshot(".")

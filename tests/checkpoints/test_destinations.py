@@ -5,6 +5,7 @@ import pathlib
 import shutil
 import signal
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -20,6 +21,8 @@ from flax import serialization
 from support import assert_same_bits, normal
 
 import jaxq
+
+pytestmark = pytest.mark.unoptimized
 
 TENSORS = {"fc.weight": normal(8, 32)}
 MINE = {".git/config": b"mine", "README.md": b"my card", "tuned/model.safetensors": b"my floats"}
@@ -198,19 +201,21 @@ def test_a_large_file_is_not_read_to_learn_that_it_is_no_calibration(monkeypatch
 @pytest.mark.parametrize(
     ("saved", "restored"),
     [
-        *[("int4-g32-h32", "int4-g32"), ("int4-g32", "nf4-g32"), ("mxfp4", "int4-g32")],
-        *[
-            ("int4-g32", "uint4-g32"),
-            ("int4-g32", "int4-g33"),
-            ("fp8", "bf8"),
-            ("int8-h8", "int8-h16"),
-        ],
+        ("int4-g32-h32", "int4-g32"),
+        ("int4-g32", "nf4-g32"),
+        ("mxfp4", "int4-g32"),
+        ("int4-g32", "uint4-g32"),
+        ("int4-g32", "int4-g33"),
+        ("fp8", "bf8"),
+        ("int8-h8", "int8-h16"),
     ],
 )
 def test_the_format_travels_through_a_users_own_checkpointer(saved, restored):
-    ours, other = (
-        {"w": jaxq.quantize(np.tile(TENSORS["fc.weight"], 2), x)} for x in (saved, restored)
-    )
+    def ones(format):
+        q = jax.eval_shape(lambda w: jaxq.quantize(w, format), normal(8, 64))
+        return {"w": jax.tree.map(lambda x: jax.device_put(np.ones(x.shape, x.dtype)), q)}
+
+    ours, other = ones(saved), ones(restored)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(path := pathlib.Path("own").absolute(), ours)
         checkpointer.wait_until_finished()

@@ -30,9 +30,16 @@ def scattered():
 
 @each_container
 def test_every_format_round_trips(path, to):
-    w = normal(2, 35, 6).astype("bfloat16")
-    tree = {format: jaxq.quantize(w, format, axis=1).transpose(0, 2, 1) for format in VARIED}
-    tree["scattered"] = scattered()
+    """A file holds any bits, so these are random, and only the quantizer's shapes are needed."""
+
+    def quantized(w):
+        return {format: jaxq.quantize(w, format, axis=1).transpose(0, 2, 1) for format in VARIED}
+
+    def random_bits(x):
+        return np.frombuffer(rng.bytes(x.size * x.dtype.itemsize), x.dtype).reshape(x.shape)
+
+    rng, w = np.random.default_rng(0), jax.ShapeDtypeStruct((2, 35, 6), "bfloat16")
+    tree = jax.tree.map(random_bits, jax.eval_shape(quantized, w)) | {"scattered": scattered()}
     jaxq.save(path, tree, to=to)
     assert_same_bits(jaxq.load(path), tree)
 
@@ -80,6 +87,7 @@ def test_containers_dtypes_and_awkward_names(path, to):
     assert_same_bits(jaxq.load(path), tree)
 
 
+@pytest.mark.optimized
 @each_container
 def test_version_1_opens(to):
     """The file is never regenerated: it stands for the files that users hold."""
@@ -256,6 +264,7 @@ def test_a_folder_of_other_things_is_never_replaced(tmp_path):
     assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
 
 
+@pytest.mark.optimized
 @each_container
 def test_version_2_is_only_for_the_arrays_that_need_it(path, to):
     tree = jaxq.load(DATA / "version2.safetensors")

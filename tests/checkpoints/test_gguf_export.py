@@ -12,6 +12,7 @@ from support import floats, normal, sampled
 
 import jaxq
 from jaxq._checkpoints.source import open_checkpoint
+from jaxq._qarray.qarray import with_leaves
 
 pytestmark = pytest.mark.unoptimized
 
@@ -89,7 +90,7 @@ def decoder(family):
         Q: ("blk.0.attn_q.weight", (64, 64), q),
         K: ("blk.0.attn_k.weight", (32, 64), k),
         K.replace("weight", "bias"): ("blk.0.attn_k.bias", (32,), k),
-        UP: ("blk.0.ffn_up.weight", (40, 64), np.copy),
+        UP: ("blk.0.ffn_up.weight", (32, 64), np.copy),
         "model.layers.0.mlp.down_proj.weight": ("blk.0.ffn_down.weight", (64, 40), np.copy),
     }
 
@@ -116,10 +117,12 @@ def model(family="llama", **only_in_base):
 
 
 def with_offset(q):
+    """The same codes, with a float16 minimum in place of the zero point."""
     offset = (-floats(q.scale) * floats(q.zero_point)).astype(np.float16)
-    return jaxq.QArray.from_parts(q.values, q.scale, q.format, offset=offset)
+    return with_leaves(q, zero_point=None, offset=offset)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize(
     ("format", "kind"),
     [
@@ -143,7 +146,11 @@ def test_codes_are_packed_unchanged(format, kind):
     w = normal(10, 160)
     w[3] = 0
     write_base("any", {"w.weight": w}, "F16")
-    q = jaxq.quantize(w, format, scaling="mse")  # which gives scales of both signs
+    q = jaxq.quantize(w, format)
+    if q.format.scale_dtype in ("float16", "bfloat16"):  # a scale search gives both signs
+        q = with_leaves(
+            q, scale=np.asarray(q.scale) * np.sign(normal(*q.scale.shape)).astype(q.scale.dtype)
+        )
     q = with_offset(q) if q.format.asymmetric else q
     values, kinds, fields = export({"w.weight": q})
     assert kinds == {"w.weight": kind}
@@ -258,10 +265,10 @@ def test_a_tree_that_does_not_fit_its_base():
         ({k: x for k, x in tree.items() if k != UP}, "has nothing for 'blk.0.ffn_up.weight'"),
         (tree | {UP.replace("0", "1"): tree[UP]}, "no place for 'model.layers.1.mlp.up_proj"),
         (tree | {"blk.0.ffn_up.weight": tree[UP]}, "are all 'blk.0.ffn_up.weight'"),
-        (tree | {UP: tree[UP].T}, "has shape [64, 40], and 'blk.0.ffn_up.weight' in base.gguf"),
+        (tree | {UP: tree[UP].T}, "has shape [64, 32], and 'blk.0.ffn_up.weight' in base.gguf"),
         (tree | {EMBEDDING: normal(41, 64)}, "calls for [40, 64]"),
         (tree | {Q: tree[Q].T}, f"{Q!r} is unrelated to 'blk.0.attn_q.weight'"),
-        (tree | {UP: normal(40, 64, seed=99)}, "is unrelated"),
+        (tree | {UP: normal(32, 64, seed=99)}, "is unrelated"),
         (
             tree | {K: theirs["blk.0.attn_k.weight"]},
             f"{K!r} has the rows of each head in the wrong",

@@ -94,7 +94,7 @@ def test_dynamic_activations(format, activations, layout, strategy):
     ("format", "suffix", "expected"),
     [
         ("int8", "input_scale", 8 / 127),
-        ("fp8", "input_scale", 8 / 448),
+        pytest.param("fp8", "input_scale", 8 / 448, marks=pytest.mark.thorough),
         ("nvfp4", "input_global_scale", 2688 / 8),
     ],
 )
@@ -124,7 +124,12 @@ def test_static_scales_come_from_the_calibration(format, suffix, expected):
         (lambda t: t | {"step": "ten"}, {}, "not an array"),
         (lambda t: t, {"activations": "fp8"}, "use int8 or int8-asym"),
         (lambda t: t, {"activations": [jaxq.Rule(Q, "int8")]}, "give them the same rule"),
-        (lambda _: jaxq.quantize_tree(TENSORS, "lut4"), {}, "no layout for"),
+        pytest.param(
+            lambda _: jaxq.quantize_tree(TENSORS, "lut4"),
+            {},
+            "no layout for",
+            marks=pytest.mark.thorough,
+        ),
         (
             lambda t: t | {Q: with_transforms(t[Q], Smoothing(np.ones((1, 1), "f4")))},
             {},
@@ -203,13 +208,40 @@ def test_a_damaged_base_is_refused_and_one_with_no_weights_is_announced(base):
         save(tree)
 
 
-def test_stacked_experts_are_written_one_by_one():
-    tree = jaxq.quantize_tree(EXPERTS, [jaxq.Rule("*_proj*", "int4-g32", axis=-1)])
-    save(tree, "moe")
-    written = jaxq.load("out")
-    gate_up = floats(tree["model.mlp.experts.gate_up_proj"])
-    assert_same_bits(floats(written["model.mlp.experts.1.up_proj.weight"]), gate_up[1, 32:])
-    assert [bits(f"model.mlp.{m}") for m in ("experts.0.gate_proj", "gate")] == [4, None]
+@pytest.mark.parametrize(
+    ("model_type", "format"),
+    [("qwen3_moe", "int4-g32"), ("llama4_text", "fp8-tensor"), ("mixtral", "fp8-g16x16")],
+)
+def test_stacked_experts_are_written_one_by_one(model_type, format):
+    stacks = {name: x for name, x in EXPERTS.items() if x.ndim == 3}
+    axis = -2 if model_type == "llama4_text" else -1  # its stacks are [experts, in, out]
+    stacks = {name: np.ascontiguousarray(x.swapaxes(axis, -1)) for name, x in stacks.items()}
+    save_model("stacked", EXPERTS | stacks, model_type=model_type)
+    tree = jaxq.quantize_tree(EXPERTS | stacks, [jaxq.Rule("*experts*", format, axis=axis)])
+    save(tree, "stacked", engine="vllm" if "-g16" in format else "transformers")
+    written, experts = jaxq.load("out"), "model.mlp.experts"
+    gate_up, down = (floats(tree[name]).swapaxes(axis, -1) for name in stacks)
+    names = ("w1", "w3", "w2") if model_type == "mixtral" else ("gate_proj", "up_proj", "down_proj")
+    for i in range(2):
+        pieces = [floats(written[f"{experts}.{i}.{name}.weight"]) for name in names]
+        assert_same_bits(pieces, [gate_up[i, :32], gate_up[i, 32:], down[i]])
+    assert bits(f"{experts}.0.{names[0]}") == 4 + 4 * ("fp8" in format)
+    assert bits("model.mlp.gate") is None
+
+
+def test_a_stacks_activations_go_to_each_of_its_experts():
+    tree = jaxq.quantize_tree(EXPERTS, [jaxq.Rule("*experts*", "int8", axis=-1)])
+    save(tree, "moe", activations=[jaxq.Rule("*experts*", "int8")], engine="vllm")
+    for matrix in ("0.gate_proj", "1.up_proj", "1.down_proj"):
+        assert scheme(f"model.mlp.experts.{matrix}")["input_activations"]["num_bits"] == 8
+
+
+def test_a_stack_with_blocks_along_its_outputs_is_refused():
+    quantized = jax.eval_shape(
+        lambda tree: jaxq.quantize_tree(tree, jaxq.Rule("*experts*", "int4-g32", axis=1)), EXPERTS
+    )
+    with pytest.raises(ValueError, match=r"cannot be cut so; quantize it with Rule.*axis=-1"):
+        save(jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), quantized), "moe")
 
 
 def test_experts_that_no_engine_splits_stay_in_floats_and_are_ignored():
@@ -235,6 +267,7 @@ def test_experts_that_no_engine_splits_stay_in_floats_and_are_ignored():
         ("moe --format int4-g32 --activations int8", "vLLM has no kernel", "transformers"),
         ("moe --format fp8-tensor --activations fp8", "vLLM has no kernel", "transformers"),
         ("biased --format int8-h32", "transformers ignores transforms", None),
+        ("moe --format int8-h32", "transformers ignores transforms", None),
     ],
 )
 def test_what_one_engine_would_misread_needs_the_other_to_be_named(arguments, cause, engine):

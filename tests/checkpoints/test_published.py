@@ -60,6 +60,8 @@ FORMATS = {
     "modelopt-mixed-experts": "nvfp4 nvfp4 fp8-tensor",
     "modelopt-nvfp4": "nvfp4",
 }
+# Their layouts are those that `quantize` never makes, so the kernels' own tests lack them.
+MULTIPLIED = ("gpt-oss-mxfp4", "gptq-int4-actorder-asym", "modelopt-mixed-experts")
 DOWN = "model.layers.0.mlp.down_proj"
 FP8 = ml_dtypes.float8_e4m3fn
 
@@ -78,18 +80,27 @@ def test_the_producers_weights(folder):
     tree, expected = jaxq.load(PUBLISHED / folder), np.load(PUBLISHED / folder / "expected.npz")
     assert " ".join(str(q.format) for q in tree.values() if is_qarray(q)) == FORMATS[folder]
     for name, weight in expected.items():
-        q, decoded = tree[name], floats(tree[name])
+        decoded = floats(tree[name])
         # compressed-tensors rounds its result to the model's dtype.
         rounded = floats(decoded.astype("bfloat16")) if folder.startswith("ct-") else decoded
         # jaxq divides absmax by 12 or 127 before it multiplies, and bitsandbytes does not.
         np.testing.assert_allclose(
             rounded, weight, rtol=2**-22 * (folder in ("bnb-fp4", "bnb-int8"))
         )
-        # Each product is compiled, and the kernels' own tests have all of MLX's widths.
-        if is_qarray(q) and (q.ndim == 3 or not folder.startswith("mlx")):
-            x = normal(*((3, q.shape[-2]) if q.ndim == 3 else (q.shape[-1], 3)))
-            y, exact = (x @ q, x @ decoded) if q.ndim == 3 else (q @ x, decoded @ x)
-            np.testing.assert_allclose(y, exact, rtol=0, atol=1e-5 * np.abs(exact).max())
+
+
+@pytest.mark.parametrize(
+    "folder",
+    [
+        folder if folder in MULTIPLIED else pytest.param(folder, marks=pytest.mark.thorough)
+        for folder in FORMATS
+    ],
+)
+def test_a_published_weight_multiplies_as_its_floats_do(folder):
+    for q in filter(is_qarray, jaxq.load(PUBLISHED / folder).values()):
+        x, decoded = normal(*((3, q.shape[-2]) if q.ndim == 3 else (q.shape[-1], 3))), floats(q)
+        y, exact = (x @ q, x @ decoded) if q.ndim == 3 else (q @ x, decoded @ x)
+        np.testing.assert_allclose(y, exact, rtol=0, atol=1e-5 * np.abs(exact).max())
 
 
 def test_other_tensors_pass_through_and_like_sets_the_dtype():
@@ -207,7 +218,7 @@ def compressed(format, **weights):
     return {"quant_method": "compressed-tensors", "format": format, "config_groups": groups}
 
 
-@pytest.mark.parametrize("bits", [2, 4, 5, 7, 8])
+@pytest.mark.parametrize("bits", sampled([2, 4, 5, 7, 8]))
 def test_compressed_tensors_at_odd_sizes_with_act_order(bits):
     rng = np.random.default_rng(bits)
     groups, scale = rng.permutation(np.arange(75) // 16).astype(np.int32), normal(11, 5)

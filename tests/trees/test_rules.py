@@ -23,6 +23,11 @@ def formats(tree):
     return {row.path: row.format for row in jaxq.report(tree).rows if row.quantized}
 
 
+def abstractly(tree, rules, **options):
+    """Which leaves are quantized, and along which axes, is decided with nothing compiled."""
+    return jax.eval_shape(lambda tree: jaxq.quantize_tree(tree, rules, **options), tree)
+
+
 def contracted(q):
     """The axes of a per-channel QArray that share a scale."""
     return tuple(a for a, extent in enumerate(q.block_shape) if extent > 1)
@@ -50,12 +55,12 @@ def test_a_bare_format_takes_only_weights(params):
 def test_the_first_match_wins(params):
     rules = [Rule("attn/*", None), Rule("*mlp*", "mxfp4"), Rule("*", "int8")]
     expected = {"mlp/up/kernel": "mxfp4", "embed/embedding": "int8"}
-    assert formats(jaxq.quantize_tree(params, rules)) == expected
+    assert formats(abstractly(params, rules)) == expected
 
 
 def test_a_rule_can_name_any_float(params):
     rules = [Rule("attn/bias", "fp8"), Rule("attn/kernel", "int4", axis=1), "int8"]
-    quantized = jaxq.quantize_tree(params, rules)
+    quantized = abstractly(params, rules)
     assert formats(quantized) == {
         "attn/bias": "fp8",
         "attn/kernel": "int4",
@@ -66,7 +71,7 @@ def test_a_rule_can_name_any_float(params):
 
 def test_a_pattern_for_weights_spares_norms_of_the_same_name():
     tree = {"fc.weight": normal(4, 8), "ln.weight": normal(8)}
-    assert formats(jaxq.quantize_tree(tree, Rule("*.weight", "int8"))) == {"fc.weight": "int8"}
+    assert formats(abstractly(tree, Rule("*.weight", "int8"))) == {"fc.weight": "int8"}
 
 
 def test_rules_pass_on_their_options(params):
@@ -102,6 +107,7 @@ def test_a_second_pass_adds_but_never_requantizes(params):
         jaxq.quantize_tree(first, "int4")
 
 
+@pytest.mark.optimized
 def test_same_under_jit(params):
     jitted = jax.jit(lambda p: jaxq.quantize_tree(p, "nvfp4"))(params)
     assert_same_bits(jitted, jaxq.quantize_tree(params, "nvfp4"))
@@ -132,12 +138,10 @@ def test_same_under_jit(params):
 def test_axes_by_convention(path, shape, bias, axes, guessed):
     module, name = path.split("/")
     tree = {module: {name: normal(*shape), **({"bias": normal(*bias)} if bias else {})}}
-    quantized = jaxq.quantize_tree(tree, "int8")
+    quantized = abstractly(tree, "int8")
     assert contracted(quantized[module][name]) == axes
     assert ("axis guessed" in str(jaxq.report(quantized))) == guessed
-    assert "guessed" not in str(
-        jaxq.report(jaxq.quantize_tree(tree, Rule(path, "int8", axis=axes)))
-    )
+    assert "guessed" not in str(jaxq.report(abstractly(tree, Rule(path, "int8", axis=axes))))
 
 
 @pytest.mark.parametrize(("wide", "axis"), [((8, 24), 0), ((24, 8), 1)])
@@ -151,7 +155,7 @@ def test_gpt2_names_follow_the_checkpoints_own_orientation(wide, axis):
         "model.embed_tokens.weight": (10, 8),
         "lm_head.weight": (10, 8),
     }
-    quantized = jaxq.quantize_tree({name: normal(*s) for name, s in shapes.items()}, "int8")
+    quantized = abstractly({name: normal(*s) for name, s in shapes.items()}, "int8")
     assert {name: contracted(q) for name, q in quantized.items() if is_qarray(q)} == {
         "h.0.attn.c_attn.weight": (axis,),
         "h.0.attn.c_proj.weight": (axis,),
@@ -168,7 +172,7 @@ def test_a_trace_finds_axes_and_roles():
 
     shapes = {"table": (9, 8), "grid": (4, 8), "stack": (3, 8, 8), "heads": (2, 4, 8)}
     params = {name: normal(*shape) for name, shape in {**shapes, "kernel": (2, 4, 5)}.items()}
-    quantized = jaxq.quantize_tree(params, "int8", trace=lambda p: model(p, jnp.arange(4)))
+    quantized = abstractly(params, "int8", trace=lambda p: model(p, jnp.arange(4)))
     axes = {name: contracted(q) for name, q in quantized.items() if is_qarray(q)}
     assert axes == {"stack": (2,), "heads": (2,), "kernel": (0, 1)}
     assert "guessed" not in str(jaxq.report(quantized))
@@ -267,13 +271,13 @@ def test_shapes_biases_and_siblings_tell_the_axis(shapes, expected):
 def test_every_guess_is_named():
     tree = {"wi": {"kernel": normal(256, 2, 8)}, "w": normal(4, 4)}
     with pytest.warns(UserWarning, match=r"'w' .*'wi/kernel' \(axes \[1\] of \[256, 2, 8\]\)"):
-        jaxq.quantize_tree(tree, "int4-g32")
+        abstractly(tree, "int4-g32")
     with warnings.catch_warnings(action="error"):
-        assert jaxq.quantize_tree(tree, Rule("*", "int4-g32", axis=0))["w"].block_shape == (32, 1)
+        assert abstractly(tree, Rule("*", "int4-g32", axis=0))["w"].block_shape == (32, 1)
 
 
 def quantized_names(tree, fn=None, rules="int8"):
-    q = jaxq.quantize_tree(tree, rules, trace=fn)
+    q = abstractly(tree, rules, trace=fn)
     return {leaf.path for leaf in flatten(q)[0] if is_qarray(leaf.value)}
 
 
