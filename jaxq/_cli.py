@@ -29,13 +29,15 @@ from jaxq._checkpoints.rules_file import load_rules, save_rules
 from jaxq._checkpoints.source import refuse_bare_leaves
 from jaxq._checkpoints.target import KINDS, target_of
 from jaxq._checkpoints.tensor import nbytes_of, read_all
-from jaxq._formats.format import Format
+from jaxq._formats.element import ELEMENTS
+from jaxq._formats.format import FAMILIES, GRAMMAR, PRESETS, Format, aliases_of
 from jaxq._models.leaf_plan import LeafPlan
 from jaxq._models.plan import DEFAULT_FORMATS, choose_formats
+from jaxq._ops.quantize import quantize
 from jaxq._qarray.qarray import QArray, is_qarray
 from jaxq._report.build import estimate_powers, measure_powers, report, summarize
 from jaxq._report.report import MAX_ROWS, Report, as_plain_data, printable, table_of
-from jaxq._report.table import catalog, catalog_text
+from jaxq._report.table import Table
 from jaxq._trees.conventions import Role
 from jaxq._trees.paths import Leaf
 from jaxq._trees.rules import Rule
@@ -48,6 +50,18 @@ _WIDE_FLOATS = {
     **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
     **{f"{kind}{n}": f"float{n}" for kind in ("float", "fp", "f") for n in (16, 32, 64)},
 }
+# What `jaxq formats` lists before the presets, and the weight whose bits it counts.
+_COMMON_FORMATS = {
+    "int8": "One scale for each channel",
+    "fp8": "E4M3, one scale for each channel",
+    "fp8-g128x128": "E4M3 in square blocks",
+    "int4-g32-bf16": "Groups of 32; the fastest on a CPU",
+    "int4-g128": "Groups of 128, for GPTQ",
+    "uint4-g128-asym-f16": "With zero points, as in AWQ",
+    "nf4-g64": "QLoRA's table",
+    "lut4-g64-f16": "A table learned for each matrix",
+}
+_EXAMPLE_WEIGHT = jax.ShapeDtypeStruct((4096, 4096), np.float32)
 
 app = typer.Typer(help="Quantize checkpoints for JAX.", no_args_is_help=True, add_completion=False)
 
@@ -189,14 +203,22 @@ def convert(
         plans = converter.plan(rules)
         inputs = None if activations is None else _parse_rule(f"*={activations}")
         source_nbytes = nbytes_of([plan.leaf.value for plan in plans])
+        is_estimated = sum(p.leaf.value.size for p in plans if p.quantizes) > _MAX_VALUES_MEASURED
+        measure, powers = estimate_powers if is_estimated else measure_powers, {}
         with _progress_bar("Converting", source_nbytes, keep=not dry_run) as advance:
-            meter = _Meter(plans, advance, exit_if_signalled)
-            tree, output = converter.prepare(plans, inputs, engine, meter)
+
+            def observe(leaf: Leaf, q: QArray | None, original: jax.Array | None) -> None:
+                if q is not None:
+                    powers[leaf.keys] = measure(q, original)
+                exit_if_signalled()
+                advance(leaf.value.nbytes)
+
+            tree, output = converter.prepare(plans, inputs, engine, observe)
             if not dry_run:
                 converter.write(output)
         if rules_copy:
             save_rules(rules_copy, rules)
-        is_estimated = meter.samples and bool(meter.powers)
+        is_estimated = is_estimated and bool(powers)
         facts: dict[str, Any] = {"sqnr_estimated": is_estimated}
         remarks = ["SQNR is estimated from a sample of each tensor's rows."] * is_estimated
         if dry_run:
@@ -208,7 +230,7 @@ def convert(
             remarks.append(advice)
         dequantized = (plan.leaf for plan in plans if converter.dequantizes(plan))
         notes = {leaf.keys: f"from {leaf.value.format}" for leaf in dequantized}
-        _show(summarize(unboxed(tree), meter.powers, source_nbytes, notes), as_json, facts, remarks)
+        _show(summarize(unboxed(tree), powers, source_nbytes, notes), as_json, facts, remarks)
 
 
 @app.command()
@@ -223,7 +245,25 @@ def inspect(source: Source, as_json: AsJson = False) -> None:
 @app.command()
 def formats(as_json: AsJson = False) -> None:
     """List the formats, and how to write others."""
-    typer.echo(json.dumps(catalog(), indent=2) if as_json else catalog_text())
+    presets = {name: f"Short for {spelled}" for name, spelled in PRESETS.items()}
+    named: list[dict[str, Any]] = []
+    for name, about in (_COMMON_FORMATS | presets).items():
+        q = jax.eval_shape(functools.partial(quantize, format=name), _EXAMPLE_WEIGHT)
+        named.append({"name": name, "bits_per_weight": 8 * q.nbytes / q.size, "about": about})
+    if as_json:
+        listed = [
+            {"name": n, "bits": x.bits, "aliases": aliases_of(n)} for n, x in ELEMENTS.items()
+        ]
+        typer.echo(json.dumps({"formats": named, "grammar": GRAMMAR, "elements": listed}, indent=2))
+        return
+    lines = [(row["name"], f"{row['bits_per_weight']:.2f}", row["about"]) for row in named]
+    footnote = "Bits include the scales of a {} x {} weight.".format(*_EXAMPLE_WEIGHT.shape)
+    typer.echo(Table(("format", "bits/weight", "about"), ["bits/weight"], lines, [footnote]))
+    typer.echo(f"\nOr write your own: {GRAMMAR}\n")
+    lines = [(f"{family}1..{family}8", "1..8", "") for family in FAMILIES]
+    others = (name for name in ELEMENTS if name[:-1] not in FAMILIES)
+    lines += [(name, str(ELEMENTS[name].bits), ", ".join(aliases_of(name))) for name in others]
+    typer.echo(Table(("element", "bits", "also called"), ["bits"], lines))
 
 
 @app.command()
@@ -282,24 +322,6 @@ def _embedding_advice(plans: list[LeafPlan], total: int) -> str | None:
     share = sum(leaf.value.nbytes for leaf in tables) / total
     rules = " ".join(f"--rule {shlex.quote(printable(leaf.path) + '=int8')}" for leaf in tables)
     return f"Embeddings in floats are {share:.0%} of the result. To quantize them, add {rules}"
-
-
-class _Meter:
-    """Observes a conversion. `powers` has each quantized weight's signal and error, by its keys."""
-
-    def __init__(
-        self, plans: list[LeafPlan], advance: Callable[[int], None], check: Callable[[], None]
-    ) -> None:
-        self._advance, self._check_signals = advance, check
-        self.samples = sum(p.leaf.value.size for p in plans if p.quantizes) > _MAX_VALUES_MEASURED
-        self.powers: dict[tuple[str, ...], np.ndarray] = {}
-
-    def quantized(self, leaf: Leaf, q: QArray, original: jax.Array) -> None:
-        self.powers[leaf.keys] = (estimate_powers if self.samples else measure_powers)(q, original)
-
-    def advanced(self, source_bytes: int) -> None:
-        self._check_signals()
-        self._advance(source_bytes)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,8 @@ one of them is what reads and quantizes its source.
 import concurrent.futures
 import dataclasses
 import gc
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -30,11 +31,8 @@ from jaxq._trees.rules import Rules
 
 _READ_AHEAD_BYTES = 1 << 27  # a larger tensor waits its turn, to bound the memory
 
-
-class Observer(Protocol):
-    def quantized(self, leaf: Leaf, q: QArray, original: jax.Array) -> None: ...
-
-    def advanced(self, source_bytes: int) -> None: ...
+# Called after each leaf is read. If it was quantized, also given the result and the original.
+Observer = Callable[[Leaf, QArray | None, jax.Array | None], None]
 
 
 class Converter:
@@ -101,11 +99,11 @@ class Converter:
         plans: list[LeafPlan],
         activations: Rules | None,
         engine: str | None,
-        observer: Observer,
+        observe: Observer,
     ) -> tuple[Any, Output]:
         """The converted tree, still unread, and the checkpoint that holds it."""
         warn_of_guesses(plans)
-        source, results = self._source, self._results(plans, observer)
+        source, results = self._source, self._results(plans, observe)
         if self._exporter is None:
             tree = flatten(source.tree)[1].unflatten(results)
             contents = manifest.to_contents(tree, source.metadata)
@@ -118,7 +116,7 @@ class Converter:
         with self._pool:
             self._target.write(output)
 
-    def _results(self, plans: list[LeafPlan], observer: Observer) -> list[Any]:
+    def _results(self, plans: list[LeafPlan], observe: Observer) -> list[Any]:
         read = _ReadAhead([plan.leaf.value for plan in plans], self._pool).read
         abstract_results: dict[Any, QArray] = {}  # like weights are traced once
 
@@ -131,7 +129,7 @@ class Converter:
             def copy() -> Any:
                 if isinstance(value := read(index), QArray):
                     check_finite(leaf.path, value)
-                observer.advanced(nbytes_of(x))
+                observe(leaf, None, None)
                 return value
 
             def quantize() -> QArray:
@@ -140,8 +138,7 @@ class Converter:
                 # NaN or Inf makes its block's scale NaN, and the scales are far fewer to check.
                 hint = f", or keep it as it is with --rule {leaf.path + '=none'!r}"
                 check_finite(leaf.path, with_leaves(q, data=None), hint)
-                observer.quantized(leaf, q, original)
-                observer.advanced(nbytes_of(x))
+                observe(leaf, q, original)
                 return q
 
             if plan.quantizes:

@@ -18,6 +18,14 @@ from jaxq._checkpoints.manifest import Contents
 from jaxq._checkpoints.source import PICKLE_SUFFIXES
 from jaxq._checkpoints.tensor import Output, nbytes_of
 
+# Suffixes of model files that jaxq does not write. `mimetypes` knows those of other files.
+_MODEL_SUFFIXES = {
+    *(".onnx", ".ort", ".tflite", ".litertlm", ".task", ".mlpackage", ".mlmodel", ".mlmodelc"),
+    *(".aimodel", ".pte", ".pt2", ".ptl", ".torchscript", ".npy", ".npz", ".joblib", ".keras"),
+    *(".h5", ".hdf5", ".pb", ".engine", ".plan", ".trt", ".ggml", ".mlir", ".vmfb", ".eqx"),
+    *(".nemo", ".zarr", ".parquet", ".yaml", ".yml", ".gz", *PICKLE_SUFFIXES),
+}
+
 
 def _is_own_file(file: pathlib.Path) -> bool:
     return msgpack_file.is_own(file) or manifest.is_described(safetensors_file.metadata_of(file))
@@ -50,23 +58,14 @@ CONTAINERS = {
 EXPORTERS = {"compressed-tensors": compressed_tensors_model.EXPORTER, "gguf": gguf_model.EXPORTER}
 KINDS: dict[str, Container | Exporter] = CONTAINERS | EXPORTERS
 
-# Suffixes of model files that jaxq does not write. `mimetypes` knows those of other files.
-_MODEL_SUFFIXES = {
-    *(".onnx", ".ort", ".tflite", ".litertlm", ".task", ".mlpackage", ".mlmodel", ".mlmodelc"),
-    *(".aimodel", ".pte", ".pt2", ".ptl", ".torchscript", ".npy", ".npz", ".joblib", ".keras"),
-    *(".h5", ".hdf5", ".pb", ".engine", ".plan", ".trt", ".ggml", ".mlir", ".vmfb", ".eqx"),
-    *(".nemo", ".zarr", ".parquet", ".yaml", ".yml", ".gz", *PICKLE_SUFFIXES),
-}
-
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """Where to write, and which of `KINDS`. With `new_folder`, the file's folder is made too."""
+    """Where to write, and which of `KINDS`. `destination` is `path`, or its new folder."""
 
     path: pathlib.Path
     to: str
-    replace: Replace
-    new_folder: bool = False
+    destination: Destination
 
     @property
     def exporter(self) -> Exporter | None:
@@ -75,15 +74,17 @@ class Target:
     def check(self) -> None:
         if self.to == "orbax":
             orbax_folder.check_destination(self.path)
-        self._destination.check()
+        self.destination.check()
 
     @contextlib.contextmanager
     def draft(self) -> Iterator[pathlib.Path]:
         self.check()
-        with self._destination.draft() as draft:
-            if self.new_folder:
+        with self.destination.draft() as draft:
+            if self.destination.path == self.path:
+                yield draft
+            else:
                 draft.mkdir()
-            yield draft / self.path.name if self.new_folder else draft
+                yield draft / self.path.name
 
     def write(self, output: Output) -> None:
         with self.draft() as draft:
@@ -99,14 +100,6 @@ class Target:
                     "leave it out, or choose one of those"
                 )
 
-    @property
-    def _destination(self) -> Destination:
-        kind = KINDS[self.to]
-        if not self.new_folder:
-            return Destination(self.path, self.replace, kind.is_own, kind.folder)
-        only_the_file = FolderKind(self.path.name, lambda _: (), lambda _: ())
-        return Destination(self.path.parent, self.replace, kind.is_own, only_the_file)
-
 
 def target_of(name: str, to: str | None, *, replace: Replace) -> Target:
     """Without `to`, the name's suffix tells the kind. A name that ends in a slash is a folder."""
@@ -120,12 +113,16 @@ def target_of(name: str, to: str | None, *, replace: Replace) -> Target:
     kind = (suffix if suffix in KINDS else "safetensors") if to is None else str(to).strip().lower()
     if kind not in KINDS:
         raise ValueError(f"cannot save to {to!r}; choose from {', '.join(KINDS)}")
-    if name.endswith(("/", os.sep)) and KINDS[kind].folder is None:
-        return Target(path / f"model.{kind}", kind, replace, new_folder=not os.path.lexists(path))
-    if to is None and suffix != kind and f".{suffix}" in {*_MODEL_SUFFIXES, *mimetypes.types_map}:
+    is_own, folder = KINDS[kind].is_own, KINDS[kind].folder
+    if name.endswith(("/", os.sep)) and folder is None:
+        path = path / f"model.{kind}"
+        if not os.path.lexists(path.parent):  # so that the folder appears only with its file
+            empty = FolderKind(path.name, lambda _: (), lambda _: ())
+            return Target(path, kind, Destination(path.parent, replace, is_own, empty))
+    elif to is None and suffix != kind and f".{suffix}" in {*_MODEL_SUFFIXES, *mimetypes.types_map}:
         raise ValueError(
             f"cannot write {name}: jaxq writes no .{suffix} files. End the name in .safetensors, "
             ".msgpack, .orbax or .gguf, or keep it and name the kind with to= or --to. For a "
             "compiler such as IREE, jax.export gives StableHLO"
         )
-    return Target(path, kind, replace)
+    return Target(path, kind, Destination(path, replace, is_own, folder))

@@ -1,4 +1,4 @@
-"""`Report`, and what its table says."""
+"""`Report` and its rows, and showing them as a table, as JSON and as a plot."""
 
 import dataclasses
 import json
@@ -9,6 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from jaxq._extras import import_extra
 from jaxq._report.table import Table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+MAX_ROWS = 100
+_NUMERIC = ("bytes", "bits/weight", "SQNR dB")
+_MAX_LABELS, _MAX_LABEL_LENGTH = 50, 48  # in a plot
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,119 +50,7 @@ class Row:
 
     @property
     def bits_per_weight(self) -> float:
-        return mean_bits([self])
-
-
-def mean_bits(rows: Sequence[Row]) -> float:
-    size = sum(row.size for row in rows)
-    return 8 * sum(row.nbytes for row in rows) / size if size else 0.0
-
-
-def printable(path: str) -> str:
-    """A name from a file may hold escape codes or line breaks."""
-    return path if path.isprintable() else repr(path)
-
-
-def split_at_numbers(path: str) -> list[str]:
-    """Text at the even places, and runs of digits at the odd ones."""
-    return re.split("([0-9]+)", path)
-
-
-def worst_first(row: Row) -> float:
-    if row.sqnr_db is None:
-        return math.inf
-    return -math.inf if math.isnan(row.sqnr_db) else row.sqnr_db
-
-
-Group = list[Row]
-
-
-def fold(rows: Sequence[Row], most: int | None) -> tuple[list[Group], list[Row]]:
-    """At most `most` groups of like tensors, in order, and the tensors that found no place."""
-    if most is None or len(rows) <= most:
-        return [[row] for row in rows], []
-    similar: dict[object, Group] = {}
-    for row in rows:
-        text = tuple(split_at_numbers(row.path)[::2])
-        key = text, row.shape, row.format, row.note, row.consumed_by, row.fallbacks
-        similar.setdefault(key, []).append(row)
-    groups = list(similar.values())
-    places = range(len(groups))
-    largest = sorted(places, key=lambda i: -sum(row.nbytes for row in groups[i]))
-    measured = [i for i in places if groups[i][0].sqnr_db is not None]
-    worst = sorted(measured, key=lambda i: min(map(worst_first, groups[i])))
-    falling_back = [i for i in largest if groups[i][0].fallbacks]
-    kept = set(list(dict.fromkeys(falling_back + worst[: most // 3] + largest))[:most])
-    rest = [row for i in places if i not in kept for row in groups[i]]
-    return [groups[i] for i in sorted(kept)], rest
-
-
-def pattern_of(group: Group) -> str:
-    """The path, with a `*` for each number that differs within the group."""
-    columns = zip(*(split_at_numbers(row.path) for row in group), strict=True)
-    return "".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns)
-
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_MOST_LABELS, _LONGEST_LABEL = 50, 48
-
-
-def plot_rows(rows: Sequence[Row], title: str) -> "Figure":
-    matplotlib = import_extra("matplotlib", "Report.plot")
-    from matplotlib import pyplot, ticker
-
-    weights = sorted((r for r in rows if r.quantized or len(r.shape) > 1), key=_in_layer_order)
-    measured = [i for i, row in enumerate(weights) if row.sqnr_db is not None]
-    figure, (panels,) = pyplot.subplots(
-        ncols=1 + bool(measured),
-        sharey=True,
-        squeeze=False,
-        figsize=(10, 1.6 + 0.17 * min(max(len(weights), 4), _MOST_LABELS)),
-        layout="constrained",
-    )
-    for number, format in enumerate(dict.fromkeys(row.format for row in weights)):
-        places = [i for i, row in enumerate(weights) if row.format == format]
-        color = f"C{number}" if weights[places[0]].quantized else "0.7"
-        sizes = [weights[i].nbytes for i in places]
-        height = 0.8 if len(weights) <= _MOST_LABELS else 1
-        panels[0].barh(places, sizes, height, color=color, label=format)
-        if places := [i for i in places if weights[i].sqnr_db is not None]:
-            panels[1].plot([weights[i].sqnr_db for i in places], places, ".", color=color)
-    panels[0].set(xlabel="size", ylim=(len(weights) - 0.5, -0.5) if weights else None)
-    panels[0].xaxis.set_major_formatter(ticker.EngFormatter("B"))
-    panels[0].xaxis.set_major_locator(ticker.MaxNLocator(4))
-    ticks = range(0, len(weights), max(math.ceil(len(weights) / _MOST_LABELS), 1))
-    panels[0].set_yticks(ticks, [_label(weights[i]) for i in ticks], size=8, parse_math=False)
-    if measured:
-        worst = min((weights[i] for i in measured), key=worst_first)
-        panels[1].set_xlabel("SQNR in dB (higher is better)")
-        panels[1].set_title(f"lowest: {_label(worst)}", size=8, parse_math=False)
-        panels[1].grid(axis="x", alpha=0.3)
-    if weights:
-        figure.legend(loc="outside lower center", ncols=5, frameon=False)
-    figure.suptitle(title)
-    if "inline" in matplotlib.get_backend():  # a notebook shows the result; do not show it twice
-        pyplot.close(figure)
-    return figure
-
-
-def _in_layer_order(row: Row) -> list[Any]:
-    """Layer 2 comes before layer 10."""
-    return [(len(s), s) if i % 2 else s for i, s in enumerate(split_at_numbers(row.path))]
-
-
-def _label(row: Row) -> str:
-    path = printable(row.path)
-    return path if len(path) <= _LONGEST_LABEL else "..." + path[3 - _LONGEST_LABEL :]
-
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-MAX_ROWS = 100
-_NUMERIC = ("bytes", "bits/weight", "SQNR dB")
+        return _mean_bits([self])
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -182,10 +77,10 @@ class Report:
     @property
     def bits_per_weight(self) -> float:
         """Over the whole tree, with the tensors that were left alone."""
-        return mean_bits(self.rows)
+        return _mean_bits(self.rows)
 
     def to_text(self, *, max_rows: int | None = MAX_ROWS) -> str:
-        """The table. Past `max_rows`, like tensors share a row; None lists every one."""
+        """The table. Past `max_rows`, similar tensors share a row; None lists every one."""
         if max_rows is not None and max_rows < 0:
             raise ValueError(f"max_rows must be a count, or None for all; got {max_rows}")
         return str(table_of(self, max_rows, "to_text(max_rows=None)"))
@@ -196,7 +91,7 @@ class Report:
 
     def plot(self) -> "Figure":
         """Each weight's size and, given a reference, its SQNR. It needs the `plot` extra."""
-        return plot_rows(self.rows, _size_line(self))
+        return _plot(self.rows, _size_line(self))
 
     def __repr__(self) -> str:
         return self.to_text()
@@ -223,35 +118,66 @@ def as_plain_data(report: Report) -> dict[str, Any]:
     return plain(report) | {"rows": [{"path": row.path} | plain(row) for row in report.rows]}
 
 
-def table_of(report: Report, max_rows: int | None, way_to_all: str = "") -> Table:
+def table_of(report: Report, max_rows: int | None, where_all_are: str = "") -> Table:
     """The quantized tensors, then those left alone, then the totals."""
     quantized = [row for row in report.rows if row.quantized]
     others = [row for row in report.rows if not row.quantized]
-    groups, rest = fold(quantized + others, max_rows)
+    groups, rest = _group_similar(quantized + others, max_rows)
 
     def total(label: str, rows: Sequence[Row], sqnr: str = "") -> tuple[str, ...]:
         return label, "", "", *_sizes(rows), sqnr, ""
 
-    lines = [
-        *(_cells(group, report.traced) for group in groups),
-        *[total(f"... {len(rest):,} more", rest, _span([row.sqnr_db for row in rest]))]
-        * bool(rest),
-        total(f"{len(quantized)} quantized", quantized, _span([report.sqnr_db])),
+    lines = [_cells(group, report.traced) for group in groups]
+    if rest:
+        lines.append(total(f"... {len(rest):,} more", rest, _range_text([r.sqnr_db for r in rest])))
+    lines += [
+        total(f"{len(quantized)} quantized", quantized, _range_text([report.sqnr_db])),
         total(f"{len(others)} left alone", others),
         total("total", report.rows),
     ]
     footnotes = [_size_line(report), *[_usage_line(quantized)] * report.traced]
     if len(groups) < len(report.rows):
         if report.sqnr_db is not None and quantized:
-            worst = min(quantized, key=worst_first)
-            footnotes.append(f"Lowest SQNR: {_span([worst.sqnr_db])} dB, {printable(worst.path)}")
-        footnotes.append(f"Like tensors share a row. {way_to_all} has all {len(report.rows):,}.")
+            worst = min(quantized, key=_worst_first)
+            footnotes.append(
+                f"Lowest SQNR: {_range_text([worst.sqnr_db])} dB, {printable(worst.path)}"
+            )
+        footnotes.append(f"Like tensors share a row. {where_all_are} has all {len(report.rows):,}.")
     return Table(("tensor", "shape", "format", *_NUMERIC, "note"), _NUMERIC, lines, footnotes)
 
 
-def _cells(group: Group, traced: bool) -> tuple[str, ...]:
+def _group_similar(rows: Sequence[Row], limit: int | None) -> tuple[list[list[Row]], list[Row]]:
+    """At most `limit` groups of similar tensors, in order, and the tensors that are left over.
+
+    Fallbacks are kept first, then the lowest SQNRs, then the largest tensors.
+    """
+    if limit is None or len(rows) <= limit:
+        return [[row] for row in rows], []
+    similar: dict[object, list[Row]] = {}
+    for row in rows:
+        text = tuple(_split_at_numbers(row.path)[::2])
+        key = text, row.shape, row.format, row.note, row.consumed_by, row.fallbacks
+        similar.setdefault(key, []).append(row)
+    groups = list(similar.values())
+    places = range(len(groups))
+    largest = sorted(places, key=lambda i: -sum(row.nbytes for row in groups[i]))
+    measured = [i for i in places if groups[i][0].sqnr_db is not None]
+    worst = sorted(measured, key=lambda i: min(map(_worst_first, groups[i])))
+    falling_back = [i for i in largest if groups[i][0].fallbacks]
+    kept = set(list(dict.fromkeys(falling_back + worst[: limit // 3] + largest))[:limit])
+    rest = [row for i in places if i not in kept for row in groups[i]]
+    return [groups[i] for i in sorted(kept)], rest
+
+
+def _pattern_of(group: list[Row]) -> str:
+    """The path, with a `*` for each number that differs within the group."""
+    columns = zip(*(_split_at_numbers(row.path) for row in group), strict=True)
+    return "".join(parts[0] if len(set(parts)) == 1 else "*" for parts in columns)
+
+
+def _cells(group: list[Row], traced: bool) -> tuple[str, ...]:
     row = group[0]
-    label = printable(pattern_of(group)) + f" ({len(group)})" * (len(group) > 1)
+    label = printable(_pattern_of(group)) + f" ({len(group)})" * (len(group) > 1)
     notes = [
         row.fallbacks and f"falls back to floats at {', '.join(row.fallbacks)}",
         row.consumed_by and f"quantized in {', '.join(row.consumed_by)}",
@@ -260,14 +186,14 @@ def _cells(group: Group, traced: bool) -> tuple[str, ...]:
     ]
     note = "; ".join(text for text in notes if isinstance(text, str) and text)
     shape = "x".join(map(str, row.shape)) or "scalar"
-    return label, shape, row.format, *_sizes(group), _span([r.sqnr_db for r in group]), note
+    return label, shape, row.format, *_sizes(group), _range_text([r.sqnr_db for r in group]), note
 
 
 def _sizes(rows: Sequence[Row]) -> tuple[str, str]:
-    return f"{sum(row.nbytes for row in rows):,}", f"{mean_bits(rows):.2f}"
+    return f"{sum(row.nbytes for row in rows):,}", f"{_mean_bits(rows):.2f}"
 
 
-def _span(decibels: Sequence[float | None]) -> str:
+def _range_text(decibels: Sequence[float | None]) -> str:
     known = sorted((x for x in decibels if x is not None), key=lambda x: (not math.isnan(x), x))
     return " to ".join(dict.fromkeys(f"{x:.1f}" for x in known[:1] + known[-1:]))
 
@@ -287,3 +213,73 @@ def _usage_line(quantized: Sequence[Row]) -> str:
     staying = sum(bool(row.consumed_by) and not row.fallbacks for row in quantized)
     unused = len(quantized) - falling - staying
     return f"Consumed quantized: {staying}. Fall back to floats: {falling}. Not used: {unused}."
+
+
+def _plot(rows: Sequence[Row], title: str) -> "Figure":
+    matplotlib = import_extra("matplotlib", "Report.plot")
+    from matplotlib import pyplot, ticker
+
+    weights = sorted((r for r in rows if r.quantized or len(r.shape) > 1), key=_in_layer_order)
+    measured = [i for i, row in enumerate(weights) if row.sqnr_db is not None]
+    figure, (panels,) = pyplot.subplots(
+        ncols=1 + bool(measured),
+        sharey=True,
+        squeeze=False,
+        figsize=(10, 1.6 + 0.17 * min(max(len(weights), 4), _MAX_LABELS)),
+        layout="constrained",
+    )
+    for number, format in enumerate(dict.fromkeys(row.format for row in weights)):
+        places = [i for i, row in enumerate(weights) if row.format == format]
+        color = f"C{number}" if weights[places[0]].quantized else "0.7"
+        sizes = [weights[i].nbytes for i in places]
+        height = 0.8 if len(weights) <= _MAX_LABELS else 1
+        panels[0].barh(places, sizes, height, color=color, label=format)
+        if places := [i for i in places if weights[i].sqnr_db is not None]:
+            panels[1].plot([weights[i].sqnr_db for i in places], places, ".", color=color)
+    panels[0].set(xlabel="size", ylim=(len(weights) - 0.5, -0.5) if weights else None)
+    panels[0].xaxis.set_major_formatter(ticker.EngFormatter("B"))
+    panels[0].xaxis.set_major_locator(ticker.MaxNLocator(4))
+    ticks = range(0, len(weights), max(math.ceil(len(weights) / _MAX_LABELS), 1))
+    panels[0].set_yticks(ticks, [_label(weights[i]) for i in ticks], size=8, parse_math=False)
+    if measured:
+        worst = min((weights[i] for i in measured), key=_worst_first)
+        panels[1].set_xlabel("SQNR in dB (higher is better)")
+        panels[1].set_title(f"lowest: {_label(worst)}", size=8, parse_math=False)
+        panels[1].grid(axis="x", alpha=0.3)
+    if weights:
+        figure.legend(loc="outside lower center", ncols=5, frameon=False)
+    figure.suptitle(title)
+    if "inline" in matplotlib.get_backend():  # a notebook shows the result; do not show it twice
+        pyplot.close(figure)
+    return figure
+
+
+def _in_layer_order(row: Row) -> list[Any]:
+    """Layer 2 comes before layer 10."""
+    return [(len(s), s) if i % 2 else s for i, s in enumerate(_split_at_numbers(row.path))]
+
+
+def _label(row: Row) -> str:
+    path = printable(row.path)
+    return path if len(path) <= _MAX_LABEL_LENGTH else "..." + path[3 - _MAX_LABEL_LENGTH :]
+
+
+def _mean_bits(rows: Sequence[Row]) -> float:
+    size = sum(row.size for row in rows)
+    return 8 * sum(row.nbytes for row in rows) / size if size else 0.0
+
+
+def printable(path: str) -> str:
+    """A name from a file may hold escape codes or line breaks."""
+    return path if path.isprintable() else repr(path)
+
+
+def _split_at_numbers(path: str) -> list[str]:
+    """Text at the even places, and runs of digits at the odd ones."""
+    return re.split("([0-9]+)", path)
+
+
+def _worst_first(row: Row) -> float:
+    if row.sqnr_db is None:
+        return math.inf
+    return -math.inf if math.isnan(row.sqnr_db) else row.sqnr_db

@@ -1,4 +1,7 @@
-"""What each leaf of a checkpoint is for, judged without model code: by name, rank and bias."""
+"""What each leaf of a checkpoint is for, and which axes a product contracts, without model code.
+
+Both are judged from names, ranks and the shapes of biases and sibling layers.
+"""
 
 import collections
 import dataclasses
@@ -35,7 +38,7 @@ class LeafKind:
     role: Role
     axes: tuple[int, ...] = (-1,)
     guessed: bool = False
-    # A matrix with no telling name, which only a trace can show to be a weight or not.
+    # Whether its name is neither `kernel` nor `weight`, so that only a trace shows it is a weight.
     anonymous: bool = False
 
 
@@ -59,12 +62,13 @@ _CONV = re.compile(r"\b\w*conv(s|olution(al)?s?|transpose)?\b")
 # GPT-2 stores these layers transposed, and other models that use the same names do not.
 _GPT2_WIDENING, _GPT2_OTHERS = {"c_attn", "c_fc"}, {"c_proj", "q_attn"}
 _ATTENTION_INPUTS = ("query", "key", "value")
-# Layers that read the model's width, and those that write it, whose last axis it then is.
+# Layers whose input is the model's width, and those whose output is, on their last axis.
 _READS_WIDTH = re.compile(r"\b(w?(q|k|v|kv|qkv)|query|key|value|gate|gating|up|wi)\b")
 _WRITES_WIDTH = re.compile(r"\b(w?o|out|down|attn vec)\b|^linear$")
 _TRANSPOSED_CONV = re.compile(r"transpose|deconv|conv ?t(r|rans)?\b|up ?conv|upsampl")
 _ADAPTER = re.compile(r"\blo ?ra( ?[ab]| down| up)\b")
 _ROUTER = re.compile(r"router|\bmoe gate\b(?! proj)")
+# Each matches the layers that engines fuse into one, such as query, key and value.
 _JOINED = [
     re.compile(rf"(?<![a-z0-9])({names})(?![a-z0-9])")
     for names in (
@@ -89,16 +93,15 @@ def classify(leaves: Sequence[Leaf]) -> list[LeafKind]:
     }
     gpt2_axis = gpt2_axes.pop() if len(gpt2_axes) == 1 else None
     stacked = _stacked_on_axis_1(shapes)
-    layer = {names: s[:1] + s[2:] if names in stacked else s for names, s in shapes.items()}
-    scopes, kinds = _by_scope(layer), []
+    unstacked = {names: s[:1] + s[2:] if names in stacked else s for names, s in shapes.items()}
+    scopes, kinds = _kernels_by_scope(unstacked), []
     for leaf in leaves:
-        role = role_of(leaf)
-        kind = (
-            _weight_kind(leaf, layer, scopes, gpt2_axis) if role is Role.WEIGHT else LeafKind(role)
-        )
-        if role is Role.WEIGHT and _names(leaf) in stacked:
-            kind = dataclasses.replace(kind, axes=tuple(a + (a > 0) for a in kind.axes))
-        kinds.append(kind)
+        if (role := role_of(leaf)) is not Role.WEIGHT:
+            kinds.append(LeafKind(role))
+            continue
+        kind = _weight_kind(leaf, unstacked, scopes, gpt2_axis)
+        axes = tuple(a + (a > 0 and _names(leaf) in stacked) for a in kind.axes)
+        kinds.append(dataclasses.replace(kind, axes=axes))
     return kinds
 
 
@@ -111,7 +114,7 @@ def is_optimizer_state(keys: Sequence[str]) -> bool:
 
 
 def _names(leaf: Leaf, *, keep_case: bool = False) -> tuple[str, ...]:
-    """At least (module, name). NNX state that was saved and restored ends in a literal "value"."""
+    """The path's parts, at least (module, name). Restored NNX state ends in a literal "value"."""
     names = ("", "", *re.split(r"[./]", leaf.path if keep_case else leaf.path.lower()))
     boxed = names[-1] == "value" and names[-2] in ("kernel", "bias", "scale", "embedding")
     return names[:-1] if boxed else names
@@ -127,7 +130,7 @@ def _last_words(leaf: Leaf) -> str:
 
 
 def is_declared_state(leaf: Leaf) -> bool:
-    """By its collection or its type, and not by a word in its name."""
+    """Whether its collection or its NNX type, and not just its name, says that it is no weight."""
     is_variable = is_flax_instance(leaf.box, "flax.nnx", "Variable")
     return (
         is_optimizer_state(leaf.keys)
@@ -147,7 +150,7 @@ def role_of(leaf: Leaf) -> Role:
         return Role.STATE
     if _BIAS.search(name):
         return Role.BIAS
-    # What lies under a module that is only called "lora" is an adapter, unless it is a layer.
+    # Under a module called "lora", bare arrays are adapters, but a `kernel` is the base layer's.
     is_layer = name in ("kernel", "weight") and names[-2] != "default"
     is_adapter = _ADAPTER.search(_last_words(leaf)) or (
         "lora" in _last_words(leaf).split() and not is_layer
@@ -180,20 +183,16 @@ def _stacked_on_axis_1(shapes: Shapes) -> set[tuple[str, ...]]:
         for depth in range(2, len(names) - 1):
             blocks[names[:depth]].append(names)
 
-    def shows_a_stack(names: tuple[str, ...]) -> bool:
+    def has_extra_axis(names: tuple[str, ...]) -> bool:
         rank = len(shapes[names])
         return (names[-1], rank) == ("scale", 2) or (names[-2] in _ATTENTION_INPUTS and rank == 4)
 
-    return {
-        names
-        for members in blocks.values()
-        if len({shapes[names][1:2] for names in members})
-        == 1
-        < len({shapes[names][:1] for names in members})
-        and any(map(shows_a_stack, members))
-        for names in members
-        if len(shapes[names]) > 2 or names[-1] == "bias"
-    }
+    stacked: set[tuple[str, ...]] = set()
+    for members in blocks.values():
+        first, second = ({shapes[names][a : a + 1] for names in members} for a in (0, 1))
+        if len(first) > 1 and len(second) == 1 and any(map(has_extra_axis, members)):
+            stacked.update(n for n in members if len(shapes[n]) > 2 or n[-1] == "bias")
+    return stacked
 
 
 def _layer_name(names: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
@@ -202,7 +201,7 @@ def _layer_name(names: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
     return names[:-depth], _words(names[-depth])
 
 
-def _by_scope(shapes: Shapes) -> dict[tuple[str, ...], dict[str, Shape]]:
+def _kernels_by_scope(shapes: Shapes) -> dict[tuple[str, ...], dict[str, Shape]]:
     """The shapes of each scope's kernels, by the words of their layers."""
     found: dict[tuple[str, ...], dict[str, Shape]] = collections.defaultdict(dict)
     for names, shape in shapes.items():
@@ -235,26 +234,24 @@ def _weight_kind(
         axes, guessed = _channels_first_axes(shape, is_conv, bias)
     else:
         out = shapes.get((*parent, "out", name), ())
-        axes, guessed = _by_bias(shape, bias, *_kernel_axes(shape, module, is_conv, out))
+        axes, guessed = _axes_from_bias(shape, bias, *_kernel_axes(shape, module, is_conv, out))
     guessed = guessed or anonymous
     if len(shape) > 2 and (is_conv or len(shape) > 3):
         may_be_transposed = bool(_TRANSPOSED_CONV.search(module_words))
-        axes, guessed = _conv_axes(shape, bias, channels_first, may_be_transposed) or (
-            axes,
-            guessed,
-        )
+        transposed = _transposed_conv_axes(shape, bias, channels_first, may_be_transposed)
+        axes, guessed = transposed or (axes, guessed)
     if guessed and not is_conv and not channels_first:
-        told = _by_width(shape, words, scopes[scope])
-        axes, guessed = (told, False) if told else (axes, True)
+        from_width = _axes_from_width(shape, words, scopes[scope])
+        axes, guessed = (from_width, False) if from_width else (axes, True)
     outputs = shape[-2] if axes == (len(shape) - 1,) else shape[-1]
     is_router = (words == "gate" or _ROUTER.search(_last_words(leaf))) and outputs < shape[axes[0]]
     return LeafKind(Role.ROUTER if is_router else Role.WEIGHT, axes, guessed, anonymous)
 
 
-def _conv_axes(
+def _transposed_conv_axes(
     shape: Shape, bias: Shape | None, channels_first: bool, may_be_transposed: bool
 ) -> tuple[Shape, bool] | None:
-    """A transposed convolution may have its inputs and outputs in each other's place."""
+    """The axes, and whether they are a guess, if its inputs and outputs may be swapped."""
     outputs, inputs = (0, 1) if channels_first else (len(shape) - 1, len(shape) - 2)
     usual, swapped = (tuple(a for a in range(len(shape)) if a != b) for b in (outputs, inputs))
     if shape[inputs] != shape[outputs] and bias in ((shape[inputs],), (shape[outputs],)):
@@ -262,7 +259,7 @@ def _conv_axes(
     return (swapped if channels_first else usual, True) if may_be_transposed else None
 
 
-def _by_width(shape: Shape, words: str, siblings: dict[str, Shape]) -> Shape | None:
+def _axes_from_width(shape: Shape, words: str, siblings: dict[str, Shape]) -> Shape | None:
     """The axes of a projection, if its siblings show the model's width."""
     readers = {name: s for name, s in siblings.items() if _READS_WIDTH.search(name)}
     widths = {s[-1] for name, s in siblings.items() if _WRITES_WIDTH.search(name)}
@@ -301,14 +298,16 @@ def _kernel_axes(shape: Shape, module: str, is_conv: bool, out: Shape) -> tuple[
         fitting = [a for a in range(rank - 1) if shape[a] == width]
         if rank - 3 in fitting:
             return (rank - 3,), False
-        is_told = out[-1:] == (width,) or width == shape[-2] * shape[-1]
-        return (fitting[0],), len(fitting) > 1 or not is_told
+        is_confirmed = out[-1:] == (width,) or width == shape[-2] * shape[-1]
+        return (fitting[0],), len(fitting) > 1 or not is_confirmed
     if module == "out" and rank <= 4:
         return (rank - 3, rank - 2), True
     return (tuple(range(rank - 1)), not is_conv) if is_conv or rank > 3 else ((1,), True)
 
 
-def _by_bias(shape: Shape, bias: Shape | None, likely: Shape, guessed: bool) -> tuple[Shape, bool]:
+def _axes_from_bias(
+    shape: Shape, bias: Shape | None, likely: Shape, guessed: bool
+) -> tuple[Shape, bool]:
     """A bias is [*stack, *outputs], so the inputs are what it lacks."""
     fitting = [
         tuple(range(first, last))
@@ -322,7 +321,7 @@ def _by_bias(shape: Shape, bias: Shape | None, likely: Shape, guessed: bool) -> 
 
 
 def joined_family(path: str) -> Hashable:
-    """Equal for weights that read one input by their names, and that engines join."""
+    """Equal for the weights that engines fuse, such as a layer's query, key and value."""
     parts = re.split(r"[./]", path)
     module = max(len(parts) - 1 - (parts[-1] in ("weight", "kernel", "w")), 0)
     for family, pattern in enumerate(_JOINED):

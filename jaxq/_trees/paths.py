@@ -34,7 +34,7 @@ class Leaf:
 
 
 def check_parameters(leaves: Sequence[Leaf]) -> None:
-    """Refuses another library's model or variables, which would pass for having no weights."""
+    """Refuses another library's model or variables, which would seem to have no weights."""
     has_arrays = any(leaf.is_array for leaf in leaves)
     for leaf in (leaf for leaf in leaves if not leaf.is_array):
         x = leaf.value
@@ -50,14 +50,14 @@ def check_parameters(leaves: Sequence[Leaf]) -> None:
 
 
 def is_flax_instance(x: object, module: str, name: str) -> bool:
-    """Flax is slow to import, and none of its objects can exist until someone else has."""
+    """Flax is slow to import, and none of its objects exists until it has been imported."""
     return isinstance(x, getattr(sys.modules.get(module), name, ()))
 
 
 def is_box(x: object) -> bool:
-    return is_flax_instance(x, "flax.nnx", "Variable") or is_flax_instance(
-        x, "flax.core.meta", "AxisMetadata"
-    )
+    """Whether it is an NNX variable, or a Linen wrapper such as `nn.Partitioned`."""
+    is_linen_box = is_flax_instance(x, "flax.core.meta", "AxisMetadata")
+    return is_linen_box or is_flax_instance(x, "flax.nnx", "Variable")
 
 
 def is_nnx_node(x: object) -> bool:
@@ -99,7 +99,7 @@ class Structure(NamedTuple):
 
 
 def flatten(tree: Any) -> tuple[list[Leaf], Structure]:
-    """A QArray is one leaf."""
+    """A QArray is one leaf, and a box adds no key to its value's path."""
     leaves: list[Leaf] = []
     starts: dict[int, int] = {}
 
@@ -119,6 +119,7 @@ def flatten(tree: Any) -> tuple[list[Leaf], Structure]:
                     visit(child, child_keys, box)
                 else:
                     leaves.append(Leaf(child_keys, child, box))
+        # An NNX object that was met before: its leaves point back at those of the first visit.
         if is_nnx_node(node) and (distance := start - starts.setdefault(id(node), start)):
             for i in range(start, len(leaves)):
                 if leaves[i].shares is None:

@@ -30,10 +30,10 @@ from checkpoint_support import (
     snapshot,
 )
 from flax import serialization
+from rich.progress import Progress
 from support import is_qarray, normal, sampled
 
 import jaxq
-from jaxq import _cli
 from jaxq._checkpoints.source import open_checkpoint
 from jaxq._checkpoints.tensor import read_all
 from jaxq._qarray.qarray import check_leaves
@@ -62,7 +62,7 @@ def flax_array(shape, dtype, data):
 
 BAD_FILES = {
     "pickle": (pickle.dumps({"w": np.ones(2)}), "in is a pickle"),
-    "huge header": (struct.pack("<Q", 1 << 40) + b"{}", "past the limit of 100,000,000"),
+    "huge header": (struct.pack("<Q", 1 << 40) + b"{}", "too large"),
     "deep header": (struct.pack("<Q", 9005) + b'{"a":' + b"[" * 9000, "not a valid safetensors"),
     "cut gguf": (GGUF[:-40], "in is not a valid GGUF file"),
     "longer gguf": (GGUF + bytes(64), "64 bytes follow its last tensor"),
@@ -228,7 +228,7 @@ def test_a_signal_leaves_the_old_checkpoint_and_no_draft(to, name, monkeypatch):
     jaxq.save("out", {"old": 1}, to=to)
     before, number, turns = snapshot("."), getattr(signal, name), itertools.count()
     monkeypatch.setattr(
-        _cli._Meter, "advanced", lambda *_: next(turns) == 5 and signal.raise_signal(number)
+        Progress, "advance", lambda *_: next(turns) == 5 and signal.raise_signal(number)
     )
     usual = signal.signal(number, signal.default_int_handler)  # a shell may have it ignored
     try:
@@ -249,7 +249,7 @@ def test_a_kill_leaves_the_old_checkpoint(number):
     # The signal arrives when the draft is half written.
     script = (
         "import os, signal; from jaxq import _cli;"
-        f"_cli._Meter.advanced = lambda *_: os.kill(os.getpid(), signal.{number});"
+        f"_cli.progress.Progress.advance = lambda *_: os.kill(os.getpid(), signal.{number});"
         "_cli.app(['convert', 'in', 'out', '--force'])"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True)
@@ -273,7 +273,7 @@ if {cause!r} == "full disk":
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
 else:
     turns, number = itertools.count(), getattr(signal, {cause!r})
-    _cli._Meter.advanced = lambda *_: next(turns) == 5 and os.kill(os.getpid(), number)
+    _cli.progress.Progress.advance = lambda *_: next(turns) == 5 and os.kill(os.getpid(), number)
 _cli.app(["convert", "in", "out", "--to", "orbax"])
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -45,14 +45,8 @@ def read_tensors(path: pathlib.Path) -> tuple[Tensors, dict[str, str]]:
     check_present(path)
     with path.open("rb") as file:
         start = file.read(32)
-    length = int.from_bytes(start[:8], "little")
     if not is_safetensors(start):
         refuse_lookalike(path, start)
-    elif length > MAX_HEADER_BYTES:
-        raise ValueError(
-            f"{path} is not a valid safetensors file: it claims a header of {length:,} bytes, "
-            f"past the limit of {MAX_HEADER_BYTES:,}"
-        )
     try:
         with safetensors.safe_open(path, "numpy") as opened:
             metadata = opened.metadata() or {}
@@ -74,7 +68,8 @@ def read_tensors(path: pathlib.Path) -> tuple[Tensors, dict[str, str]]:
             f"the system refused ({error}); check that it is the right file, or raise `ulimit -v`"
         ) from None
 
-    offset, tensors = 8 + length, {}  # the library has checked that the tensors leave no gaps
+    # The library has checked the header's size, and that the tensors follow it with no gaps.
+    offset, tensors = 8 + int.from_bytes(start[:8], "little"), {}
     for name, (tag, shape) in headers.items():
         tensors[name] = in_file(path, offset, tuple(shape), dtype_of(tag, name, path))
         offset += tensors[name].nbytes

@@ -101,8 +101,8 @@ def _output(tree: FlatTree, base: Base, options: Options) -> Output:
 def _adapt_plans(plans: list[LeafPlan], base: Base) -> list[LeafPlan]:
     """Leaves in floats what engines cannot load quantized."""
     linear = _linear_layers({plan.leaf.path: plan.leaf.value for plan in plans}, base)
-    useful = {plan.rule for plan in plans if plan.quantizes and plan.leaf.path in linear}
-    adapted, left = [], []
+    effective_rules = {plan.rule for plan in plans if plan.quantizes and plan.leaf.path in linear}
+    adapted, kept_in_floats = [], []
     for plan in plans:
         name, rule = plan.leaf.path, plan.rule
         is_bare = rule is not None and rule.pattern == "*"
@@ -110,7 +110,7 @@ def _adapt_plans(plans: list[LeafPlan], base: Base) -> list[LeafPlan]:
         if rule is None or not plan.quantizes or is_loadable:
             adapted.append(plan)
             continue
-        if not is_bare and rule not in useful:
+        if not is_bare and rule not in effective_rules:
             raise ValueError(
                 f"engines quantize only Linear layers, and no router, nor any head but an untied "
                 f"lm_head, and {name!r} is not one of those; drop the rule {rule.pattern!r}"
@@ -118,10 +118,11 @@ def _adapt_plans(plans: list[LeafPlan], base: Base) -> list[LeafPlan]:
         adapted.append(dataclasses.replace(plan, rule=None))
         # A bare format promises only the Linear layers, but experts are most of a model.
         if not is_bare or hf_base.is_expert_stack(name, plan.leaf.value):
-            left.append(name)
-    if left:
+            kept_in_floats.append(name)
+    if kept_in_floats:
         warnings.warn(
-            f"engines load these only as floats, so they stay so: {quoted(left)}", stacklevel=2
+            f"engines load these only as floats, so they stay so: {quoted(kept_in_floats)}",
+            stacklevel=2,
         )
     return with_shared_scales(adapted, None, read_all)
 
@@ -177,8 +178,8 @@ def _checked_against(base: Base, tree: FlatTree, source: Checkpoint | None) -> F
                 f"the tree does not fit its base, {base.name}: {name!r} is {list(x.shape)} in the "
                 f"tree and {list(namesake.shape)} in the base. {fix}"
             )
-        is_new = hf_modules.module_of(name).endswith(hf_modules.TASK_HEADS)
-        if not _is_matrix(name, x) or is_new or (source and source.name == model.name):
+        is_task_head = hf_modules.module_of(name).endswith(hf_modules.TASK_HEADS)
+        if not _is_matrix(name, x) or is_task_head or (source and source.name == model.name):
             return x
 
         def check(value: Any) -> None:
@@ -229,17 +230,13 @@ def _asked_activations(options: Options) -> dict[str, Activations] | None:
                 f"rule {rule.pattern!r}: an engine rounds activations in its own way; leave out "
                 "axis, scaling and rounding"
             )
-        scales = (
-            None
-            if calibration is None
-            else _static_scales(_calibrated_range(calibration, leaf, rule), format)
-        )
+        scales = None if calibration is None else _static_scales(calibration, leaf, rule, format)
         found[name] = Activations(format, scales)
     return found
 
 
-def _calibrated_range(calibration: Calibration, leaf: Leaf, rule: Rule) -> np.ndarray:
-    """Over all of a weight's uses, and all the experts of a stack, as engines keep one scale."""
+def _static_scales(calibration: Calibration, leaf: Leaf, rule: Rule, format: Format) -> Tensors:
+    """As in `with_qarrays`, but for all of a weight's uses and experts, since engines keep one."""
     ranges = ranges_for(calibration, leaf.path, leaf.value.shape)
     if ranges is None or not ranges.seen.any():
         raise ValueError(
@@ -247,12 +244,8 @@ def _calibrated_range(calibration: Calibration, leaf: Leaf, rule: Rule) -> np.nd
             "scale; calibrate the tree that you export, under these names, on batches that reach it"
         )
     check_transform(leaf, ranges)
-    ranges = ranges if rule.scaling == "range" else ranges.clipped(Format.parse(rule.format or ""))
-    return np.array([ranges.bounds[..., 0].min(), ranges.bounds[..., 1].max()], np.float32)
-
-
-def _static_scales(bounds: np.ndarray, format: Format) -> Tensors:
-    """The scales that `with_qarrays` would use for this range."""
+    ranges = ranges if rule.scaling == "range" else ranges.clipped(format)
+    bounds = np.array([ranges.bounds[..., 0].min(), ranges.bounds[..., 1].max()], np.float32)
     if format.two_level:
         tensor_scale = np.asarray(quantize(bounds, format).tensor_scale).reshape(1)
         return {".input_global_scale": in_memory(reciprocal(tensor_scale))}
@@ -285,10 +278,8 @@ def _source_activations(
     """How a quantized source rounds its activations, which a repack must not change."""
     inputs = {}
     for name, q in weights.items():
-        found, original = (
-            _take_static_activations(name, q, scales),
-            source.tree.get(name) if source else None,
-        )
+        found = _take_static_activations(name, q, scales)
+        original = source.tree.get(name) if source else None
         if source and isinstance(original, QArray) and split(original)[0].format == q.format:
             found = found or _dynamic_activations(name, q, source.quantization)
         if found:
@@ -319,9 +310,8 @@ def _take_static_activations(name: str, q: QArray, scales: Tensors) -> Activatio
         return Activations(Format.parse("fp8"), {".input_scale": scale})
     if zero_point is None or not zero_point.read().any():
         return Activations(Format.parse("int8"), {".input_scale": scale})
-    return Activations(
-        Format.parse("int8-asym"), {".input_scale": scale, ".input_zero_point": zero_point}
-    )
+    parts = {".input_scale": scale, ".input_zero_point": zero_point}
+    return Activations(Format.parse("int8-asym"), parts)
 
 
 def _dynamic_activations(name: str, q: QArray, settings: Config) -> Activations | None:

@@ -271,7 +271,7 @@ def _renamer(base: _Base) -> Callable[[str], str | None]:
 def _places(
     name: str, shape: Shape, base: _Base, rename: Callable[[str], str | None]
 ) -> dict[str, _Source]:
-    """The GGUF tensors that this one goes into: two for fused experts, none if unknown."""
+    """The GGUF tensors that a tensor goes into: two for fused experts, and none if unknown."""
     if name in base.entries:
         return {name: _Source(name)}
     if base.family in _ARCHITECTURES and (match := _EXPERT.search(name)):
@@ -428,7 +428,7 @@ def _check_tensor_scale(name: str, source: str, format: Format, base: _Base) -> 
         )
 
 
-def _packed_entry(name: str, q: QArray, namesake: Entry | None) -> Entry:
+def _packed_entry(name: str, q: QArray, in_base: Entry | None) -> Entry:
     def refusal(why: object) -> ValueError:
         return ValueError(
             f"GGUF cannot hold {name!r} in {q.format} exactly: {why}; quantize the floats to "
@@ -441,14 +441,14 @@ def _packed_entry(name: str, q: QArray, namesake: Entry | None) -> Entry:
             f"GGUF needs whole blocks of {length}, and {name!r} has {q.shape[-1]} inputs; leave it "
             f"in floats, with --rule '{name}=none' or Rule({name!r}, None)"
         )
-    if namesake and gguf_blocks.is_k_quant(namesake.kind, q.format):
+    if in_base and gguf_blocks.is_k_quant(in_base.kind, q.format):
 
         def copy() -> np.ndarray:
-            if not _have_equal_leaves(*read_all([q, gguf_file.decoded(namesake)])):
-                raise refusal(f"jaxq writes {namesake.kind} only as the base has it")
-            return namesake.data.read()
+            if not _have_equal_leaves(*read_all([q, gguf_file.decoded(in_base)])):
+                raise refusal(f"jaxq writes {in_base.kind} only as the base has it")
+            return in_base.data.read()
 
-        return namesake._replace(data=deferred(namesake.data, copy))
+        return in_base._replace(data=deferred(in_base.data, copy))
     if why := gguf_blocks.why_unpackable(q):
         raise refusal(why)
     kind = gguf_blocks.type_for(q) or ""
