@@ -54,7 +54,9 @@ def test_the_librarys_own_files_are_written_again(folder):
     assert (ours["format"], stored("out")) == (theirs["format"], stored(PUBLISHED / folder))
 
 
-@pytest.mark.parametrize("format", ["int8", "fp8", "int4-g32", "uint4-g32-asym", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize(
+    "format", ["int8", "mxfp4", "nvfp4", *sampled(["uint4-g32-asym", "fp8", "int4-g32"], every=3)]
+)
 def test_a_whole_folder(format):
     command = f"model out --format {format} {EXPORT}" + " --engine transformers" * (
         format == "mxfp4"

@@ -1,11 +1,13 @@
 """Checkpoints that Orbax and `flax.serialization` write and read."""
 
+import importlib
 import os
 import pathlib
 import shutil
 import subprocess
 import sys
 
+import flax
 import flax.linen as nn
 import jax
 import numpy as np
@@ -15,9 +17,10 @@ import pytest
 from checkpoint_support import assert_refused, convert, edit_json
 from flax import serialization
 from flax.training.train_state import TrainState
-from support import assert_same_bits, normal, sampled
+from support import assert_same_bits, normal
 
 import jaxq
+from jaxq._checkpoints import flax_state
 from jaxq._checkpoints.containers import msgpack_file
 
 pytestmark = pytest.mark.unoptimized
@@ -176,9 +179,16 @@ def test_from_bytes_refuses_another_format():
         serialization.from_bytes({"w": jaxq.quantize(normal(4, 8), "nf4")}, data)
 
 
-@pytest.mark.parametrize(
-    "imports", sampled(["jaxq, flax.serialization", "flax.serialization, jaxq"])
-)
+def test_qarray_is_registered_when_flax_is_imported_later(monkeypatch):
+    monkeypatch.setattr(flax, "serialization", serialization)  # so that it is put back
+    monkeypatch.delitem(sys.modules, "flax.serialization")
+    monkeypatch.setattr(sys, "meta_path", [flax_state._RegisterOnImport(), *sys.meta_path])
+    fresh = importlib.import_module("flax.serialization")
+    assert fresh is not serialization and fresh.is_serializable(jaxq.QArray)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("imports", ["jaxq, flax.serialization", "flax.serialization, jaxq"])
 def test_either_order_of_imports(imports):
     script = f"import {imports}; print(flax.serialization.is_serializable(jaxq.QArray))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True\n"

@@ -145,13 +145,13 @@ def with_offset(q):
 def test_codes_are_packed_unchanged(format, kind):
     w = normal(10, 160)
     w[3] = 0
-    write_base("any", {"w.weight": w}, "F16")
     q = jaxq.quantize(w, format)
     if q.format.scale_dtype in ("float16", "bfloat16"):  # a scale search gives both signs
         q = with_leaves(
             q, scale=np.asarray(q.scale) * np.sign(normal(*q.scale.shape)).astype(q.scale.dtype)
         )
     q = with_offset(q) if q.format.asymmetric else q
+    write_base("any", {"w.weight": floats(q)}, "F16")
     values, kinds, fields = export({"w.weight": q})
     assert kinds == {"w.weight": kind}
     assert_equal(values, {"w.weight": floats(q)})

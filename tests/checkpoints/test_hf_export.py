@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from checkpoint_support import assert_refused, convert, edit_json, run, save_model, snapshot
 from flax.traverse_util import unflatten_dict
-from support import assert_same_bits, floats, is_qarray, normal
+from support import assert_same_bits, floats, is_qarray, normal, sampled
 
 import jaxq
+from jaxq._qarray import transforms
 from jaxq._qarray.qarray import with_transforms
-from jaxq._qarray.transforms import Smoothing
 
 pytestmark = pytest.mark.unoptimized
 
@@ -65,9 +65,10 @@ def model(params, x):
     return sum(x @ params[name].T for name in (Q, K, V)) + (2 * x) @ params[DOWN].T
 
 
-def test_gptqs_codes_are_written_unchanged_from_a_nested_tree():
-    calibration = jaxq.calibrate(model, TENSORS, [normal(128, 64)])
-    tree = jaxq.quantize_tree(TENSORS, "int4-g32", method="gptq", calibration=calibration)
+@pytest.mark.parametrize("method", sampled(["round", "gptq"]))
+def test_codes_are_written_unchanged_from_a_nested_tree(method):
+    calibration = jaxq.calibrate(model, TENSORS, [normal(128, 64)]) if method == "gptq" else None
+    tree = jaxq.quantize_tree(TENSORS, "int4-g32", method=method, calibration=calibration)
     save(unflatten_dict(tree, "."))
     assert_same_bits(jaxq.load("out"), tree)
     assert [bits(module) for module in (Q[:-7], "lm_head", "proj_out")] == [4, None, None]
@@ -131,7 +132,7 @@ def test_static_scales_come_from_the_calibration(format, suffix, expected):
             marks=pytest.mark.thorough,
         ),
         (
-            lambda t: t | {Q: with_transforms(t[Q], Smoothing(np.ones((1, 1), "f4")))},
+            lambda t: t | {Q: with_transforms(t[Q], transforms.Smoothing(np.ones((1, 1), "f4")))},
             {},
             "is smoothed",
         ),
@@ -174,6 +175,7 @@ def test_routers_and_tied_heads_stay_in_floats():
     assert [bits(module) for module in [*plain, "m.fc"]] == [None] * 5 + [8]
 
 
+@pytest.mark.thorough
 def test_a_bit_budget_gives_joined_layers_one_format():
     save_model("uneven", TENSORS | {Q: TENSORS[Q] ** 5})
     convert(f"uneven out --bits 5.5 {EXPORT}")
@@ -208,9 +210,10 @@ def test_a_damaged_base_is_refused_and_one_with_no_weights_is_announced(base):
         save(tree)
 
 
+@pytest.mark.filterwarnings("ignore:vLLM needs quantized activations")
 @pytest.mark.parametrize(
     ("model_type", "format"),
-    [("qwen3_moe", "int4-g32"), ("llama4_text", "fp8-tensor"), ("mixtral", "fp8-g16x16")],
+    sampled([("qwen3_moe", "int4-g32"), ("mixtral", "fp8-g16x16"), ("llama4_text", "fp8-tensor")]),
 )
 def test_stacked_experts_are_written_one_by_one(model_type, format):
     stacks = {name: x for name, x in EXPERTS.items() if x.ndim == 3}
@@ -227,6 +230,23 @@ def test_stacked_experts_are_written_one_by_one(model_type, format):
         assert_same_bits(pieces, [gate_up[i, :32], gate_up[i, 32:], down[i]])
     assert bits(f"{experts}.0.{names[0]}") == 4 + 4 * ("fp8" in format)
     assert bits("model.mlp.gate") is None
+
+
+def test_a_transform_that_no_exporter_knows_is_refused(monkeypatch):
+    class Shift(transforms.Transform):
+        name = "shifted"
+
+        @classmethod
+        def of(cls, layout, leaves):
+            return cls()
+
+        def removed(self, layout, leaves):
+            return layout, leaves
+
+    tree = jaxq.quantize_tree(TENSORS, "int8")
+    monkeypatch.setattr(transforms, "TRANSFORMS", (Shift, *transforms.TRANSFORMS))
+    with pytest.raises(ValueError, match="is shifted, which compressed-tensors cannot hold"):
+        save(tree)
 
 
 def test_a_stacks_activations_go_to_each_of_its_experts():

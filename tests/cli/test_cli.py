@@ -14,6 +14,7 @@ import jaxq
 from jaxq import _cli
 from jaxq._checkpoints import tensor
 from jaxq._cli import app
+from jaxq._qarray.qarray import with_leaves
 
 pytestmark = pytest.mark.unoptimized
 
@@ -54,17 +55,17 @@ def test_convert_and_inspect(source):
 
 
 def test_the_report_and_the_progress():
-    result = run("convert in out --format int4")
+    result = run("convert in out --format mxfp4")
     w = TENSORS["h.0.attn.c_attn.weight"]
     (line,) = (line for line in result.stdout.splitlines() if "c_attn.weight" in line)
-    assert line.split()[5] == f"{sqnr_db(w, jaxq.quantize(w, 'int4', axis=0)):.1f}"
+    assert line.split()[5] == f"{sqnr_db(w, jaxq.quantize(w, 'mxfp4', axis=0)):.1f}"
     assert "100%" in result.stderr
 
 
 def test_a_large_checkpoint_says_that_its_sqnr_is_estimated(monkeypatch):
-    assert "estimated" not in convert("in out --format int4")
+    assert "estimated" not in convert("in out --format mxfp4")
     monkeypatch.setattr(_cli, "_MAX_VALUES_MEASURED", 100)
-    assert "SQNR is estimated" in convert("in out --format int4 --force")
+    assert "SQNR is estimated" in convert("in out --format mxfp4 --force")
 
 
 def test_a_file_of_floats_ignores_a_strangers_config():
@@ -92,9 +93,9 @@ def test_back_to_floats(dtype):
 
 
 def test_floats_that_would_be_wrong_are_refused():
-    jaxq.save("large", {"w": jaxq.quantize(np.float32([1e5, 1]), "int8")})
+    jaxq.save("large", {"w": (q := jaxq.quantize(np.float32([1e5, 1]), "fp8"))})
     assert_refused("convert large out --format float16", "'w' reaches 100000")
-    jaxq.save("nan", {"w": jaxq.QArray.from_parts(np.float32([np.nan, 1]), 1.0, "fp8")})
+    jaxq.save("nan", {"w": with_leaves(q, data=np.uint8([0x7F, 0]))})  # FP8's NaN
     assert_refused("convert nan out --format float32", "'w' holds NaN")
 
 
@@ -185,8 +186,8 @@ def test_shards_need_their_index_and_are_never_replaced(shards):
 def test_force_replaces_a_folder_but_not_the_sources():
     convert("in out --format int8 --to orbax")
     assert_refused("convert in out --format int4 --to orbax", "pass --force")
-    convert("in out --format int4 --to orbax --force")
-    assert str(jaxq.load("out")["h.0.mlp.c_fc.weight"].format) == "int4"
+    convert("in out --format mxfp4 --to orbax --force")
+    assert str(jaxq.load("out")["h.0.mlp.c_fc.weight"].format) == "mxfp4"
     assert_refused("convert out out/ --to orbax --force", "is the source")
     pathlib.Path("in").rename("out/in")
     assert_refused("convert out/in out --to orbax --force", "a part of the source")

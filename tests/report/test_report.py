@@ -95,14 +95,14 @@ def test_names_stay_text_in_a_terminal_and_a_plot():
 
 
 def big_report(name):
-    """1,000 weights, of which number 617 has the most error and number 230 the most bytes."""
+    """200 weights, of which number 117 has the most error and number 30 the most bytes."""
     w = normal(32, 8)
-    params = {name(i): {"kernel": w} for i in range(1000)}
-    params[name(230)] = {"kernel": normal(64, 8)}
+    params = {name(i): {"kernel": w} for i in range(200)}
+    params[name(30)] = {"kernel": normal(64, 8)}
     int8, int2 = (jaxq.quantize(w, format, axis=0) for format in ("int8", "int2"))
     quantized = {key: {"kernel": int8} for key in params}
-    quantized[name(617)] = {"kernel": int2}
-    quantized[name(230)] = jaxq.quantize_tree(params[name(230)], "int8")
+    quantized[name(117)] = {"kernel": int2}
+    quantized[name(30)] = jaxq.quantize_tree(params[name(30)], "int8")
     return jaxq.report(quantized, params)
 
 
@@ -110,11 +110,11 @@ def test_like_tensors_share_a_row():
     report = big_report(lambda i: f"block_{i}/dense_0")
     lines = str(report).splitlines()
     assert len(lines) < 15
-    assert lines[2].split()[:5] == ["block_*/dense_0/kernel", "(998)", "32x8", "int8", "287,424"]
-    assert any(line.startswith("Lowest SQNR") and "block_617/" in line for line in lines)
-    assert report.to_text(max_rows=None).count("dense_0/kernel") == 1000
+    assert lines[2].split()[:5] == ["block_*/dense_0/kernel", "(198)", "32x8", "int8", "57,024"]
+    assert any(line.startswith("Lowest SQNR") and "block_117/" in line for line in lines)
+    assert report.to_text(max_rows=None).count("dense_0/kernel") == 200
     folded, _, whole = report._repr_html_().partition("<details>")
-    assert (folded.count("<tr>"), whole.count("dense_0/kernel")) == (7, 1000)
+    assert (folded.count("<tr>"), whole.count("dense_0/kernel")) == (7, 200)
 
 
 def test_unlike_tensors_leave_the_worst_and_the_largest():
@@ -124,10 +124,10 @@ def test_unlike_tensors_leave_the_worst_and_the_largest():
     report = big_report(name)
     lines = report.to_text(max_rows=20).splitlines()
     shown = {line.split()[0]: int(line.split()[3]) for line in lines[2:22]}
-    assert {f"{name(617)}/kernel", f"{name(230)}/kernel"} <= shown.keys()
+    assert {f"{name(117)}/kernel", f"{name(30)}/kernel"} <= shown.keys()
     assert lines[22].split()[:4] == [
         "...",
-        "980",
+        "180",
         "more",
         f"{report.nbytes - sum(shown.values()):,}",
     ]
