@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors
 from checkpoint_support import PUBLISHED, assert_refused, convert, save_model
-from support import assert_same_bits, floats, normal, sqnr_db
+from support import assert_same_bits, floats, normal, sampled, sqnr_db
 
 import jaxq
 
