@@ -67,6 +67,11 @@ def transforms_of(eqn: Equation) -> list[str]:
     return [entry.name for entry in entries if type(entry).__name__ == "Transform"]
 
 
+def is_backward_checkpoint(eqn: Equation) -> bool:
+    """Whether it is the call that holds the backward pass of a `jax.checkpoint`."""
+    return eqn.params.get("differentiated", False)
+
+
 def is_recomputed(eqn: Equation) -> bool:
     """Whether it repeats the forward pass inside the backward pass of `jax.checkpoint`."""
     return any(entry.name == "rematted_computation" for entry in eqn.source_info.name_stack.stack)
@@ -92,9 +97,14 @@ def scan_counts(eqn: Equation) -> tuple[int, int]:
     return len(consts), len(carry)
 
 
-def while_counts(eqn: Equation) -> tuple[int, int]:
-    """How many of a loop's operands are its condition's constants, and how many its body's."""
-    return eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
+def while_bounds(eqn: Equation) -> tuple[int, int]:
+    """Where the constants of a loop's condition end among its operands, and then its body's."""
+    return eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
+
+
+def branch_platforms(eqn: Equation) -> Sequence[Sequence[str] | None] | None:
+    """For the `cond` of `lax.platform_dependent`, each branch's. The default branch has None."""
+    return eqn.params.get("branches_platforms")
 
 
 def shard_map_options(eqn: Equation) -> dict[str, Any]:

@@ -87,7 +87,7 @@ def test_the_operands_of_a_while_loop():
         return lax.while_loop(lambda x: x < a, lambda x: x * b + c, a)
 
     (eqn,) = equations(loop, *X[:3])
-    assert internals.while_counts(eqn) == (1, 2)
+    assert internals.while_bounds(eqn) == (1, 3)
     assert [primitives_in(body) for _, body in internals.bodies_of(eqn)] == [["mul", "add"]]
 
 
@@ -95,6 +95,12 @@ def test_the_branches_of_a_switch():
     eqn = equations(lambda i, x: lax.switch(i, [lax.sin, lax.cos], x), 0, X)[-1]
     found = [(path, primitives_in(body)) for path, body in internals.bodies_of(eqn)]
     assert found == [((0,), ["sin"]), ((1,), ["cos"])]
+    assert internals.branch_platforms(eqn) is None
+
+
+def test_the_branches_for_each_platform():
+    eqn = equations(lambda x: lax.platform_dependent(x, cpu=lax.sin, default=lax.cos))[-1]
+    assert list(internals.branch_platforms(eqn)) == [("cpu",), None]
 
 
 def test_a_shard_map_can_be_made_again():
@@ -111,6 +117,8 @@ def test_the_name_stack_shows_the_backward_pass():
 
 def test_the_name_stack_shows_recomputation():
     eqn = equations(jax.grad(lambda x: jax.checkpoint(lax.sin)(x).sum()))[-1]
+    assert internals.is_backward_checkpoint(eqn)
+    assert not internals.is_backward_checkpoint(equations(jax.checkpoint(lax.sin))[0])
     body = internals.open_jaxpr(internals.body_of(eqn))[0]
     assert [e.primitive.name for e in body.eqns if internals.is_recomputed(e)] == ["cos"]
 

@@ -34,7 +34,8 @@ LAYERS = [
 JAX_INTERNALS = {
     *("module_context", "axis_context", "lowering_parameters", "cacheable", "batch_dim", "tangent"),
     *("source_info", "name_stack", "get_bind_params", "call_jaxpr", "newly_manual_axes"),
-    *("num_consts", "num_carry", "ft_in"),
+    *("num_consts", "num_carry", "ft_in", "cond_nconsts", "body_nconsts"),
+    *("branches_platforms", "differentiated"),
 }
 SOURCES = sorted((ROOT / "jaxq").rglob("*.py"))
 

@@ -30,12 +30,12 @@ from jaxq._calibration.statistics import (
     joins_inputs,
     merge_bounds,
 )
-from jaxq._interpreter.jaxprs import AnyJaxpr
 from jaxq._interpreter.padding import with_padding
 from jaxq._interpreter.replay import Observer, replay
 from jaxq._interpreter.sites import FloatOp, Handler, Phase, Site
 from jaxq._interpreter.survey import survey_arrays, survey_tree, trace_on_floats
 from jaxq._interpreter.weight import Weight
+from jaxq._jax_internals import AnyJaxpr
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.meshes import is_explicitly_sharded, replicated, row_sharding, with_sharding
 from jaxq._ops.matmul import as_multiplied

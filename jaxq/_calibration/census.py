@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxq._calibration.lockstep import Lockstep, Pair, Stream
 from jaxq._calibration.matrices import AsRows, Matrices, flat_labels
-from jaxq._interpreter.jaxprs import AnyJaxpr
 from jaxq._interpreter.sites import Site
 from jaxq._interpreter.weight import Weight, index_label
+from jaxq._jax_internals import AnyJaxpr
 
 MatrixId = tuple[int, int]  # a leaf, and a place in its stack
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxq._calibration.matrices import ALL, Part
 from jaxq._interpreter.flow import product_depths
-from jaxq._interpreter.jaxprs import AnyJaxpr
+from jaxq._jax_internals import AnyJaxpr
 from jaxq._numerics.meshes import replicated
 
 _MIN_ENTRIES = 16  # in a result that models can be compared by; a loss alone has too few

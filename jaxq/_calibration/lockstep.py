@@ -17,13 +17,14 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from jaxq._interpreter import jaxprs, primitives
+from jaxq import _jax_internals as internals
+from jaxq._interpreter import primitives
 from jaxq._interpreter.equations import Scope, evaluate, sites_of
-from jaxq._interpreter.jaxprs import INLINABLE, AnyJaxpr, Equation
 from jaxq._interpreter.replay import interpret, replay
 from jaxq._interpreter.sites import Handler, Multiply, Site, padding_p
 from jaxq._interpreter.walk import results_list, walk
 from jaxq._interpreter.weight import Weight, is_weight
+from jaxq._jax_internals import INLINABLE, AnyJaxpr, Equation
 from jaxq._kernels.operations import Conv, Dot
 from jaxq._qarray.qarray import float_type
 
@@ -197,7 +198,7 @@ class Lockstep:
         return self._streams.exact([y.floats() if is_weight(y) else y for y in results], shown)
 
     def _walk(self, closed: AnyJaxpr, args: list[Any]) -> list[Any]:
-        jaxpr = jaxprs.open_jaxpr(closed)[0]
+        jaxpr = internals.open_jaxpr(closed)[0]
         used = {id(x) for x in (*jaxpr.outvars, *(x for eqn in jaxpr.eqns for x in eqn.invars))}
 
         def step(_: int, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
@@ -209,9 +210,9 @@ class Lockstep:
         if not any(map(is_weight, operands)):
             return self._plain(eqn, operands)
         if eqn.primitive.name in INLINABLE:
-            return self._walk(jaxprs.body_of(eqn), operands)
+            return self._walk(internals.body_of(eqn), operands)
         is_scan = eqn.primitive.name == "scan" and eqn.params["length"]
-        if is_scan and any(map(is_weight, operands[sum(jaxprs.scan_counts(eqn)) :])):
+        if is_scan and any(map(is_weight, operands[sum(internals.scan_counts(eqn)) :])):
             return self._unrolled(eqn, operands, wanted)
         sites = sites_of(eqn, operands)
         for site in sites:
@@ -241,7 +242,7 @@ class Lockstep:
     def _rearranged(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         """Compiled, so that the labels are never as large as the weight."""
         move = functools.partial(evaluate, eqn, Scope(Multiply()))
-        with jaxprs.context_of(eqn):
+        with internals.context_of(eqn):
             result = self._moves.setdefault(id(eqn), jax.jit(move))(*operands)
         return results_list(eqn, result)
 
@@ -249,11 +250,11 @@ class Lockstep:
         has_stream = any(isinstance(x, Stream) for x in operands)
 
         def run(*operands: Any) -> Sequence[Any]:
-            with jaxprs.context_of(eqn):
+            with internals.context_of(eqn):
                 if any(map(is_weight, operands)):
                     result = interpret(eqn, Scope(self._serving), operands)
                 else:
-                    result = jaxprs.bind(eqn, operands)
+                    result = internals.bind(eqn, operands)
             return [
                 y.floats() if is_weight(y) and has_stream else y for y in results_list(eqn, result)
             ]
@@ -283,9 +284,11 @@ class Lockstep:
         if not streams or not keeps_order or eqn.params.get("dimensions"):
             return
         sizes = {
-            jaxprs.operand_of(eqn, i).size for i, x in enumerate(operands) if isinstance(x, Stream)
+            internals.operand_of(eqn, i).size
+            for i, x in enumerate(operands)
+            if isinstance(x, Stream)
         }
-        if sizes != {jaxprs.result_of(eqn).size}:
+        if sizes != {internals.result_of(eqn).size}:
             return
         if len(streams) == 1:
             results[0].source = streams[0].source
@@ -294,11 +297,11 @@ class Lockstep:
                 self._visitor.residual(y.source, other)
 
     def _unrolled(self, eqn: Equation, operands: list[Any], wanted: list[bool]) -> list[Any]:
-        const_count, count = jaxprs.scan_counts(eqn)
+        const_count, count = internals.scan_counts(eqn)
         consts, carry = operands[:const_count], operands[const_count : const_count + count]
         xs, length = operands[const_count + count :], eqn.params["length"]
         operands.clear()
-        body = jaxprs.open_jaxpr(jaxprs.body_of(eqn))[0]
+        body = internals.open_jaxpr(internals.body_of(eqn))[0]
         inputs = {id(var): x for var, x in zip(body.invars[const_count + count :], xs, strict=True)}
         # NNX returns a layer's parameters, which must not be copied.
         results = {i: inputs.get(id(body.outvars[i])) for i in range(count, len(wanted))}
@@ -306,7 +309,7 @@ class Lockstep:
         order = -1 if eqn.params["reverse"] else 1
         for index in range(length)[::order]:
             carry = [*consts, *carry, *(self._layer(x, index) for x in xs)]
-            carry = self._walk(jaxprs.body_of(eqn), carry)
+            carry = self._walk(internals.body_of(eqn), carry)
             for i, layers in ys.items():
                 layers.append(carry[i].floats() if is_weight(carry[i]) else carry[i])
             del carry[count:]

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxq._interpreter import jaxprs, primitives
-from jaxq._interpreter.jaxprs import Equation
+from jaxq import _jax_internals as internals
+from jaxq._interpreter import primitives
 from jaxq._interpreter.primitives import Rearrangement, with_traced_shardings
 from jaxq._interpreter.sites import PRODUCTS, FloatOp, Handler, Phase, Site
 from jaxq._interpreter.walk import results_list
 from jaxq._interpreter.weight import Weight, holds_cache, is_weight
 from jaxq._interpreter.writes import Uniform, is_write, write
+from jaxq._jax_internals import Equation
 from jaxq._kernels.operations import Dot
 from jaxq._numerics.meshes import match_varying_axes, replicated
 from jaxq._ops.quantize import tied_axes
@@ -44,7 +45,7 @@ class Scope(NamedTuple):
 
 
 def on_floats(eqn: Equation, scope: Scope, *operands: Any) -> Any:
-    return jaxprs.bind(eqn, to_floats(operands, eqn, scope))
+    return internals.bind(eqn, to_floats(operands, eqn, scope))
 
 
 def _write_or_floats(eqn: Equation, scope: Scope, *operands: Any) -> Any:
@@ -114,7 +115,7 @@ def _has_every_token(w: Weight) -> bool:
 def sites_of(eqn: Equation, operands: Sequence[Any]) -> list[Site]:
     """One for each operand of a product that is a weight, the right one first."""
     row = PRODUCTS.get(eqn.primitive.name)
-    if row is None or not jnp.issubdtype(jaxprs.result_of(eqn).dtype, jnp.floating):
+    if row is None or not jnp.issubdtype(internals.result_of(eqn).dtype, jnp.floating):
         return []
     sites = []
     for side in (1, 0):
@@ -154,11 +155,11 @@ def _rearrange(
 ) -> Any:
     first = moved[0]
     if (result := handler.move(eqn, row, moved, others)) is None:
-        result = jaxprs.bind(eqn, [*(_dequantized(w, eqn, handler) for w in moved), *others])
+        result = internals.bind(eqn, [*(_dequantized(w, eqn, handler) for w in moved), *others])
     masters = [None] * len(eqn.outvars)
     if any(w.master is not None for w in moved):
         floats = (w.floats() if w.master is None else w.master for w in moved)
-        masters = results_list(eqn, jaxprs.bind(eqn, [*floats, *others]))
+        masters = results_list(eqn, internals.bind(eqn, [*floats, *others]))
     if row.axes is None:
         return dataclasses.replace(first, value=result, master=masters[0])
 
@@ -190,8 +191,8 @@ def moved_label(eqn: Equation, row: Rearrangement, labels: list[Any], others: An
     varies = [any(label.shape[a] != 1 for label in labels for a in axes) for axes in axis_map]
     if row.join_axis:
         varies[row.join_axis(eqn)] = True
-    whole = [jnp.broadcast_to(x, jaxprs.operand_of(eqn, i).shape) for i, x in enumerate(labels)]
-    moved = jaxprs.bind(eqn, match_varying_axes([*whole, *others]))
+    whole = [jnp.broadcast_to(x, internals.operand_of(eqn, i).shape) for i, x in enumerate(labels)]
+    moved = internals.bind(eqn, match_varying_axes([*whole, *others]))
     return [
         lax.slice(
             y, [0] * y.ndim, [n if v else min(n, 1) for n, v in zip(y.shape, varies, strict=True)]

@@ -4,10 +4,10 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxq._interpreter import jaxprs
-from jaxq._interpreter.jaxprs import AnyJaxpr, Equation
+from jaxq import _jax_internals as internals
 from jaxq._interpreter.sites import PRODUCTS
 from jaxq._interpreter.walk import walk
+from jaxq._jax_internals import AnyJaxpr, Equation
 
 Position = tuple[int, ...]
 
@@ -49,7 +49,7 @@ class Flow:
         self.inputs: dict[int, set[tuple[Any, str]]] = collections.defaultdict(set)
         self.routers: set[int] = set()
         self._products = products
-        inputs = jaxprs.open_jaxpr(jaxpr)[0].invars
+        inputs = internals.open_jaxpr(jaxpr)[0].invars
         self._walk(jaxpr, (), [_Tags((id(var), "input")) for var in inputs])
 
     def _walk(self, jaxpr: AnyJaxpr, position: Position, args: Sequence[_Tags]) -> list[_Tags]:
@@ -64,7 +64,7 @@ class Flow:
         name = eqn.primitive.name
         if name == "cond":
             operands = [x._replace(choices=x.choices | operands[0].choices) for x in operands]
-        if bodies := jaxprs.bodies_of(eqn):
+        if bodies := internals.bodies_of(eqn):
             each = [self._walk(body, position + place, operands) for place, body in bodies]
             return each[-1]
         scores = frozenset[int]().union(*(x.scores for x in operands))
@@ -88,7 +88,7 @@ def product_depths(jaxpr: AnyJaxpr, given: Sequence[int] | None = None) -> list[
     """For each result, the most products in a row that lead to it."""
 
     def step(_: int, eqn: Equation, operands: list[int]) -> list[int]:
-        if bodies := [product_depths(body, operands) for _, body in jaxprs.bodies_of(eqn)]:
+        if bodies := [product_depths(body, operands) for _, body in internals.bodies_of(eqn)]:
             return [max(depths) for depths in zip(*bodies, strict=True)]
         return [max(operands, default=0) + (eqn.primitive.name in PRODUCTS)] * len(eqn.outvars)
 

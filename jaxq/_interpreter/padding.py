@@ -16,12 +16,12 @@ import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 
-from jaxq._interpreter import jaxprs
+from jaxq import _jax_internals as internals
 from jaxq._interpreter.equations import moved_label
-from jaxq._interpreter.jaxprs import AnyJaxpr, Equation, operand_of, result_of, results_of
 from jaxq._interpreter.primitives import REARRANGEMENTS
 from jaxq._interpreter.sites import PRODUCTS, padding_p
 from jaxq._interpreter.walk import results_list, walk
+from jaxq._jax_internals import AnyJaxpr, Equation, operand_of, result_of, results_of
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.meshes import match_varying_axes, replicated
 from jaxq._qarray.leaves import broadcasts
@@ -87,8 +87,8 @@ def _walk(jaxpr: AnyJaxpr, args: Sequence[Any], given: Shadows) -> tuple[list[An
 
     def step(_: int, eqn: Equation, pairs: list[Any]) -> list[Any]:
         operands, before = [x for x, _ in pairs], [shadow for _, shadow in pairs]
-        with jaxprs.context_of(eqn):
-            if any(before) and jaxprs.bodies_of(eqn):
+        with internals.context_of(eqn):
+            if any(before) and internals.bodies_of(eqn):
                 results, after = _CALLS.get(eqn.primitive.name, _inline)(eqn, operands, before)
             else:
                 after = _after(eqn, operands, before) if any(before) else [None] * len(eqn.outvars)
@@ -96,7 +96,7 @@ def _walk(jaxpr: AnyJaxpr, args: Sequence[Any], given: Shadows) -> tuple[list[An
                     if (key := (id(eqn.invars[side]), axes)) not in marked:
                         marked[key] = padding_p.bind(operands[side], padding)
                     operands[side] = marked[key]
-                results = results_list(eqn, jaxprs.bind(eqn, operands))
+                results = results_list(eqn, internals.bind(eqn, operands))
         return list(zip(results, after, strict=True))
 
     pairs = walk(jaxpr, list(zip(args, given, strict=True)), step, lambda _, x: (x, None))
@@ -177,8 +177,8 @@ def _in_place(eqn: Equation, result: Any, before: Shadows) -> _Shadow | None:
             fitting.append(_Shadow(kinds, shadow.moves))
     if not fitting and shape:
         raise ValueError(f"the mask cannot be followed through {name}; use batches with no padding")
-    if name in jaxprs.OPAQUE_CALLS:
-        jaxprs.warn_at(eqn, f"the mask takes {name} to leave each token in its place")
+    if name in internals.OPAQUE_CALLS:
+        internals.warn_at(eqn, f"the mask takes {name} to leave each token in its place")
         fitting = fitting[:1]
     # An entry belongs to its own token, even if a recurrence or a shift adds others to it.
     kept = [
@@ -304,7 +304,7 @@ def _top_k(eqn: Equation, operands: Sequence[Any], before: Shadows) -> list[Any]
     axis = eqn.params.get("axis", eqn.params.get("reduction_dimension", -1))
     if kinds.shape[axis] != 1:
         kinds = jnp.take_along_axis(
-            _whole(before[0], operands[0]), jaxprs.bind(eqn, operands)[1], axis
+            _whole(before[0], operands[0]), internals.bind(eqn, operands)[1], axis
         )
     return [kinds] * 2
 
@@ -324,7 +324,7 @@ def _on_whole(count: int, eqn: Equation, operands: Sequence[Any], before: Shadow
     if not any(before[:count]):
         return [None]
     whole = map(_whole, before[:count], operands[:count])
-    return [jaxprs.bind(eqn, match_varying_axes([*whole, *operands[count:]]))]
+    return [internals.bind(eqn, match_varying_axes([*whole, *operands[count:]]))]
 
 
 # rule(eqn, operands, their shadows) gives the kinds of each result.
@@ -342,7 +342,7 @@ _RULES: dict[str, Callable[..., list[Any]]] = {
 
 
 def _inline(eqn: Equation, operands: Sequence[Any], before: Shadows) -> Any:
-    return _walk(jaxprs.body_of(eqn), operands, before)
+    return _walk(internals.body_of(eqn), operands, before)
 
 
 def _common(each: Shadows, like: Any) -> _Shadow | None:
@@ -376,7 +376,7 @@ def _carried(step: Callable[..., Any], values: Sequence[Any], start: Shadows) ->
 
 
 def _scan(eqn: Equation, operands: Sequence[Any], before: Shadows) -> Any:
-    consts, count = jaxprs.scan_counts(eqn)
+    consts, count = internals.scan_counts(eqn)
     first, length = consts + count, eqn.params["length"]
 
     def along(s: _Shadow) -> _Shadow:
@@ -384,7 +384,7 @@ def _scan(eqn: Equation, operands: Sequence[Any], before: Shadows) -> Any:
 
     def run(values: Any, shadows: Any, x: Any, x_shadows: Any) -> Any:
         args = [*operands[:consts], *values, *x]
-        return _walk(jaxprs.body_of(eqn), args, [*before[:consts], *shadows, *x_shadows])
+        return _walk(internals.body_of(eqn), args, [*before[:consts], *shadows, *x_shadows])
 
     def step(carry: Any, layer: Any) -> Any:
         results, after = run(*carry, *layer)
@@ -399,8 +399,7 @@ def _scan(eqn: Equation, operands: Sequence[Any], before: Shadows) -> Any:
 
 
 def _while(eqn: Equation, operands: Sequence[Any], before: Shadows) -> Any:
-    first = eqn.params["cond_nconsts"]
-    last = first + eqn.params["body_nconsts"]
+    first, last = internals.while_bounds(eqn)
 
     def run(values: Any, shadows: Any) -> Any:
         args = [*operands[first:last], *values]
@@ -434,12 +433,12 @@ def _cond(eqn: Equation, operands: Sequence[Any], before: Shadows) -> Any:
 
 
 def _shard_map(eqn: Equation, operands: Sequence[Any], before: Shadows) -> Any:
-    options = jaxprs.shard_map_options(eqn)
+    options = internals.shard_map_options(eqn)
     inputs, outputs = (list(options.pop(name)) for name in ("in_specs", "out_specs"))
 
     def body(args: Any, kinds: Any) -> Any:
         given = [s and dataclasses.replace(s, kinds=k) for s, k in zip(before, kinds, strict=True)]
-        results, after = _walk(jaxprs.body_of(eqn), args, given)
+        results, after = _walk(internals.body_of(eqn), args, given)
         return results, [
             s and _Shadow(whole(s, y), s.moves) for s, y in zip(after, results, strict=True)
         ]

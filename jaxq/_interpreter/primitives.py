@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq._interpreter.jaxprs import Equation, bind, operand_of, result_of, results_of
 from jaxq._interpreter.walk import results_list
 from jaxq._interpreter.weight import AxisMap
+from jaxq._jax_internals import Equation, bind, operand_of, result_of, results_of
 from jaxq._numerics.meshes import is_distributed, match_varying_axes, with_auto_axes
 from jaxq._qarray import structure
 from jaxq._qarray.leaves import WIDE_FLOATS

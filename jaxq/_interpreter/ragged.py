@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq._interpreter.jaxprs import Equation, operand_of, result_of
+from jaxq._jax_internals import Equation, operand_of, result_of
 from jaxq._kernels.operations import Axes, Dimensions, Dot
 from jaxq._numerics.meshes import match_varying_axes
 

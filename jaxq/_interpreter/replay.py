@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import NamedSharding, Sharding
 
-from jaxq._interpreter import jaxprs, ragged
+from jaxq import _jax_internals as internals
+from jaxq._interpreter import ragged
 from jaxq._interpreter.equations import (
     Scope,
     dequantized,
@@ -23,12 +24,12 @@ from jaxq._interpreter.equations import (
     unwrap,
     wrap_caches,
 )
-from jaxq._interpreter.jaxprs import INLINABLE, AnyJaxpr, Equation
 from jaxq._interpreter.primitives import with_traced_shardings
 from jaxq._interpreter.sites import Handler, Multiply, Phase, Site, padding_p
 from jaxq._interpreter.walk import results_list, walk
 from jaxq._interpreter.weight import Weight, holds_cache, is_weight
 from jaxq._interpreter.writes import kept_results, kept_values, uniform_operands
+from jaxq._jax_internals import INLINABLE, AnyJaxpr, Equation
 from jaxq._numerics.meshes import (
     divisible_sharding,
     is_distributed,
@@ -49,18 +50,18 @@ def replay(jaxpr: AnyJaxpr, args: Sequence[Any], handler: Handler) -> list[Any]:
 
 
 def _replay(closed: AnyJaxpr, outer: Scope, *args: Any) -> list[Any]:
-    jaxpr, paddings = jaxprs.open_jaxpr(closed)[0], dict[int, Any]()
+    jaxpr, paddings = internals.open_jaxpr(closed)[0], dict[int, Any]()
     # Most jaxprs need none of these.
     kept = functools.cache(lambda: kept_values(jaxpr, outer.kept))
     uniform = functools.cache(lambda: uniform_operands(closed, outer.uniform))
     transposes = functools.cache(
-        lambda: max(_backward_passes(jaxprs.transforms_of(eqn)) for eqn in jaxpr.eqns)
+        lambda: max(_backward_passes(internals.transforms_of(eqn)) for eqn in jaxpr.eqns)
     )
 
     def step(index: int, eqn: Equation, operands: list[Any]) -> list[Any]:
         if eqn.primitive is padding_p:
             paddings[id(eqn.outvars[0])] = operands[1]
-        with jaxprs.context_of(eqn):
+        with internals.context_of(eqn):
             if not any(map(is_weight, operands)):
                 return results_list(eqn, outer.handler.bind(eqn, operands))
             has_cache = any(map(holds_cache, operands))
@@ -84,8 +85,8 @@ def interpret(eqn: Equation, scope: Scope, operands: Sequence[Any]) -> Any:
 
 def _scope_of(eqn: Equation, scope: Scope, transposes: Callable[[], int]) -> Scope:
     """JAX records on each equation the transformations that made it."""
-    transforms, phase = jaxprs.transforms_of(eqn), scope.phase
-    if scope.may_recompute and jaxprs.is_recomputed(eqn):
+    transforms, phase = internals.transforms_of(eqn), scope.phase
+    if scope.may_recompute and internals.is_recomputed(eqn):
         phase = Phase.RECOMPUTED
     elif _backward_passes(transforms):
         phase = Phase.BACKWARD
@@ -94,7 +95,7 @@ def _scope_of(eqn: Equation, scope: Scope, transposes: Callable[[], int]) -> Sco
     return scope._replace(
         phase=phase,
         is_differentiated=scope.is_differentiated or "jvp" in transforms,
-        may_recompute=eqn.params.get("differentiated", False),
+        may_recompute=internals.is_backward_checkpoint(eqn),
     )
 
 
@@ -127,7 +128,7 @@ def _put_back(outputs: list[Any], inputs: Sequence[Any]) -> list[Any]:
 def _body_as_floats(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     """Under `grad`, a weight that a body returns is a residual, for backward products only."""
     convert = dequantized if scope.is_differentiated else to_floats
-    return convert(_replay(jaxprs.body_of(eqn), scope, *args), eqn, scope)
+    return convert(_replay(internals.body_of(eqn), scope, *args), eqn, scope)
 
 
 _COMPILED: "weakref.WeakKeyDictionary[AnyJaxpr, Callable[..., Any]]" = weakref.WeakKeyDictionary()
@@ -137,14 +138,14 @@ def inline_jit(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     shardings = eqn.params.get("in_shardings"), eqn.params.get("out_shardings")
     if any(isinstance(each, Sharding) for each in jax.tree.leaves(shardings)):
         _note_placed(eqn, scope, args)
-    return _inline(jaxprs.body_of(eqn), scope, shardings, args)
+    return _inline(internals.body_of(eqn), scope, shardings, args)
 
 
 def _jit(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     """Inlined into an enclosing trace. Otherwise it is compiled, once, as the user asked."""
     if isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer):
         return inline_jit(eqn, scope, *args)
-    if (body := jaxprs.body_of(eqn)) not in _COMPILED:
+    if (body := internals.body_of(eqn)) not in _COMPILED:
         reference = weakref.ref(body)
 
         def run(scope: Scope, shardings: Any, args: Any) -> list[Any]:
@@ -194,18 +195,18 @@ def _device_put(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
 
 def _remat(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     def body(*args: Any) -> list[Any]:
-        return _withhold(_replay(jaxprs.body_of(eqn), scope, *args), args)
+        return _withhold(_replay(internals.body_of(eqn), scope, *args), args)
 
     prevent_cse = eqn.params["prevent_cse"]
     prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
-    if eqn.params["differentiated"] and prevent_cse:  # this is the recomputation itself
+    if internals.is_backward_checkpoint(eqn) and prevent_cse:  # this is the recomputation itself
         return _put_back(body(*lax.optimization_barrier(args)), args)
     checkpointed = jax.checkpoint(body, prevent_cse=prevent_cse, policy=eqn.params["policy"])
     return _put_back(checkpointed(*args), args)
 
 
 def _scan(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
-    const_count, carry_count = jaxprs.scan_counts(eqn)
+    const_count, carry_count = internals.scan_counts(eqn)
     consts, first_x = args[:const_count], const_count + carry_count
     start = args[const_count:first_x]
     xs = [_scannable(x, eqn, scope) if is_weight(x) else x for x in args[first_x:]]
@@ -222,7 +223,7 @@ def _scan(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
         for i, index in indices.items():
             x[i] = x[i].holding(with_source(x[i].value, dataclasses.replace(views[i], index=index)))
         outputs = _replay(
-            jaxprs.body_of(eqn), scope, *consts, *wrap_caches(carry, start, scope), *x
+            internals.body_of(eqn), scope, *consts, *wrap_caches(carry, start, scope), *x
         )
         return next_carry(outputs[:carry_count], carry, eqn, scope), _withhold(
             outputs[carry_count:], x
@@ -254,7 +255,7 @@ def _stacked(w: Weight) -> Weight:
 
 
 def _shard_map(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
-    options = jaxprs.shard_map_options(eqn)
+    options = internals.shard_map_options(eqn)
     operands, specs = [], []
     for x, spec in zip(args, options.pop("in_specs"), strict=True):
         if is_weight(x):
@@ -270,7 +271,7 @@ def _shard_map(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     def body(*args: Any) -> tuple[tuple[Any, ...], Any]:
         handler, state = scope.handler.fork([i for w in filter(is_weight, args) for i in w.leaves])
         inner = scope._replace(handler=handler)
-        results = _replay(jaxprs.body_of(eqn), inner, *args)
+        results = _replay(internals.body_of(eqn), inner, *args)
         return tuple(unwrap(results, eqn, inner, scope.is_differentiated)), state()
 
     options["out_specs"] = tuple(options["out_specs"]), jax.P()
@@ -280,8 +281,8 @@ def _shard_map(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
 
 
 def _while(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
-    test_end = eqn.params["cond_nconsts"]
-    body, body_end = eqn.params["body_jaxpr"], test_end + eqn.params["body_nconsts"]
+    test_end, body_end = internals.while_bounds(eqn)
+    body = eqn.params["body_jaxpr"]
 
     def opened(carry: list[Any]) -> list[Any]:
         return wrap_caches(carry, args[body_end:], scope)
@@ -325,7 +326,7 @@ def _cond(eqn: Equation, scope: Scope, index: jax.Array, *args: Any) -> list[Any
     if any(map(holds_cache, args)):
         kinds = [map(jax.tree.structure, jax.eval_shape(each, *args)) for each in branches()]
         mixed = {j for j, each in enumerate(zip(*kinds, strict=True)) if len(set(each)) > 1}
-    platforms = eqn.params.get("branches_platforms")
+    platforms = internals.branch_platforms(eqn)
     if platforms is None:
         return wrap_caches(lax.switch(index, branches(), *args), args, scope)
     by_platform = {
@@ -340,7 +341,7 @@ def _custom_derivative(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     """The value always takes the quantized path. A derivative takes the user's rule, on floats."""
 
     def on_floats(*args: Any) -> list[Any]:
-        return list(jaxprs.bind(eqn, [x.floats() if is_weight(x) else x for x in args]))
+        return list(internals.bind(eqn, [x.floats() if is_weight(x) else x for x in args]))
 
     quantized = functools.partial(_body_as_floats, eqn, scope)
     return with_derivative_of(on_floats, quantized)(*args)
@@ -408,13 +409,13 @@ def _replicated_if_explicit(run: Callable[..., Any], eqn: Equation, args: Any) -
     """References cannot meet Auto mesh axes."""
     if not is_explicitly_sharded(args):
         return run(*args)
-    return jax.reshard(run(*jax.tree.map(replicated, args)), jaxprs.result_of(eqn).sharding)
+    return jax.reshard(run(*jax.tree.map(replicated, args)), internals.result_of(eqn).sharding)
 
 
 # Calls are inlined, since `remat` and custom derivatives refuse effects.
 _OBSERVING: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(JITS, inline_jit),
-    **dict.fromkeys(_REMATS, lambda eqn, *args: _replay(jaxprs.body_of(eqn), *args)),
+    **dict.fromkeys(_REMATS, lambda eqn, *args: _replay(internals.body_of(eqn), *args)),
     **dict.fromkeys(_CUSTOM_DERIVATIVES, _body_as_floats),
     "dot_general": _each_side,
     "ragged_dot_general": functools.partial(ragged_dot, with_shardings=_replicated_if_explicit),

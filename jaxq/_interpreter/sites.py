@@ -10,10 +10,10 @@ import jax
 from jax.extend import core
 from jax.interpreters import mlir
 
-from jaxq._interpreter import jaxprs
-from jaxq._interpreter.jaxprs import Equation, result_of
+from jaxq import _jax_internals as internals
 from jaxq._interpreter.primitives import Rearrangement, with_traced_shardings
 from jaxq._interpreter.weight import Weight
+from jaxq._jax_internals import Equation, result_of
 from jaxq._kernels.operations import Conv, Dimensions, Dot
 from jaxq._kernels.registry import Implementation, for_derivative
 from jaxq._ops.matmul import contract
@@ -28,7 +28,7 @@ class FloatOp(NamedTuple):
     other_operands: tuple[Any, ...] = ()
 
     def on_floats(self, x: jax.Array, w: jax.Array) -> jax.Array:
-        return jaxprs.bind(self.eqn, [x, w, *self.other_operands])
+        return internals.bind(self.eqn, [x, w, *self.other_operands])
 
 
 class Phase(enum.Enum):
@@ -130,7 +130,7 @@ class Handler:
 
     def bind(self, eqn: Equation, operands: Sequence[Any]) -> Any:
         """Runs an equation that has no weight among its operands."""
-        return jaxprs.bind(eqn, operands)
+        return internals.bind(eqn, operands)
 
     def order(self, jaxpr: Any) -> Sequence[int]:
         """In which to run the equations."""
@@ -141,7 +141,7 @@ class Handler:
         return with_source(w.value, None) if w.master is None else w.master
 
     def warn(self, eqn: Equation, text: str) -> None:
-        jaxprs.warn_at(eqn, text)
+        internals.warn_at(eqn, text)
 
     def observe(self, site: Site, x: Any, w: Weight) -> None:
         """Called before `product`, whose Auto mesh axes would not match references from outside."""

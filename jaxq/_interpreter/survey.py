@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxq._interpreter import jaxprs
+from jaxq import _jax_internals as internals
 from jaxq._interpreter.flow import Flow
-from jaxq._interpreter.jaxprs import AnyJaxpr, Equation
 from jaxq._interpreter.replay import Observer, replay
 from jaxq._interpreter.sites import Event, FloatOp, Phase, Site
 from jaxq._interpreter.weight import Origin, Weight, holds_cache, is_weight
+from jaxq._jax_internals import AnyJaxpr, Equation
 from jaxq._kernels.operations import Conv
 from jaxq._numerics.blocks import Shape
 from jaxq._qarray.qarray import float_type, transforms_of
@@ -81,8 +81,8 @@ class Findings:
         sites = {u.site.position: u.site for u in self.products if u.has_kernel}
         numbers = {position: number for number, position in enumerate(sites)}
         for again in self.recomputed:
-            source = jaxprs.source_of(again.eqn)
-            originals = [p for p, site in sites.items() if jaxprs.source_of(site.eqn) == source]
+            source = internals.source_of(again.eqn)
+            originals = [p for p, site in sites.items() if internals.source_of(site.eqn) == source]
             if len(originals) == 1:
                 numbers[again.position] = numbers[originals[0]]
         return numbers

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.extend import core
 
-from jaxq._interpreter.jaxprs import AnyJaxpr, Equation, open_jaxpr
+from jaxq._jax_internals import AnyJaxpr, Equation, open_jaxpr
 
 # step(the equation's index, the equation, its operands) gives its results.
 Step = Callable[[int, Equation, list[Any]], Sequence[Any]]
@@ -55,3 +55,19 @@ def walk(
 def results_list(eqn: Equation, result: Any) -> list[Any]:
     """From what binding the equation's primitive gives."""
     return list(result) if eqn.primitive.multiple_results else [result]
+
+
+def depth_first(jaxpr: Any) -> Sequence[int]:
+    """An order of the equations that finishes each result before it starts on the next."""
+    if jaxpr.effects:
+        return range(len(jaxpr.eqns))
+    makers = {id(var): i for i, eqn in enumerate(jaxpr.eqns) for var in eqn.outvars}
+    order: dict[int, None] = {}
+    pending = [makers[id(var)] for var in reversed(jaxpr.outvars) if id(var) in makers]
+    while pending:
+        needed = (makers.get(id(var)) for var in reversed(jaxpr.eqns[pending[-1]].invars))
+        if missing := [i for i in needed if i is not None and i not in order]:
+            pending += missing
+        else:
+            order[pending.pop()] = None
+    return list(order)

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxq._interpreter import jaxprs
-from jaxq._interpreter.jaxprs import AnyJaxpr, Equation, operand_of, result_of
+from jaxq import _jax_internals as internals
 from jaxq._interpreter.primitives import rearrangement_of, with_traced_shardings
 from jaxq._interpreter.walk import walk
 from jaxq._interpreter.weight import Weight, holds_cache, is_weight
+from jaxq._jax_internals import AnyJaxpr, Equation, operand_of, result_of
 from jaxq._ops.quantize import rounded_as, tied_axes
 from jaxq._qarray.layout import Layout
 from jaxq._qarray.qarray import QArray, as_floats, is_cache, is_qarray, layout_of
@@ -28,7 +28,7 @@ _ELEMENTWISE = {
 
 def is_write(eqn: Equation, operands: Sequence[Any]) -> bool:
     is_cached = any(map(holds_cache, _targets(eqn, operands)))
-    return is_cached and bool(jaxprs.result_of(eqn).size)
+    return is_cached and bool(internals.result_of(eqn).size)
 
 
 def _targets(eqn: Equation, operands: Sequence[Any]) -> Sequence[Any]:
@@ -43,8 +43,8 @@ def kept_values(jaxpr: Any, outputs: Sequence[bool]) -> set[int]:
     kept = {id(var) for i, var in enumerate(jaxpr.outvars) if not outputs or outputs[i]}
     for eqn in reversed(jaxpr.eqns):
         results = kept_results(eqn, kept)
-        for _, body in jaxprs.bodies_of(eqn) if any(results) else ():
-            inner = jaxprs.open_jaxpr(body)[0]
+        for _, body in internals.bodies_of(eqn) if any(results) else ():
+            inner = internals.open_jaxpr(body)[0]
             inside = kept_values(inner, results)
             pairs = zip(reversed(inner.invars), reversed(eqn.invars), strict=False)
             kept |= {id(outer) for var, outer in pairs if id(var) in inside}
@@ -60,7 +60,9 @@ def kept_values(jaxpr: Any, outputs: Sequence[bool]) -> set[int]:
 def kept_results(eqn: Equation, kept: set[int]) -> tuple[bool, ...]:
     """A loop's state is carried, whatever becomes of it afterwards."""
     name = eqn.primitive.name
-    carried = jaxprs.scan_counts(eqn)[1] if name == "scan" else len(eqn.outvars) * (name == "while")
+    carried = (
+        internals.scan_counts(eqn)[1] if name == "scan" else len(eqn.outvars) * (name == "while")
+    )
     return tuple(i < carried or id(var) in kept for i, var in enumerate(eqn.outvars))
 
 
@@ -85,7 +87,7 @@ def uniform_operands(closed: AnyJaxpr, given: Sequence[Uniform]) -> list[tuple[U
             return [Uniform()] * len(eqn.outvars)
         return [Uniform(range(result_of(eqn).ndim)) - varied]
 
-    unknown = [Uniform()] * len(jaxprs.open_jaxpr(closed)[0].invars)
+    unknown = [Uniform()] * len(internals.open_jaxpr(closed)[0].invars)
     walk(closed, list(given or unknown), step, lambda *_: Uniform())
     return found
 

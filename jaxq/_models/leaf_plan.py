@@ -15,8 +15,8 @@ from jaxq._calibration.matrices import Matrices
 from jaxq._calibration.smoothing import smoothing_factors
 from jaxq._calibration.statistics import Statistics, matrices_of
 from jaxq._formats.format import Format, without_rotation
-from jaxq._interpreter.jaxprs import OPAQUE_CALLS
 from jaxq._interpreter.survey import Findings
+from jaxq._jax_internals import OPAQUE_CALLS
 from jaxq._numerics.blocks import normalize_axes
 from jaxq._numerics.meshes import replicated
 from jaxq._ops.quantize import check_range, float_array, quantize

@@ -8,14 +8,15 @@ from typing import Any, ParamSpec, TypeVar
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from jaxq._interpreter import jaxprs
+from jaxq import _jax_internals as internals
 from jaxq._interpreter.call import open_call, qarrays_of, run_call
 from jaxq._interpreter.equations import Scope, evaluate, on_floats
-from jaxq._interpreter.jaxprs import Equation
 from jaxq._interpreter.primitives import Rearrangement, with_traced_shardings
 from jaxq._interpreter.replay import CALLS, JITS, inline_jit
 from jaxq._interpreter.sites import PRODUCTS, Event, Handler, Multiply, Site
+from jaxq._interpreter.walk import depth_first
 from jaxq._interpreter.weight import Weight, is_weight
+from jaxq._jax_internals import Equation
 from jaxq._numerics.meshes import is_explicitly_sharded, with_auto_axes
 from jaxq._qarray import lossless, structure
 from jaxq._qarray.lossless import (
@@ -58,16 +59,16 @@ class Mover(Handler):
 
     def order(self, jaxpr: Any) -> Sequence[int]:
         """One result at a time, so that few temporaries are alive."""
-        return jaxprs.depth_first(jaxpr)
+        return depth_first(jaxpr)
 
     def bind(self, eqn: Equation, operands: Sequence[Any]) -> Any:
         """Constant indices stay concrete under `jit`, so results have the same layout there."""
         is_constant = not eqn.effects and not any(isinstance(x, jax.core.Tracer) for x in operands)
-        kinds = {getattr(y.dtype, "kind", "") for y in jaxprs.results_of(eqn)}
+        kinds = {getattr(y.dtype, "kind", "") for y in internals.results_of(eqn)}
         if is_constant and kinds <= {"b", "i", "u"}:
             with jax.ensure_compile_time_eval():
-                return jaxprs.bind(eqn, operands)
-        return jaxprs.bind(eqn, operands)
+                return internals.bind(eqn, operands)
+        return internals.bind(eqn, operands)
 
     def rule(self, eqn: Equation) -> Callable[..., Any] | None:
         if (name := eqn.primitive.name) in JITS:
@@ -159,7 +160,7 @@ class Mover(Handler):
 def _overwrite_or_floats(eqn: Equation, scope: Scope, *operands: Any) -> Any:
     """NNX's `param[...] = value` is a scatter of the whole array."""
     if eqn.primitive.name == "scatter" and is_weight(operands[2]):
-        target, indices, update = (jaxprs.operand_of(eqn, i) for i in range(3))
+        target, indices, update = (internals.operand_of(eqn, i) for i in range(3))
         if indices.shape == (0,) and update.shape == target.shape:
             return operands[2]
     return on_floats(eqn, scope, *operands)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import jax
 
+from jaxq import _jax_internals as internals
 from jaxq._calibration.statistics import Calibration, check_calibration
-from jaxq._interpreter import jaxprs
 from jaxq._interpreter.call import open_call, qarrays_of, run_call
 from jaxq._interpreter.sites import Event, Handler, Multiply, Phase, Site
 from jaxq._interpreter.weight import Weight
@@ -122,9 +122,9 @@ class _ExplainOptions(Handler):
         except KernelRefusal as error:
             raise ValueError(f"{self._paths(w.leaves)}: {error}") from None
 
-    def note(self, event: Event, w: Weight, eqn: jaxprs.Equation) -> None:
+    def note(self, event: Event, w: Weight, eqn: internals.Equation) -> None:
         is_matrix = not w.is_lookup and self.asked[w.leaves[0]].is_matrix
-        gives_matrix = any(getattr(y, "ndim", 0) > 1 for y in jaxprs.results_of(eqn))
+        gives_matrix = any(getattr(y, "ndim", 0) > 1 for y in internals.results_of(eqn))
         if event == "lost" and is_matrix and gives_matrix:
             self._warn(w, f"is changed by {eqn.primitive.name}, and is a float array from there")
 

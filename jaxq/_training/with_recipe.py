@@ -13,7 +13,8 @@ import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxq._interpreter import jaxprs, ragged
+from jaxq import _jax_internals as internals
+from jaxq._interpreter import ragged
 from jaxq._interpreter.call import open_call, qarrays_of, run_call
 from jaxq._interpreter.equations import Scope, evaluate
 from jaxq._interpreter.primitives import with_traced_shardings
@@ -167,7 +168,7 @@ class _Train(Handler):
     plans: dict[int, LeafPlan] = dataclasses.field(default_factory=dict)
     has_product: bool = False
 
-    def rule(self, eqn: jaxprs.Equation) -> Callable[..., Any] | None:
+    def rule(self, eqn: internals.Equation) -> Callable[..., Any] | None:
         if eqn.primitive.name in JITS:  # the key may be a tracer, so nothing is cached by it
             return inline_jit
         return _ragged_dot if eqn.primitive.name == "ragged_dot_general" else None
@@ -202,12 +203,12 @@ class _Train(Handler):
         if _is_plain_ragged_dot(site, x, w):
             run = functools.partial(_experts, self.recipe, site)
             y = with_traced_shardings(run, site.eqn, (x, w, key, *op.other_operands))
-            return y.astype(jaxprs.result_of(site.eqn).dtype)
+            return y.astype(internals.result_of(site.eqn).dtype)
         self._warn(w, f"is in a {site.eqn.primitive.name}")
         return _on_floats(site, x, w)
 
-    def note(self, event: Event, w: Weight, eqn: jaxprs.Equation) -> None:
-        gives_matrix = any(getattr(y, "ndim", 0) > 1 for y in jaxprs.results_of(eqn))
+    def note(self, event: Event, w: Weight, eqn: internals.Equation) -> None:
+        gives_matrix = any(getattr(y, "ndim", 0) > 1 for y in internals.results_of(eqn))
         if event == "lost" and gives_matrix and not w.is_lookup:
             self._warn(w, f"is changed by {eqn.primitive.name} before any product from there")
 
@@ -218,7 +219,7 @@ class _Train(Handler):
             )
 
 
-def _ragged_dot(eqn: jaxprs.Equation, scope: Scope, x: Any, w: Any, *others: Any) -> jax.Array:
+def _ragged_dot(eqn: internals.Equation, scope: Scope, x: Any, w: Any, *others: Any) -> jax.Array:
     """Experts that are trained come to `product` together, and frozen ones a tile at a time."""
     is_frozen = is_weight(w) and w.is_packed and w.master is None
     return (ragged_dot if is_frozen else evaluate)(eqn, scope, x, w, *others)  # type: ignore[operator]

@@ -13,6 +13,7 @@ from absent_devices import tracing_for
 from jax._src.interpreters import pxla
 from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding
+from mesh_support import SPECS, mesh_of, mlp
 from support import assert_close, collectives, kernels_of, normal, sampled
 
 import jaxq
@@ -32,7 +33,6 @@ FORMATS = [
 ]
 # JAX itself lowers random numbers, shardings and linear algebra to these.
 JAXS_OWN = {"uint64", "Sharding", "Eigh", "Qr", "ProductOfElementaryHouseholderReflectors"}
-SPECS = {"up": {"kernel": P(None, "model")}, "down": {"kernel": P("model", None)}}
 
 
 def outside_the_table(text):
@@ -84,18 +84,13 @@ def tpu_forms():
     jax.clear_caches()
 
 
-def mlp(params, x, out_sharding=None):
-    hidden = jax.nn.relu(x @ params["up"]["kernel"])
-    return jnp.matmul(hidden, params["down"]["kernel"], out_sharding=out_sharding)
-
-
 def model_on(kind, hidden=256, dtype=jnp.bfloat16):
     """(function, parameters, input), on one device if `kind` is None."""
     params = {"up": {"kernel": normal(64, hidden)}, "down": {"kernel": normal(hidden, 64, seed=1)}}
     params, x = jax.tree.map(lambda a: jnp.asarray(a.astype(dtype)), (params, normal(32, 64)))
     if kind is None:
         return mlp, params, x
-    mesh = jax.make_mesh((2, 4), ("data", "model"), (kind, kind))
+    mesh = mesh_of(kind)
     on_mesh = functools.partial(NamedSharding, mesh)
     params, x = jax.device_put((params, x), jax.tree.map(on_mesh, (SPECS, P("data"))))
     out = on_mesh(P("data")) if kind == AxisType.Explicit else None
@@ -208,7 +203,7 @@ def test_arrays_of_types_that_a_tpu_lacks_are_made_on_the_cpu(monkeypatch):
 
 
 def test_no_function_is_left_out():
-    source = inspect.getsource(inspect.getmodule(mlp))
+    source = inspect.getsource(inspect.getmodule(model_on))
     functions = {name for name in jaxq.__all__ if inspect.isroutine(getattr(jaxq, name))}
     compile_nothing = {"autotune", "load_rules", "save_rules"}  # but the trials below
     assert {name for name in functions if f"jaxq.{name}(" not in source} == compile_nothing

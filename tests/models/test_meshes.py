@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
+from mesh_support import SPECS, mesh_of, mlp
 from support import (
     assert_close,
     assert_same_bits,
@@ -28,21 +29,11 @@ pytestmark = pytest.mark.unoptimized
 P = jax.P
 AXIS_TYPES = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 WEIGHTS = {"up": {"kernel": normal(128, 256)}, "down": {"kernel": normal(256, 128, seed=1)}}
-SPECS = {"up": {"kernel": P(None, "model")}, "down": {"kernel": P("model", None)}}
 X = normal(2, 128, seed=2)
-
-
-def mesh_of(kind):
-    return jax.make_mesh((2, 4), ("data", "model"), (kind, kind), devices=jax.devices("cpu"))
 
 
 def placed(tree, specs, mesh):
     return jax.tree.map(lambda x, spec: jax.device_put(x, NamedSharding(mesh, spec)), tree, specs)
-
-
-def mlp(params, x, out_sharding=None):
-    hidden = jax.nn.relu(x @ params["up"]["kernel"])
-    return jnp.matmul(hidden, params["down"]["kernel"], out_sharding=out_sharding)
 
 
 @AXIS_TYPES
