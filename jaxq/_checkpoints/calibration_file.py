@@ -76,8 +76,8 @@ def load_calibration(
         found = {each["path"]: _read_weight(each, tree["hessians"]) for each in tree["weights"]}
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise ValueError(f"{os.fspath(path)!r} is a damaged calibration: {error!r:.300}") from None
-    statistics, ranges = ({name: pair[i] for name, pair in found.items()} for i in (0, 1))
-    return Calibration(statistics, ranges, fn, samples)
+    statistics = {name: stats for name, (stats, _) in found.items()}
+    return Calibration(statistics, {name: x for name, (_, x) in found.items()}, fn, samples)
 
 
 def _read_weight(stored: dict[str, Any], hessians: list[Any]) -> tuple[Statistics, Ranges]:

@@ -57,7 +57,7 @@ def _output(tree: FlatTree, base: Base, options: Options) -> Output:
     floats = _as_floats({name: x for name, x in tree.items() if name not in weights})
     if not weights:
         raise ValueError(f"compressed-tensors needs a --format, or QArrays: {CHOICES}")
-    transforms = {}
+    transforms: dict[str, list[Any]] = {}
     for name, q in weights.items():
         weights[name], own = split_writable(name, q, "compressed-tensors", TRANSFORMS)
         transforms |= {name: own} if own else {}

@@ -572,7 +572,7 @@ def _has_minimum(format: Format) -> bool:
 def _with_minimum(name: str, q: QArray) -> QArray:
     if not _has_minimum(q.format):
         return q
-    minimum = -q.scale.astype(jnp.float32) * q.zero_point
+    minimum = -q.scale.astype(jnp.float32) * leaves_of(q).zero_point
     if not isinstance(minimum, jax.core.Tracer) and (least := minimum.min(initial=0)) <= -65520:
         raise ValueError(
             f"{name!r} reaches {least:g}, past the float16 minimum of Q4_1 and Q5_1; give it "
