@@ -150,7 +150,7 @@ class Coder:
             noise=noise,
         )
 
-    def marking_nan(self, x: jax.Array, scales: Scales, block: Shape) -> Scales:
+    def with_nan_scales(self, x: jax.Array, scales: Scales, block: Shape) -> Scales:
         """Given scales become NaN in each block that holds a NaN which no code can stand for."""
         if self.scaling or (self.element.holds_nan and not has_e8m0_scale(self.format)):
             return scales

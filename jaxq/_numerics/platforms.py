@@ -89,7 +89,7 @@ def platform_of(device: Any) -> str:
     return "cuda" if is_cuda else device.platform
 
 
-def where_possible(tree: Any, *dtypes: DTypeLike) -> Any:
+def on_capable_device(tree: Any, *dtypes: DTypeLike) -> Any:
     """Concrete arrays, moved to the CPU if their device could not turn them into `dtypes`."""
     x = jax.tree.leaves(tree)[0]
     if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):

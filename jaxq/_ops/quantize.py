@@ -340,7 +340,7 @@ def _encode(
             rounding,
             None if noise is None else blocks.to_blocks(noise, block),
         )
-        return assemble(codes, x.shape, coder.marking_nan(x, scales, block), layout, axes)
+        return assemble(codes, x.shape, coder.with_nan_scales(x, scales, block), layout, axes)
 
     noise = None if key is None else jax.random.uniform(key, x.shape, jnp.float32)
     if not cut or is_learned or cut.extent >= x.shape[cut.axis]:

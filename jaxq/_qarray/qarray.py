@@ -18,7 +18,7 @@ from jaxq._numerics import blocks, coding, exact, packing, tables
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import apply_scale, saturated
 from jaxq._numerics.meshes import divisible_sharding, with_auto_axes
-from jaxq._numerics.platforms import where_possible
+from jaxq._numerics.platforms import on_capable_device
 from jaxq._numerics.scales import Scales, zero_point_dtype
 from jaxq._qarray import leaves, parts
 from jaxq._qarray.export import constants
@@ -186,7 +186,7 @@ class QArray:
 
         They are on the CPU if the array's device lacks that dtype, as `scale` is.
         """
-        return _computed(_values, where_possible(self, element_of(self.format).values_dtype))
+        return _computed(_values, on_capable_device(self, element_of(self.format).values_dtype))
 
     @property
     def scale(self) -> jax.Array:
@@ -194,7 +194,7 @@ class QArray:
         if np.dtype(self.format.scale_dtype).itemsize > 1:
             return self._leaves.scale
         dtype = self.format.scale_dtype
-        scale = where_possible(self._leaves.scale, dtype)
+        scale = on_capable_device(self._leaves.scale, dtype)
         return _computed(
             lambda q: lax.bitcast_convert_type(q._leaves.scale, dtype),
             with_leaves(self, scale=scale),

@@ -15,7 +15,7 @@ from jaxq._kernels.registry import Implementation, wants_pallas
 from jaxq._numerics import blocks, exact, scales
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.coding import apply_scale
-from jaxq._numerics.platforms import where_possible
+from jaxq._numerics.platforms import on_capable_device
 from jaxq._ops.quantize import float_array, quantize
 from jaxq._qarray import parts
 from jaxq.dtypes import _float32 as f32
@@ -88,7 +88,7 @@ class BlockScaleQuantize(_BlockScale):
         """
         x, format = float_array(x), _format(dtype, scale_dtype, self.block_size)
         block, order = self._block(x.shape), self._memory_order(x.ndim)
-        x = where_possible(x, element_of(format).values_dtype, format.scale_dtype)
+        x = on_capable_device(x, element_of(format).values_dtype, format.scale_dtype)
         y, scale = _quantize(x, format, block, order, wants_pallas(implementation))
         if not isinstance(scale, jax.core.Tracer) and np.isnan(np.asarray(scale)).any():
             raise ValueError("x holds NaN or Inf, which hipDNN refuses; replace those values")
