@@ -5,7 +5,7 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -122,7 +122,7 @@ def with_recipe(
 
 
 def _parameters_of(call: Any) -> tuple[int, list[Leaf]]:
-    """Those of the module that is called, or else of the first argument, after their offset."""
+    """The offset and the leaves of the module that is called, or else of the first argument."""
     fn, args, _ = call
     start = 0
     for tree in (fn, *args[:2]):  # a Linen method's object holds no arrays
@@ -156,7 +156,7 @@ def _plans(
         for i, plan in zip(leaves, plans, strict=True)
         if not is_cache(plan.leaf.value) and (plan.format or (i >= 0 and plan.rule is None))
     }
-    return {i: dataclasses.replace(s, rule=rule if i < 0 else None) for i, s in taken.items()}
+    return {i: dataclasses.replace(p, rule=rule if i < 0 else None) for i, p in taken.items()}
 
 
 @dataclasses.dataclass(eq=False)
@@ -257,9 +257,9 @@ def _dot(
 
     floats = as_rows(x, dims), as_columns(master)
     rounded = as_rows(inputs, served.op.dims), as_columns(rounded_once(w.value))
-    flat = y.reshape(*floats[0].shape[:2], -1)
-    types = _Types(x.dtype, master.dtype, site.op.precision)
-    return _with_backward(recipe, types, flat, floats, rounded, key, experts).reshape(y.shape)
+    identity = _with_backward(recipe, site.op.precision, floats)
+    flat = identity(y.reshape(*floats[0].shape[:2], -1), floats, rounded, key, experts)
+    return flat.reshape(y.shape)
 
 
 def _experts(recipe: Recipe, site: Site, x: Any, w: Weight, key: Any, sizes: Any) -> jax.Array:
@@ -284,11 +284,11 @@ def _convolution(recipe: Recipe, op: Conv, x: jax.Array, w: Weight, key: Any) ->
 
 
 def _move_transforms(op: Dot | Conv, x: jax.Array, w: Weight) -> tuple[jax.Array, Weight]:
-    """Onto the inputs. A master weight's are their own inverses, so it can follow suit."""
+    """Moves the weight's transforms onto `x`, and undoes them on the master weight."""
     (x, stored), master = as_multiplied(op, x, w.value), w.master
-    if master is not None:
-        for transform in transforms_of(w.value):
-            master = master if transform in transforms_of(stored) else transform.apply(master)
+    for transform in transforms_of(w.value):
+        if master is not None and transform not in transforms_of(stored):
+            master = transform.apply(master)  # what a format asks for is its own inverse
     return x, dataclasses.replace(w, value=stored, master=master)
 
 
@@ -297,48 +297,39 @@ def _take_experts(w: Any, experts: jax.Array) -> Any:
     return jax.tree.map(lambda leaf: leaf[experts], w)
 
 
-class _Types(NamedTuple):
-    """Those of the model's own product, which its gradients keep."""
+def _with_backward(recipe: Recipe, precision: Any, floats: Any) -> Callable[..., jax.Array]:
+    """The identity on `y` [B, T, N], with the recipe's gradients for X [B, T, K] and W [B, K, N].
 
-    x_dtype: np.dtype
-    w_dtype: np.dtype
-    precision: Any
+    Its other arguments are X and W as `floats`, and as the forward product rounded them.
+    """
+    x_dtype, w_dtype = (each.dtype for each in floats)
 
+    def forward(y: jax.Array, floats: Any, rounded: Any, key: Any, experts: Any) -> Any:
+        """The residuals are quantized here, so that the floats need not be kept."""
+        (x, w), (inputs, weight) = floats, rounded
+        if recipe.dgrad_weight:
+            weight = quantize_backward(recipe, "dgrad_weight", w, 2, key)
+        if recipe.wgrad_input:
+            inputs = quantize_backward(recipe, "wgrad_input", x, 1, key)
+        kept = jax.tree.map(lambda leaf: checkpoint_name(leaf, _RESIDUAL), (inputs, weight))
+        return y, (*kept, key, experts)
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _with_backward(
-    recipe: Recipe, types: _Types, y: Any, floats: Any, rounded: Any, key: Any, experts: Any
-) -> jax.Array:
-    """`y` [B, T, N], with the recipe's gradients for the floats X [B, T, K] and W [B, K, N]."""
-    return y
+    def backward(residuals: Any, g: jax.Array) -> tuple[Any, ...]:
+        inputs, weight, key, experts = residuals
+        g = g.astype(jnp.promote_types(g.dtype, jnp.float32))
+        for_x = quantize_backward(recipe, "dgrad_gradient", g, 2, key)
+        for_w = quantize_backward(recipe, "wgrad_gradient", g, 1, key)
+        chosen = weight if experts is None else _take_experts(weight, experts)
+        dx = _multiply(for_x, chosen.transpose(0, 2, 1), precision, x_dtype)
+        dw = _multiply(inputs.transpose(0, 2, 1), for_w, precision, w_dtype)
+        if experts is not None:
+            tiles = dw.astype(g.dtype)
+            dw = jax.ops.segment_sum(tiles, experts, weight.shape[0], indices_are_sorted=True)
+        return None, (dx.astype(x_dtype), dw.astype(w_dtype)), None, None, None
 
-
-def _forward(recipe: Any, _: Any, y: Any, floats: Any, rounded: Any, key: Any, experts: Any) -> Any:
-    """The residuals are quantized here, so that the floats need not be kept."""
-    (x, w), (inputs, weight) = floats, rounded
-    if recipe.dgrad_weight:
-        weight = quantize_backward(recipe, "dgrad_weight", w, 2, key)
-    if recipe.wgrad_input:
-        inputs = quantize_backward(recipe, "wgrad_input", x, 1, key)
-    kept = jax.tree.map(lambda leaf: checkpoint_name(leaf, _RESIDUAL), (inputs, weight))
-    return y, (*kept, key, experts)
-
-
-def _backward(recipe: Any, types: _Types, residuals: Any, g: jax.Array) -> tuple[Any, ...]:
-    inputs, weight, key, experts = residuals
-    g = g.astype(jnp.promote_types(g.dtype, jnp.float32))
-    for_x = quantize_backward(recipe, "dgrad_gradient", g, 2, key)
-    for_w = quantize_backward(recipe, "wgrad_gradient", g, 1, key)
-    chosen = weight if experts is None else _take_experts(weight, experts)
-    dx = _multiply(for_x, chosen.transpose(0, 2, 1), types.precision, types.x_dtype)
-    dw = _multiply(inputs.transpose(0, 2, 1), for_w, types.precision, types.w_dtype)
-    if experts is not None:
-        tiles = dw.astype(g.dtype)
-        dw = jax.ops.segment_sum(tiles, experts, weight.shape[0], indices_are_sorted=True)
-    return None, (dx.astype(types.x_dtype), dw.astype(types.w_dtype)), None, None, None
-
-
-_with_backward.defvjp(_forward, _backward)
+    identity = jax.custom_vjp(lambda y, floats, rounded, key, experts: y)
+    identity.defvjp(forward, backward)
+    return identity
 
 
 def _multiply(a: Any, b: Any, precision: Any, dtype: np.dtype) -> jax.Array:
