@@ -4,14 +4,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_close, normal
+from support import assert_close, normal, sampled
 
 import jaxq
 
 pytestmark = pytest.mark.unoptimized
 
-BATCHES = [normal(5, 8, seed=1), normal(3, 8, seed=2)]
-ROWS = np.concatenate(BATCHES)
+ROWS = np.concatenate([normal(5, 8, seed=1), normal(3, 8, seed=2)])
+BATCHES = np.split(ROWS, 2)
 
 
 def calibrate(fn, tree, batches=BATCHES):
@@ -20,8 +20,8 @@ def calibrate(fn, tree, batches=BATCHES):
 
 def assert_saw(seen, rows, at=()):
     rows = np.asarray(rows)
-    assert seen.count[at] == len(rows)
-    actual = seen.minimum[at], seen.maximum[at], seen.second_moments[at]
+    assert np.asarray(seen.count)[at] == len(rows)
+    actual = tuple(np.asarray(x)[at] for x in (seen.minimum, seen.maximum, seen.second_moments))
     assert_close(actual, (rows.min(0), rows.max(0), rows.T @ rows / len(rows)))
 
 
@@ -31,14 +31,14 @@ def test_both_orientations_and_several_contracted_axes():
     def model(p, x):
         return (p["b"] @ (x @ p["a"]).T).T, jnp.einsum("tjk,kij->ti", x.reshape(-1, 4, 2), p["c"])
 
-    seen = calibrate(model, params)
+    seen = calibrate(model, params, [ROWS[:5], ROWS[5:]])
     assert {path: s.axes for path, s in seen.items()} == {"a": (0,), "b": (1,), "c": (0, 2)}
     assert_saw(seen["a"], ROWS)
     assert_saw(seen["b"], ROWS @ params["a"])
     assert_saw(seen["c"], ROWS.reshape(-1, 4, 2).swapaxes(1, 2).reshape(-1, 8))
 
 
-@pytest.mark.parametrize("loop", ["scan", "indexed", "fori_loop"])
+@pytest.mark.parametrize("loop", sampled(["fori_loop", "scan", "indexed"], 3))
 def test_each_layer_of_a_stack_has_its_own(loop):
     layer = jax.checkpoint(lambda x, w: jnp.tanh(x @ w))
 
@@ -79,10 +79,13 @@ def test_branches_and_while_loops_count_only_what_runs():
 
 def test_a_convolutions_moments_give_its_output_power():
     model, x = nn.Conv(4, (3, 2), strides=2, use_bias=False), normal(2, 7, 6, 5)
-    params = model.init(jax.random.key(0), x)
+    params = {"params": {"kernel": normal(3, 2, 5, 4)}}
     moments = calibrate(model.apply, params, [x])["params/kernel"].second_moments
-    w, y = params["params"]["kernel"].reshape(-1, 4), model.apply(params, x).reshape(-1, 4)
-    assert_close(w.T @ moments @ w, y.T @ y / len(y))
+    w, y = (
+        params["params"]["kernel"].reshape(-1, 4),
+        np.reshape(jax.jit(model.apply)(params, x), (-1, 4)),
+    )
+    assert_close(w.T @ np.asarray(moments) @ w, y.T @ y / len(y))
 
 
 def test_an_nnx_module_is_left_unchanged(nnx):
@@ -99,7 +102,9 @@ def test_errors_name_the_cause():
     with pytest.raises(ValueError, match="closes over"):
         calibrate(lambda p, x: x @ params["kernel"], params)
     with pytest.raises(ValueError, match="'kernel' hold NaN"):
-        calibrate(lambda p, x: x @ p["kernel"], params, [BATCHES[0] * np.nan])
+        jaxq.calibrate(
+            lambda p, x: x @ p["kernel"], params, [ROWS * np.nan], hessians=False, progress=False
+        )
 
 
 def test_joined_stacks_keep_their_own_statistics():

@@ -20,24 +20,29 @@ def calibrated(x, tree=W, fn=lambda p, x: x @ p["kernel"]):
     return jaxq.calibrate(fn, tree, [x], progress=False)
 
 
+@pytest.fixture(scope="module")
+def calibration():
+    return calibrated(X)
+
+
 def output_error(q, x=X, w=W["kernel"]):
     return np.sum((x @ (floats(q) - w)) ** 2)
 
 
 @pytest.mark.parametrize(
-    "format", sampled(["int4-g32", "uint3-asym-f16", "nf4-g64", "mxfp4", "nvfp4"], 3)
+    "format", sampled(["int4-g32", "uint3-asym-f16", "nf4-g64", "mxfp4", "nvfp4"], 5)
 )
-def test_it_gives_an_ordinary_qarray_with_less_error(format):
-    q, plain = gptq(W, format, calibration=calibrated(X)), jaxq.quantize_tree(W, format)
+def test_it_gives_an_ordinary_qarray_with_less_error(format, calibration):
+    q, plain = gptq(W, format, calibration=calibration), jaxq.quantize_tree(W, format)
     assert jax.eval_shape(lambda: q)["kernel"].nbytes == plain["kernel"].nbytes
     assert jax.tree.structure(q) == jax.tree.structure(plain)
     assert output_error(q["kernel"]) < 0.3 * output_error(plain["kernel"])
 
 
-def test_it_equals_the_papers_algorithm():
+def test_it_equals_the_papers_algorithm(calibration):
     """One input at a time, with the inverse Hessian updated by elimination, in float64."""
     rule = [jaxq.Rule("kernel", "int4", scaling="range")]
-    q = gptq(W, rule, calibration=calibrated(X))["kernel"]
+    q = gptq(W, rule, calibration=calibration)["kernel"]
     hessian, w = X.T.astype(float) @ X, W["kernel"].astype(float)
     inverse = np.linalg.inv(hessian + 0.01 * np.diag(hessian).mean() * np.eye(80))
     scale, values = np.abs(w).max(0) / 7, np.zeros_like(w)
@@ -48,7 +53,12 @@ def test_it_equals_the_papers_algorithm():
     assert np.mean(floats(q.values) != values) < 0.01
 
 
-@pytest.mark.parametrize("x", [X * (np.arange(80) % 3 > 0), X[:2], X * 1e15, X * 1e-15, X * 0])
+@pytest.mark.parametrize(
+    "x",
+    sampled(
+        [X[:2] * (np.arange(80) % 3 > 0), X * (np.arange(80) % 3 > 0), X * 1e15, X * 1e-15, X * 0]
+    ),
+)
 @pytest.mark.filterwarnings("ignore:.*saw no data")
 def test_dead_inputs_and_singular_moments(x):
     x = x.astype(np.float32)
@@ -58,13 +68,14 @@ def test_dead_inputs_and_singular_moments(x):
     assert output_error(q, unit) <= output_error(jaxq.quantize_tree(W, "int4-g32")["kernel"], unit)
 
 
-def test_a_nan_spoils_only_its_block():
+def test_a_nan_spoils_only_its_block(calibration):
     w = W["kernel"].copy()
     w[3, 5] = np.nan
-    q = gptq({"kernel": w}, "int4-g32", calibration=calibrated(X))["kernel"]
+    q = gptq({"kernel": w}, "int4-g32", calibration=calibration)["kernel"]
     assert np.isnan(floats(q)).sum() == 32
 
 
+@pytest.mark.thorough
 def test_a_scanned_and_transposed_stack_equals_its_layers():
     xs, stack = np.stack([X, X[:, ::-1]]), {"w": np.stack([W["kernel"].T] * 2)}
 
@@ -85,8 +96,7 @@ def test_it_says_when_a_weight_saw_no_data():
     assert_same_bits(q["spare"], jaxq.quantize_tree(W, "int4-g32"))
 
 
-def test_errors_name_the_cause():
-    calibration = calibrated(X)
+def test_errors_name_the_cause(calibration):
     with pytest.raises(ValueError, match="go together"):
         gptq(W, "int4")
     with pytest.raises(ValueError, match="go together"):
@@ -100,11 +110,14 @@ def test_errors_name_the_cause():
 
 
 @pytest.mark.parametrize(
-    "move", [lambda w: jnp.roll(w, 16, 0), lambda w: w[::-1], lambda w: w[np.arange(80) * 7 % 80]]
+    "move",
+    sampled(
+        [lambda w: w[np.arange(80) * 7 % 80], lambda w: jnp.roll(w, 16, 0), lambda w: w[::-1]], 3
+    ),
 )
 def test_the_hessian_follows_a_rearranged_weight(move):
     x = X * np.logspace(0, 2, 80, dtype="f4")
     calibration = calibrated(x, fn=lambda p, x: x @ move(p["kernel"]))
-    fitted, plain = gptq(W, "int4", calibration=calibration), jaxq.quantize_tree(W, "int4")
+    fitted, plain = gptq(W, "int4-g32", calibration=calibration), jaxq.quantize_tree(W, "int4-g32")
     errors = [np.sum((x @ move(floats(q["kernel"]) - W["kernel"])) ** 2) for q in (fitted, plain)]
     assert errors[0] < 0.3 * errors[1]

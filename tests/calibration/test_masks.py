@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_close, normal
+from support import assert_close, normal, sampled
 
 import jaxq
 
@@ -36,9 +36,9 @@ def scattered(x):
     return jnp.zeros((80, SIZE)).at[order_of(x) + 3].add(flat(x))
 
 
-def dispatched(x):
+def dispatched(x, slots):
     """As GShard does, by a product with a one-hot array."""
-    return jnp.einsum("tc,td->cd", jax.nn.one_hot(order_of(x), 70), flat(x))
+    return jnp.einsum("tc,td->cd", jax.nn.one_hot(order_of(x), slots), flat(x))
 
 
 def recurrent(x, w):
@@ -54,25 +54,31 @@ def sharded(x, w):
     return jax.shard_map(jnp.matmul, mesh=MESH, **specs)(x.swapaxes(0, 1), w)
 
 
+def moved(x):
+    """Time-major, reversed, split and joined, shifted and padded."""
+    x = jnp.concatenate(jnp.split(x.swapaxes(0, 1)[::-1], 2)[::-1], 1)
+    return jnp.pad(x + 0 * jnp.roll(x, 1, 0), ((0, 1), (2, 0), (0, 3)))[..., :SIZE]
+
+
+def routed(x):
+    """Each step keeps all the tokens, in another order."""
+    return scattered(dispatched(jax.jit(chosen_by_score)(flat(x)[order_of(x)]), 70))
+
+
+def looped(x, w):
+    x = lax.cond(x.sum() > 0, lambda: x.swapaxes(0, 1), lambda: 0 * X)
+    return lax.while_loop(lambda s: s[0] < 1, lambda s: (1, s[1][::-1].swapaxes(0, 1) @ w), (0, x))
+
+
 MODELS = {
-    "time-major": lambda x, w: flat(x.swapaxes(0, 1)) @ w,
-    "weight first": lambda x, w: w.T @ flat(x[:, ::-1]).T,
-    "sorted": lambda x, w: flat(x)[order_of(x)] @ w,
-    "top_k": lambda x, w: jax.jit(chosen_by_score)(x) @ w,
-    "scattered": lambda x, w: scattered(x) @ w,
-    "dispatched": lambda x, w: dispatched(x) @ w,
-    "padded": lambda x, w: jnp.pad(x, ((0, 1), (2, 0), (0, 3)))[..., :SIZE] @ w,
-    "rejoined": lambda x, w: jnp.concatenate(jnp.split(x, 2, 1)[::-1], 0) @ w,
-    "shifted": lambda x, w: (x + 0 * jnp.roll(x, 1, 1)) @ w,
+    "moved": lambda x, w: w.T @ flat(moved(x)).T,
+    "routed": lambda x, w: routed(x) @ w,
+    "looped": looped,
     "experts": lambda x, w: lax.ragged_dot(flat(x)[order_of(x)], w[None], np.int32([SIZE**2])),
     "convolved": lambda x, w: lax.conv_general_dilated(
         x, w[None], (1,), "SAME", None, None, ("NWC", "WIO", "NWC")
     ),
     "recurrent": recurrent,
-    "branch": lambda x, w: lax.cond(x.sum() > 0, lambda: x.swapaxes(0, 1), lambda: 0 * X) @ w,
-    "loop": lambda x, w: lax.while_loop(
-        lambda s: s[0] < 1, lambda s: (1, s[1].swapaxes(0, 1) @ w), (0, x)
-    ),
     "sharded": sharded,
 }
 
@@ -86,7 +92,7 @@ def test_only_real_tokens_count(name):
     seen = calibrated(lambda p, batch: MODELS[name](batch[0], p["w"]), {"w": W})["w"]
     rows = X[MASK]
     assert seen.count == len(rows)
-    assert_close(seen.second_moments, rows.T @ rows / len(rows))
+    assert_close((seen.second_moments, seen.maximum), (rows.T @ rows / len(rows), rows.max(0)))
 
 
 MIXERS = {
@@ -98,7 +104,7 @@ MIXERS = {
 }
 
 
-@pytest.mark.parametrize("name", MIXERS)
+@pytest.mark.parametrize("name", sampled(MIXERS))
 def test_tokens_that_are_mixed_causally_keep_their_places(name):
     mask = np.arange(SIZE) < np.array([2, 4, 6, 8] * 2)[:, None]
     options = {"mask": lambda _: mask, "progress": False}
@@ -127,14 +133,15 @@ class Transformer(nn.Module):
         return nn.Dense(4, name="pooled")((x * mask[..., None]).sum(1))
 
 
+@pytest.mark.thorough
 def test_a_transformer_sees_nothing_of_its_padding():
     tokens = np.random.default_rng(1).integers(16, size=MASK.shape)
-    params = Transformer().init(jax.random.key(0), (tokens, MASK))
+    params = jax.jit(Transformer().init)(jax.random.key(0), (tokens, MASK))
     ours, theirs = (
         calibrated(Transformer().apply, params, np.where(MASK, tokens, pad)) for pad in (0, 9)
     )
     for path, seen in ours.items():
-        assert (seen.count == (SIZE if "pooled" in path else MASK.sum())).all()
+        assert (np.asarray(seen.count) == (SIZE if "pooled" in path else MASK.sum())).all()
         assert_close(seen.second_moments, theirs[path].second_moments)
 
 

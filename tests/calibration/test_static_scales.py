@@ -34,19 +34,19 @@ def smoothed(fn, params, x, format="int8", **options):
     return jaxq.quantize_tree(params, format, smooth=True, calibration=seen, **options)
 
 
-def static(fn, q, x, activations="int8"):
+def static(fn, q, x):
     seen = calibrate(fn, q, x, hessians=False)
-    return jaxq.with_qarrays(fn, activations=activations, calibration=seen)
+    return jax.jit(jaxq.with_qarrays(fn, activations="int8", calibration=seen))
 
 
-@pytest.mark.parametrize("format", ["int4", "uint4-asym"])
+@pytest.mark.parametrize("format", sampled(["uint4-asym", "int4"]))
 def test_clipping_is_close_to_the_best_limit(format):
     x = np.random.default_rng(0).laplace(size=(2048, 64)).astype("f4")
     q = jaxq.quantize_tree({"kernel": np.eye(64, dtype="f4")}, "int8")
-    searched, whole = (
-        sqnr_db(x, static(linear, q, x, jaxq.Rule("*", format, scaling=scaling))(q, x))
-        for scaling in (None, "range")
-    )
+    seen = calibrate(linear, q, x, hessians=False)
+    rules = (jaxq.Rule("*", format, scaling=scaling) for scaling in (None, "range"))
+    runs = (jaxq.with_qarrays(linear, activations=rule, calibration=seen) for rule in rules)
+    searched, whole = (sqnr_db(x, jax.jit(run)(q, x)) for run in runs)
     low, high = (-8, 7) if format == "int4" else (-7, 8)
     best = max(sqnr_db(x, np.rint(x / s).clip(low, high) * s) for s in np.linspace(0.3, 2, 50))
     assert searched > best - 0.4 > whole + 3
@@ -55,27 +55,39 @@ def test_clipping_is_close_to_the_best_limit(format):
 def test_each_layer_is_clipped_on_its_own_and_floats_are_not():
     x = np.stack([normal(2048, 64), normal(2048, 64) * 100])
     q = jaxq.quantize_tree({"kernel": np.stack([np.eye(64, dtype="f4")] * 2)}, "int8")
-    y = floats(static(scanned, q, x, "int3")(q, x))
+    seen = calibrate(scanned, q, x, hessians=False)
+    runs = (jaxq.with_qarrays(scanned, activations=f, calibration=seen) for f in ("int3", "fp8"))
+    y, as_fp8 = (floats(jax.jit(run)(q, x)) for run in runs)
     assert y[0].max() < 0.7 * x[0].max()
     assert y[1].max() == pytest.approx(100 * y[0].max(), rel=0.15)
-    assert np.abs(static(scanned, q, x, "fp8")(q, x)[0]).max() == pytest.approx(np.abs(x[0]).max())
+    assert np.abs(as_fp8[0]).max() == pytest.approx(np.abs(x[0]).max())
 
 
 @pytest.mark.parametrize(
     ("format", "options"),
-    sampled([("int8", {}), ("int8-h32", {}), ("int6-g32", {"method": "gptq"})]),
+    sampled(
+        [
+            ("int8", {"method": "gptq"}),
+            ("int8", {}),
+            ("int8-h32", {}),
+            ("int6-g32", {"method": "gptq"}),
+        ],
+        4,
+    ),
 )
 def test_smoothing_lessens_the_error_of_static_scales(format, options):
     params, x = {"kernel": normal(64, 32)}, with_outliers(256, 64)
     params["kernel"][3::29] /= 300  # so that every input matters
     plain, q = jaxq.quantize_tree(params, format), smoothed(linear, params, x, format, **options)
-    before, after = (sqnr_db(linear(params, x), static(linear, p, x)(p, x)) for p in (plain, q))
+    run, exact = static(linear, q, x), linear(params, x)
+    before, after = sqnr_db(exact, static(linear, plain, x)(plain, x)), sqnr_db(exact, run(q, x))
     assert after > before + 15
-    assert kernels_of(static(linear, q, x), q, x) <= {"native_integer", "narrow_dot"}
+    assert kernels_of(run, q, x) <= {"native_integer", "narrow_dot"}
     assert sqnr_db(params["kernel"], q["kernel"]) > 28
     assert_close(x @ q["kernel"], x @ floats(q["kernel"]))
 
 
+@pytest.mark.optimized
 def test_the_parts_of_a_smoothed_array():
     q = smoothed(linear, {"kernel": normal(64, 32)}, with_outliers(256, 64))["kernel"]
     factors = np.asarray(q.input_scale)
@@ -97,6 +109,8 @@ def test_it_is_left_out_where_it_does_not_help():
     assert_same_bits(smoothed(linear, first, x[0]), jaxq.quantize_tree(first, "int8"))
 
 
+@pytest.mark.thorough
+@pytest.mark.optimized
 def test_a_smoothed_weight_moves_and_multiplies_like_any_other():
     x = with_outliers(8, 64)
     a = smoothed(linear, {"kernel": normal(64, 32)}, x, "int4-g16")["kernel"]
@@ -119,20 +133,22 @@ def test_a_smoothed_weight_moves_and_multiplies_like_any_other():
     assert jaxq.report({"kernel": a}, {"kernel": normal(64, 32)}).rows[0].nbytes == a.nbytes
 
 
+@pytest.mark.thorough
 def test_a_convolution():
     model, x = nn.Conv(8, (3,)), with_outliers(4, 16, 32)
-    q = smoothed(model.apply, model.init(jax.random.key(0), x), x)
+    q = smoothed(model.apply, {"params": {"kernel": normal(3, 32, 8), "bias": normal(8)}}, x)
     assert q["params"]["kernel"].input_scale is not None
     assert_close(jaxq.with_qarrays(model.apply)(q, x), model.apply(jaxq.dequantize(q), x))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
 def test_on_a_mesh(kind):
     mesh, w, x = jax.make_mesh((2,), ("a",), (kind,)), normal(64, 32), with_outliers(256, 64)
     sharded = {"kernel": jax.device_put(w, NamedSharding(mesh, jax.P(None, "a")))}
     with jax.set_mesh(mesh):
         q = smoothed(linear, sharded, x, method="gptq")
-        y = jax.jit(static(linear, q, x))(q, x)
+        y = static(linear, q, x)(q, x)
     assert q["kernel"].input_scale is not None and sqnr_db(x @ w, y) > 35
 
 
@@ -140,6 +156,7 @@ def test_refusals():
     params, x = {"kernel": normal(64, 32)}, with_outliers(256, 64)
     with pytest.raises(ValueError, match="smooth=True and a calibration go together"):
         jaxq.quantize_tree(params, "int8", smooth=True)
-    run = jaxq.with_qarrays(linear, activations="int8", calibration=calibrate(linear, params, x))
+    seen = calibrate(linear, params, x, hessians=False)
+    run = jaxq.with_qarrays(linear, activations="int8", calibration=seen)
     with pytest.raises(ValueError, match=r"smoothed otherwise.*calibrate the quantized tree"):
-        run(smoothed(linear, params, x), x)
+        run(jaxq.quantize_tree(params, "int8", smooth=True, calibration=seen), x)

@@ -31,15 +31,15 @@ def operand_types(fn, *args):
 @pytest.mark.parametrize(
     ("activations", "weights", "types"),
     [
-        ("int8", "int8", ("i8", "i8")),
+        pytest.param("int8", "int8", ("i8", "i8"), marks=pytest.mark.thorough),
         ("uint8-asym", "uint4-asym", ("i8", "i8")),
         ("uint8-asym", "uint4-g32-asym", ("f32", "f32")),  # one dot, not one for each group
-        ("int8-g16", "uint4-g32", ("f32", "f32")),
-        ("fp8", "fp8-tensor", ("f8E4M3FN", "f8E4M3FN")),
+        pytest.param("int8-g16", "uint4-g32", ("f32", "f32"), marks=pytest.mark.thorough),
+        pytest.param("fp8", "fp8-tensor", ("f8E4M3FN", "f8E4M3FN"), marks=pytest.mark.thorough),
         ("fp8", "int4", ("f8E4M3FN", "f8E4M3FN")),
-        ("fp8", "int4-g32", ("f32", "f32")),
+        pytest.param("fp8", "int4-g32", ("f32", "f32"), marks=pytest.mark.thorough),
         ("mxfp8", "mxfp4", ("f8E4M3FN", "f4E2M1FN")),
-        ("nvfp4", "nvfp4", ("f4E2M1FN", "f4E2M1FN")),
+        pytest.param("nvfp4", "nvfp4", ("f4E2M1FN", "f4E2M1FN"), marks=pytest.mark.thorough),
         ("int8", "nf4-g16", ("f32", "f32")),
     ],
 )
@@ -53,7 +53,7 @@ def test_dynamic_activations(activations, weights, types):
     assert operand_types(run, q, X) == {types}
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "mxfp4"])
+@pytest.mark.parametrize("format", sampled(["mxfp4", "mxfp8"]))
 def test_one_mx_block_with_more_rows_than_outputs(format):
     a, b = jaxq.quantize(normal(7, 32), format), jaxq.quantize(normal(32, 3), format, axis=0)
     assert_close(jaxq.matmul(a, b), floats(a) @ floats(b))
@@ -72,7 +72,7 @@ def test_a_long_integer_sum_does_not_overflow():
     assert_close(q @ q, np.float32(140_000))
 
 
-@pytest.mark.parametrize("format", sampled(["int8", "uint8-asym", "fp8"]))
+@pytest.mark.parametrize("format", sampled(["uint8-asym", "int8", "fp8"], 3))
 def test_static_scales_for_each_scanned_layer(format):
     params, xs = {"kernel": np.stack([W, W])}, np.stack([X[0], 50 * X[1]])
 
@@ -131,7 +131,7 @@ def test_errors_name_the_cause():
             with_qarrays(dense, **options)(params, X)
 
 
-@pytest.mark.parametrize("format", ["mxfp8", "mxfp6", "mxfp4", "mxint8"])
+@pytest.mark.parametrize("format", sampled(["mxfp4", "mxfp6", "mxfp8", "mxint8"]))
 def test_the_default_scale_rule_does_not_clip_saturated_activations(format):
     x, q = np.tanh(3 * normal(64, 64)), {"kernel": jaxq.quantize(np.eye(64), "int8", axis=0)}
     rules = (jaxq.fake_quantize(x, format, scaling=rule) for rule in ("floor", "even", "rceil"))
@@ -140,6 +140,7 @@ def test_the_default_scale_rule_does_not_clip_saturated_activations(format):
     assert sqnr_db(x, jaxq.quantize_cache(x, format)) > best - 0.1
 
 
+@pytest.mark.thorough
 def test_ranges_from_a_tree_that_is_smoothed_otherwise():
     def smoothed(x):
         seen = jaxq.calibrate(dense, {"kernel": W}, [x], progress=False)

@@ -23,8 +23,8 @@ X = jnp.asarray(normal(3, 9, 9, 8).cumsum(1).cumsum(2) * np.geomspace(0.3, 3, 8)
 
 
 def setup(name):
-    layer = LAYERS[name]
-    return layer.apply, layer.init(jax.random.key(0), X)
+    like = jax.eval_shape(LAYERS[name].init, jax.random.key(0), X)
+    return LAYERS[name].apply, jax.tree.map(lambda w: normal(*w.shape) / 8, like)
 
 
 def rounded_by_group(name, format, axis):
@@ -36,7 +36,9 @@ def quantized(apply, params, format):
     return jaxq.quantize_tree(params, format, trace=lambda params: apply(params, X))
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "name", sampled(["grouped", "plain", "depthwise", "flipped", "transposed"], 3)
+)
 @pytest.mark.parametrize(
     ("weights", "activations"),
     sampled([("uint4-asym", "uint8-asym"), ("int8", "int8"), ("int8-tensor", "int8-tensor")], 3),
@@ -52,7 +54,7 @@ def test_integers_are_convolved_as_integers(name, weights, activations):
     assert convolutions and all("xi8>, tensor" in line for line in convolutions)
 
 
-@pytest.mark.parametrize(("format", "axis"), [("fp8", (1, 2, 3)), ("int8-g3", 3)])
+@pytest.mark.parametrize(("format", "axis"), sampled([("int8-g3", 3), ("fp8", (1, 2, 3))]))
 def test_other_activations_are_rounded(format, axis):
     apply, params = setup("grouped")
     q = quantized(apply, params, "int8")
@@ -70,7 +72,7 @@ def test_vmap_and_gradients_with_integer_activations():
     assert_close(gradient(X, run, q), gradient(X, apply, jaxq.dequantize(q)))
 
 
-@pytest.mark.parametrize("name", sampled(["depthwise", "plain", "transposed"]))
+@pytest.mark.parametrize("name", sampled(["depthwise", "plain", "transposed"], 3))
 def test_a_static_scale_is_that_of_the_calibration(name):
     apply, params = setup(name)
     calibration = jaxq.calibrate(apply, params, [X], hessians=False, progress=False)
@@ -82,7 +84,9 @@ def test_a_static_scale_is_that_of_the_calibration(name):
     assert kernels_of(run, q, X, platform="tpu") == {"integer_conv"}
 
 
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(
+    "name", sampled(["grouped", "plain", "depthwise", "flipped", "transposed"], 5)
+)
 def test_hessians_give_each_output_its_squared_sum_and_gptq_lowers_the_error(name, tmp_path):
     apply, params = setup(name)
     jaxq.save_calibration(
@@ -104,17 +108,18 @@ def test_hessians_give_each_output_its_squared_sum_and_gptq_lowers_the_error(nam
     assert (errors(gptq) / errors(rounded)).mean() < 0.9
 
 
-@pytest.mark.parametrize("is_static", [False, True])
+@pytest.mark.parametrize("is_static", sampled([True, False]))
 def test_mapped_kernels_share_no_scale(is_static):
     apply, params = setup("plain")
     apply, x = jax.vmap(apply), jnp.stack([X, 1000 * X])
     params = jax.tree.map(lambda w: jnp.stack([w, -w]), params)
-    calibration = jaxq.calibrate(apply, params, [x], progress=False) if is_static else None
+    seen = jaxq.calibrate(apply, params, [x], hessians=False, progress=False) if is_static else None
     q = jaxq.quantize_tree(params, "int8", trace=lambda params: apply(params, x))
-    y = jax.jit(jaxq.with_qarrays(apply, activations="int8", calibration=calibration))(q, x)
+    y = jax.jit(jaxq.with_qarrays(apply, activations="int8", calibration=seen))(q, x)
     assert_close(y[0], apply(params, x)[0], 0.03)
 
 
+@pytest.mark.thorough
 def test_each_group_is_fitted_as_it_would_be_alone():
     def fitted(layer, kernel, x):
         params = {"params": {"kernel": kernel}}
@@ -128,7 +133,8 @@ def test_each_group_is_fitted_as_it_would_be_alone():
     assert_close(fitted(layer, kernel, X), jnp.concatenate([fitted(alone, *x) for x in groups], -1))
 
 
-@pytest.mark.parametrize("format", sampled(["lut3", "int3-h4", "nvfp4"], 3))
+@pytest.mark.thorough
+@pytest.mark.parametrize("format", ["int4", "lut3", "int3-h4", "nvfp4"])
 def test_fit_takes_a_grouped_convolution(format):
     apply, params = setup("grouped")
 

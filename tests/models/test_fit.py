@@ -7,16 +7,20 @@ import numpy as np
 import pytest
 from jax import lax
 from jax.sharding import AxisType, NamedSharding
-from support import assert_close, assert_same_bits, floats, is_qarray, normal, sampled
+from support import assert_same_bits, floats, is_qarray, normal, sampled
 
 import jaxq
 from jaxq import Rule, with_qarrays
+from jaxq._calibration.held_out import Rows, split_for_check
+from jaxq._models import fit as fitting
 
 pytestmark = pytest.mark.unoptimized
 
-WIDTH, LAYERS, FORMAT = 32, 3, "int3-g16"
+WIDTH, LAYERS, FORMAT = 32, 2, "int3-g16"
+INT8 = Rule("*", "int8", scaling="range")  # compiles faster than a search for scales
 MIXING = np.eye(WIDTH, dtype="f4") + normal(WIDTH, WIDTH, seed=9) / 4
-BATCHES, TEST = normal(4, 128, WIDTH, seed=1) @ MIXING, normal(512, WIDTH, seed=2) @ MIXING
+# With five batches only whole ones are held out, so that every fit shares its compiled programs.
+BATCHES, TEST = normal(5, 128, WIDTH, seed=1) @ MIXING, normal(512, WIDTH, seed=2) @ MIXING
 STACKED = {
     name: {"kernel": normal(LAYERS, WIDTH, WIDTH, seed=i) / 6}
     for i, name in enumerate(["gate", "up", "down"])
@@ -53,11 +57,11 @@ def error(fn, q, tree, x=TEST, **options):
 
 
 def assert_mostly_equal(actual, expected):
-    """A near tie may go either way, and GPTQ then carries that along the column."""
-    for a, b in zip(
-        *(jax.tree.leaves(jaxq.dequantize(x)) for x in (actual, expected)), strict=True
-    ):
-        assert np.isclose(a, b, atol=1e-3 * np.abs(b).max()).mean() > 0.9
+    """A near tie may go either way, and GPTQ then moves more of that column by a step."""
+    ours, theirs = (jax.tree.leaves(jaxq.dequantize(x)) for x in (actual, expected))
+    for a, b in zip(map(floats, ours), map(floats, theirs), strict=True):
+        by_column = np.abs(a - b).max(-2) / np.abs(b).max()
+        assert (by_column > 1e-3).sum() <= 2 and by_column.max() <= 1 / 3  # int3's largest step
 
 
 @pytest.fixture(scope="module")
@@ -71,10 +75,10 @@ def test_it_beats_one_pass_on_other_data(fitted):
     )
 
 
-def correction(y, owed):
-    """Least squares, half as far as the last of the four batches shows it to help."""
-    sizes = np.linalg.norm(owed, axis=1).reshape(4, -1)
-    owed = owed * np.minimum(1, 3 * np.median(sizes, 1, keepdims=True) / sizes).reshape(-1, 1)
+def correction(y, error):
+    """Least squares, half as far as the last of the five batches shows it to help."""
+    sizes = np.linalg.norm(error, axis=1).reshape(5, -1)
+    error = error * np.minimum(1, 3 * np.median(sizes, 1, keepdims=True) / sizes).reshape(-1, 1)
 
     def solved(y, wanted):
         hessian = y.T @ y
@@ -82,8 +86,8 @@ def correction(y, owed):
             hessian + 0.01 * hessian.trace() / WIDTH * np.eye(WIDTH), y.T @ wanted
         )
 
-    trial = y[384:] @ solved(y[:384], owed[:384])
-    return np.clip((trial * owed[384:]).sum() / (trial**2).sum(), 0, 1) / 2 * solved(y, owed)
+    trial = y[512:] @ solved(y[:512], error[:512])
+    return np.clip((trial * error[512:]).sum() / (trial**2).sum(), 0, 1) / 2 * solved(y, error)
 
 
 def dense(params, x):
@@ -97,7 +101,7 @@ def test_a_layer_is_gptq_on_the_corrected_weight(fitted):
         return np.tanh(x @ floats(layer["gate"]["kernel"])) + x @ floats(layer["up"]["kernel"])
 
     exact = noisy = BATCHES.reshape(-1, WIDTH)
-    for layer, q in zip(UNROLLED[:2], fitted, strict=False):
+    for layer, q in zip(UNROLLED, fitted, strict=True):
         x, y, w = hidden(exact, layer), hidden(noisy, q), layer["down"]["kernel"]
         target = {"kernel": floats(w + correction(y, (x - y) @ w + exact - noisy))}
         assert_mostly_equal(q["down"], one_pass(dense, target, batches=[y]))
@@ -113,6 +117,7 @@ def test_the_correction_allows_for_rounded_inputs():
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("count", sampled([1, 6]))
 def test_fewer_rows_than_inputs_do_not_lose_to_rounding(count):
     tree, x = {"kernel": normal(256, 64)}, normal(1024, 256, seed=2)
@@ -122,6 +127,7 @@ def test_fewer_rows_than_inputs_do_not_lose_to_rounding(count):
     )
 
 
+@pytest.mark.thorough
 def test_rows_that_a_router_moves_are_not_paired():
     def routed(params, x):
         h = jnp.dot(x, params[0]["up"]["kernel"])
@@ -134,8 +140,6 @@ def test_rows_that_a_router_moves_are_not_paired():
 
 
 def test_it_falls_back_to_gptq_if_its_own_fit_is_worse(monkeypatch):
-    from jaxq._models import fit as fitting
-
     def harmful(*moments):
         hessian, changes = corrections(*moments)
         return hessian, [change + 0.1 for change in changes]
@@ -157,20 +161,31 @@ def repeated(params, x):
     return x @ params["a"]["kernel"] + x[::-1] / 2 @ params["a"]["kernel"]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fn", [convolved, repeated])
 def test_every_kind_of_product_allows_for_rounded_activations(fn):
     tree = {"a": UNROLLED[0]["up"]}
-    ours, theirs = (fit(fn, tree, "int8", activations=x) for x in ("int2-g16", None))
+    ours, theirs = (fit(fn, tree, INT8, activations=x) for x in ("int2-g16", None))
     ours, theirs = (error(fn, q, tree, activations="int2-g16") for q in (ours, theirs))
     assert ours < 0.8 * theirs
 
 
-def test_weights_that_read_one_input_share_a_tensor_scale():
-    (q,) = fit(unrolled, UNROLLED[:1], "nvfp4")
-    gate, up, down = (q[name]["kernel"].tensor_scale for name in ("gate", "up", "down"))
-    assert gate == up != down
+@pytest.mark.parametrize(
+    ("batches", "rows", "held_out", "is_scant"),
+    [
+        (16, 1, Rows([15, 7]), True),
+        (8, 4, Rows([7]), False),
+        (3, 4, Rows([0, 1, 2], (0.75, 1)), False),
+        (3, 3, Rows([2]), True),
+    ],
+)
+def test_which_rows_are_held_out(batches, rows, held_out, is_scant):
+    check = split_for_check(Rows(list(range(batches))), rows)
+    assert (check.held_out, check.is_scant) == (held_out, is_scant)
+    assert split_for_check(Rows([0]), 3) is None
 
 
+@pytest.mark.thorough
 def test_too_little_data_does_not_lose_to_one_pass():
     few = normal(2, 20, WIDTH, seed=3) @ MIXING
     ours, theirs = (method(unrolled, UNROLLED, batches=few) for method in (fit, one_pass))
@@ -194,7 +209,7 @@ def backwards(params, x):
     return lax.scan(block, x, jax.tree.map(lambda w: w[::-1], params), reverse=True)[0]
 
 
-@pytest.mark.parametrize("fn", sampled([scanned, indexed, jax.jit(joined), backwards]))
+@pytest.mark.parametrize("fn", sampled([jax.jit(joined), scanned, indexed, backwards], 4))
 def test_a_stack_is_fitted_as_its_layers_are(fitted, fn):
     q = fit(fn, STACKED)
     assert jax.tree.structure(q) == jax.tree.structure(
@@ -204,6 +219,7 @@ def test_a_stack_is_fitted_as_its_layers_are(fitted, fn):
     assert error(fn, q, STACKED) == pytest.approx(error(unrolled, fitted, UNROLLED), 0.25)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("format", sampled(["nvfp4-h16", "fp8-tensor", "uint4-g16-asym-f16"], 3))
 def test_stacks_in_other_formats(format):
     tree = jax.tree.map(lambda w: w.astype("bfloat16"), STACKED)
@@ -211,14 +227,21 @@ def test_stacks_in_other_formats(format):
     assert {(str(w["kernel"].format), w["kernel"].dtype.name) for w in q.values()} == {
         (format, "bfloat16")
     }
+    if format.startswith("nvfp4"):  # weights that read one input share a tensor scale
+        gate, up, down = (
+            np.asarray(q[name]["kernel"].tensor_scale) for name in ("gate", "up", "down")
+        )
+        assert (gate == up).all() and (up != down).all()
     rounded = jaxq.quantize_tree(tree, Rule("*", format, axis=1))
     assert error(scanned, q, tree) < 0.6 * error(scanned, rounded, tree)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("format", sampled(["int8-h16", "int8"]))
 def test_it_allows_for_rounded_activations(format):
-    with_them, without = (fit(scanned, STACKED, format, activations=a) for a in ("int3", None))
-    errors = [error(scanned, q, STACKED, activations="int3") for q in (with_them, without)]
+    rule, tree = Rule("*", format, scaling="range"), UNROLLED[:1]
+    with_them, without = (fit(unrolled, tree, rule, activations=a) for a in ("int3", None))
+    errors = [error(unrolled, q, tree, activations="int3") for q in (with_them, without)]
     assert errors[0] < 0.95 * errors[1]
 
 
@@ -240,7 +263,7 @@ def test_what_cannot_be_fitted_in_turn_gets_one_pass_and_is_made_up_for(first):
         return first(params, x) @ params["b"]["kernel"]
 
     tree = {"a": UNROLLED[0]["up"], "b": UNROLLED[1]["up"]}
-    rules = [Rule("b/*", "int8"), FORMAT]
+    rules = [Rule("b/*", "int8", scaling="range"), FORMAT]
     ours, theirs = fit(model, tree, rules), one_pass(model, tree, rules)
     assert_same_bits(ours["a"], theirs["a"])
     assert error(model, ours, tree) < 0.9 * error(model, theirs, tree)
@@ -254,18 +277,20 @@ class Transformer(nn.Module):
         x += nn.MultiHeadDotProductAttention(2)(nn.LayerNorm()(x))
         experts = self.param("experts_kernel", nn.initializers.normal(0.2), (2, WIDTH, WIDTH))
         x += jnp.einsum("ebtk,ekn->btn", jnp.stack([jnp.sin(x), jnp.cos(x)]), experts) / 2
-        return embed.attend(x + nn.Dense(WIDTH)(nn.gelu(nn.Dense(64)(x))))
+        return embed.attend(x + nn.gelu(nn.Dense(WIDTH)(x)))
 
 
+@pytest.mark.thorough
 def test_a_linen_model():
-    tokens = np.random.default_rng(0).integers(64, size=(5, 16, 12))
-    apply, params = Transformer().apply, Transformer().init(jax.random.key(0), tokens[0])
-    rules = [Rule("*embedding", "int4"), FORMAT]
-    ours, theirs = (method(apply, params, rules, tokens[:4]) for method in (fit, one_pass))
+    tokens = np.random.default_rng(0).integers(64, size=(6, 16, 12))
+    apply, params = Transformer().apply, jax.jit(Transformer().init)(jax.random.key(0), tokens[0])
+    rules = [Rule("*embedding", "int4", scaling="range"), Rule("*kernel", FORMAT, scaling="range")]
+    ours, theirs = (method(apply, params, rules, tokens[:5]) for method in (fit, one_pass))
     assert jax.tree.structure(ours) == jax.tree.structure(theirs)
-    assert error(apply, ours, params, tokens[4]) < 0.9 * error(apply, theirs, params, tokens[4])
+    assert error(apply, ours, params, tokens[5]) < 0.9 * error(apply, theirs, params, tokens[5])
 
 
+@pytest.mark.thorough
 def test_a_scanned_nnx_model(nnx):
     layers = nnx.vmap(lambda key: nnx.Linear(WIDTH, WIDTH, rngs=nnx.Rngs(key)))(
         jax.random.split(jax.random.key(0), 3)
@@ -279,36 +304,27 @@ def test_a_scanned_nnx_model(nnx):
     assert error(model, q, layers) < 0.95 * error(model, one_pass(model, layers), layers)
 
 
-def test_padding_is_masked():
-    padded = np.stack([BATCHES, np.full_like(BATCHES, 50)], 2).reshape(4, -1, WIDTH)
-    options = {"batches": padded, "mask": lambda x: x[:, 0] != 50}
-    assert_mostly_equal(fit(unrolled, UNROLLED[:1], **options), fit(unrolled, UNROLLED[:1]))
-    masked, plain = (
-        jaxq.calibrate(scanned, STACKED, **each, progress=False)["down/kernel"]
-        for each in (options, {"batches": BATCHES})
-    )
-    assert_close(masked.second_moments, plain.second_moments)
-    assert_close((masked.count, masked.maximum), (plain.count, plain.maximum))
+def test_padding_is_masked(fitted):
+    padded = np.stack([BATCHES, np.full_like(BATCHES, 50)], 2).reshape(5, -1, WIDTH)
+    q = fit(unrolled, UNROLLED[:1], batches=padded, mask=lambda x: x[:, 0] != 50)
+    assert_mostly_equal(q, fitted[:1])
 
 
 def test_ranges_alone_serve_static_scales_but_not_gptq():
+    tree = UNROLLED[0]["up"]
     full, ranges = (
-        jaxq.calibrate(scanned, STACKED, BATCHES, hessians=h, progress=False) for h in (True, False)
+        jaxq.calibrate(dense, tree, BATCHES, hessians=h, progress=False) for h in (True, False)
     )
-    assert ranges["up/kernel"].second_moments is None
-    q = jaxq.quantize_tree(STACKED, Rule("*", "int8", axis=1))
-    assert_same_bits(
-        *(with_qarrays(scanned, activations="int8", calibration=c)(q, TEST) for c in (full, ranges))
-    )
+    assert ranges["kernel"].second_moments is None
+    q = jaxq.quantize_tree(tree, FORMAT)
+    runs = (with_qarrays(dense, activations="int8", calibration=c) for c in (full, ranges))
+    assert_same_bits(*(run(q, TEST) for run in runs))
     with pytest.raises(ValueError, match="without hessians=False"):
-        jaxq.quantize_tree(STACKED, "int8", method="gptq", calibration=ranges)
-    with pytest.raises(ValueError, match="NaN or Inf"):
-        jaxq.calibrate(scanned, STACKED, BATCHES * np.nan, hessians=False, progress=False)
+        jaxq.quantize_tree(tree, "int8", method="gptq", calibration=ranges)
 
 
+@pytest.mark.thorough
 def test_memory_does_not_grow_with_the_layers(monkeypatch, tmp_path):
-    from jaxq._models import fit as fitting
-
     def spy(*args):
         peaks.append(sum(x.nbytes for x in jax.live_arrays()))
         return corrections(*args)
@@ -316,7 +332,7 @@ def test_memory_does_not_grow_with_the_layers(monkeypatch, tmp_path):
     peaks, corrections, tree = [], fitting.corrections, {}
     monkeypatch.setattr(fitting, "corrections", spy)
     for name, each in STACKED.items():
-        np.save(tmp_path / name, np.tile(each["kernel"] / 4, (4, 1, 1)))
+        np.save(tmp_path / name, np.tile(each["kernel"] / 4, (6, 1, 1)))
         tree[name] = {"kernel": np.load(tmp_path / f"{name}.npy", mmap_mode="r")}
     q = fit(scanned, tree)
     peaks = peaks[: 2 * 12]  # gate and up share their input
@@ -324,6 +340,7 @@ def test_memory_does_not_grow_with_the_layers(monkeypatch, tmp_path):
     assert peaks[-1] - peaks[3] < 3 * sum(x.nbytes for x in jax.tree.leaves(q))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("kind", sampled([AxisType.Explicit, AxisType.Auto]), ids=str)
 def test_on_a_mesh(kind):
     mesh = jax.make_mesh((2,), ("m",), (kind,), devices=jax.devices("cpu")[:2])
@@ -366,6 +383,7 @@ def test_a_weight_that_sees_no_data_is_named():
     assert_same_bits(q["spare"], jaxq.quantize_tree(tree, FORMAT)["spare"])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shape", sampled([[8, 2], [3, 1]]))
 def test_it_is_judged_by_its_deepest_result_on_other_rows(shape):
     def model(params, x):

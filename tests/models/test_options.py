@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import assert_close, floats, normal
+from support import assert_close, floats, normal, sampled
 
 import jaxq
 from jaxq import Rule, with_qarrays
@@ -39,14 +39,14 @@ EXPERTS = {
 UNEVEN = normal(2, 16, 32, seed=2) * np.float32([100, 0.1])[:, None, None]
 
 
-@pytest.mark.parametrize("name", EXPERTS)
+@pytest.mark.parametrize("name", sampled([*EXPERTS][::-1], 4))
 def test_each_expert_has_its_own_static_scale(name):
     shape, fn = EXPERTS[name]
     run, q = static(fn, normal(*shape), UNEVEN)
     assert errors(run(q, UNEVEN), fn(floats(q), UNEVEN)).max() < 0.01
 
 
-@pytest.mark.parametrize("format", ["int8-tensor", "nvfp4"])
+@pytest.mark.parametrize("format", sampled(["nvfp4", "int8-tensor"]))
 def test_each_expert_has_its_own_dynamic_tensor_scale(format):
     q = jaxq.quantize(normal(2, 32, 8), "int8", axis=1)
     y = jax.jit(with_qarrays(EXPERTS["einsum"][1], activations=format))(q, UNEVEN)
@@ -60,19 +60,17 @@ def two_uses(p, x):
     return jnp.stack([x[0] @ p["w"], x[1] @ p["w"]])
 
 
-def test_each_use_has_its_own_range():
-    run, q = static(two_uses, {"w": W}, UNEVEN[::-1])
-    assert errors(run(q, UNEVEN[::-1]), UNEVEN[::-1] @ floats(q["w"])).max() < 0.01
-
-
-def test_uses_that_cannot_be_matched_share_the_widest_range():
-    calibration = jaxq.calibrate(two_uses, {"w": W}, [UNEVEN], progress=False)
+def test_each_use_has_its_own_range_and_unmatched_uses_share_the_widest():
+    x = UNEVEN[::-1]
+    calibration = jaxq.calibrate(two_uses, {"w": W}, [x], progress=False)
+    run = jax.jit(with_qarrays(two_uses, activations="int8", calibration=calibration))
+    assert errors(run({"w": Q}, x), x @ floats(Q)).max() < 0.01
     run = with_qarrays(lambda p, x: x @ p["w"], activations="int8", calibration=calibration)
     with pytest.warns(UserWarning, match="'w' is in 1 products here and was in 2"):
         assert errors(run({"w": Q}, UNEVEN[0]), UNEVEN[0] @ floats(Q)) < 0.01
 
 
-@pytest.mark.parametrize("name", EXPERTS)
+@pytest.mark.parametrize("name", sampled(EXPERTS, 4))
 def test_an_idle_expert_takes_the_range_of_the_others_and_is_named(name):
     shape, fn = EXPERTS[name]
     run, q = static(lambda p, x: fn(p["up"], x), {"up": normal(*shape)}, UNEVEN * [[[1]], [[0]]])
@@ -86,7 +84,7 @@ def loss(x, p):
     return 1e-4 * jnp.sin(lax.scan(lambda x, _: (x @ p["w"] / 6, None), hidden, length=2)[0]).sum()
 
 
-@pytest.mark.parametrize("kind", ["static", "dynamic", "pallas"])
+@pytest.mark.parametrize("kind", sampled(["static", "dynamic", "pallas"], 3))
 def test_grad_inside_is_grad_outside(kind):
     options = {"implementation": "pallas"} if kind == "pallas" else {"activations": "int4"}
     if kind == "static":
@@ -139,7 +137,7 @@ JOINS = {
 }
 
 
-@pytest.mark.parametrize("name", JOINS)
+@pytest.mark.parametrize("name", sampled(JOINS, 3))
 def test_joined_weights_keep_their_own_rules(name):
     q = {"a": Q, "c": jaxq.quantize(W.T, "int8", axis=0)}
     run = with_qarrays(lambda p, x: JOINS[name](p, x, abs)[0], activations=[Rule("c", "int4")])
@@ -172,7 +170,9 @@ def test_forward_mode_inside_is_refused():
         run({"w": Q})
 
 
-@pytest.mark.parametrize("name", ["transpose(k)", "jvp(k)", "rematted_computation", "transpose"])
+@pytest.mark.parametrize(
+    "name", sampled(["transpose(k)", "jvp(k)", "rematted_computation", "transpose"])
+)
 def test_a_scopes_name_changes_nothing(name):
     def scoped(p, x):
         with jax.named_scope(name), jax.named_scope("jvp"):

@@ -123,6 +123,7 @@ def test_a_stack_counts_as_its_layers_do():
     }
 
 
+@pytest.mark.thorough
 def test_it_chooses_among_tables_and_rotations():
     clustered, spiky = np.float32([-1, 0.01, 0.02, 0.3])[np.arange(2048) % 4], normal(64, 32)
     spiky[::64] *= 30
@@ -132,5 +133,5 @@ def test_it_chooses_among_tables_and_rotations():
 
 
 def test_one_format_needs_no_list():
-    (rule,) = jaxq.plan({"kernel": normal(64, 8)}, 9, jaxq.Format.parse("int8"))
+    (rule,) = jaxq.plan({"kernel": normal(64, 8)}, 9, jaxq.Format.parse("int8"), scaling=None)
     assert str(rule.format) == "int8"

@@ -3,7 +3,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from support import assert_same_bits, floats, normal, spread
+from support import assert_same_bits, floats, normal, sampled, spread
 
 import jaxq
 from jaxq import Rule
@@ -20,7 +20,7 @@ def gradient(rules, **options):
     return jax.jit(jax.grad(total))(PARAMS)
 
 
-@pytest.mark.parametrize("format", ["int4-g32-bf16", "uint2-asym", "fp8-bf16", "nf4-g64"])
+@pytest.mark.parametrize("format", sampled(["uint2-asym", "int4-g32-bf16", "fp8-bf16", "nf4-g64"]))
 def test_nothing_clips_when_blocks_fit(format):
     assert all((leaf == 1).all() for leaf in gradient(format).values())
 
@@ -38,6 +38,7 @@ def test_the_gradient_is_zero_where_values_clip(rule, low, high):
     np.testing.assert_array_equal(passed[clear], inside[clear])
 
 
+@pytest.mark.optimized
 def test_stochastic_rounding_follows_its_key():
     rules, key = [Rule("kernel", "int3", rounding="stochastic")], jax.random.key(0)
     rounded = jaxq.fake_quantize_tree(PARAMS, rules, key=key)
@@ -47,9 +48,10 @@ def test_stochastic_rounding_follows_its_key():
     assert (gradient(rules, key=key)["kernel"] == 1).all()
 
 
+@pytest.mark.optimized
 def test_training_recovers_and_quantizing_gives_the_trained_model():
     model, x = nn.Sequential([nn.Dense(32), nn.tanh, nn.Dense(4)]), normal(64, 16)
-    params = model.init(jax.random.key(0), x)
+    params = jax.jit(model.init)(jax.random.key(0), x)
     optimizer = optax.adam(optax.cosine_decay_schedule(1e-2, 300))
     target = model.apply(params, x)
 
@@ -66,6 +68,6 @@ def test_training_recovers_and_quantizing_gives_the_trained_model():
     state, losses = optimizer.init(params), []
     for _ in range(300):
         params, state, value, _ = step(params, state)
-        losses.append(value)
+        losses.append(float(value))
     assert np.mean(losses[-20:]) < losses[0] / 2
     assert_same_bits(jaxq.dequantize(jaxq.quantize_tree(params, "int3")), step(params, state)[3])

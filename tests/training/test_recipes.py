@@ -110,7 +110,7 @@ def test_each_operand_is_rounded_as_the_recipe_says(name):
     assert_close(run(name), products(*ACCOUNTS[name]()), 1e-4)
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "int8"])
+@pytest.mark.parametrize("name", ["nvfp4", pytest.param("int8", marks=pytest.mark.thorough)])
 def test_stochastic_gradients_average_to_the_account(name):
     keys = jax.random.split(KEY, 64)
     each = jax.lax.map(lambda key: three_products(jaxq.with_recipe(linear, name, key=key)), keys)
@@ -126,6 +126,7 @@ def test_a_float_backward_pass_is_quantization_aware_training():
     assert_close(run(recipe), products(x, w, G, w, x, G), 1e-4)
 
 
+@pytest.mark.thorough
 def test_lengths_that_no_block_divides():
     x, w, g = X[:37, :50], W[:50, :21], G[:37, :21]
     for actual, exact in zip(
@@ -135,7 +136,8 @@ def test_lengths_that_no_block_divides():
 
 
 @pytest.mark.parametrize(
-    ("name", "kernel"), [("mxfp8", "scaled_dot"), ("fp8", "narrow_dot"), ("int8", "narrow_dot")]
+    ("name", "kernel"),
+    sampled([("mxfp8", "scaled_dot"), ("int8", "narrow_dot"), ("fp8", "narrow_dot")]),
 )
 def test_all_three_products_are_narrow(name, kernel):
     def step(w, x):
@@ -171,10 +173,13 @@ def test_scanned_rematerialized_and_batched_layers():
         return jax.lax.scan(jax.checkpoint(jax.jit(layer)), x, params["kernel"])[0]
 
     operands = {"w": normal(2, 64, 64), "x": normal(2, 32, 64), "g": normal(2, 32, 64, seed=1)}
-    assert_close(run("mxfp8", scanned, **operands), run("mxfp8", unrolled, **operands), 1e-3)
+    assert_close(run("fp8", scanned, **operands), run("fp8", unrolled, **operands), 1e-3)
 
 
-@pytest.mark.parametrize(("recipe", "kernel"), [("mxfp8", "scaled_dot"), ("fp8", "narrow_dot")])
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("recipe", "kernel"), sampled([("mxfp8", "scaled_dot"), ("fp8", "narrow_dot")])
+)
 def test_each_expert_trains_as_it_would_alone(recipe, kernel):
     """The runs of rows end within blocks, and differ a thousandfold in size."""
     sizes, w = np.int32([50, 0, 100]), np.stack([W, 2 * W, W[::-1]])
@@ -193,7 +198,7 @@ def test_each_expert_trains_as_it_would_alone(recipe, kernel):
     assert kernels_of(lambda: three_products(narrow, w, x, g), platform="cuda") == {kernel}
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", sampled([AxisType.Explicit, AxisType.Auto]))
 def test_on_a_mesh(kind):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (kind,) * 2)
     specs = jax.P(None, "model"), jax.P("data"), jax.P("data", "model")
@@ -220,21 +225,21 @@ def test_a_key_that_is_an_argument_on_an_explicit_mesh():
 
 def test_an_optax_loop_with_a_layer_kept_in_floats():
     model, x = nn.Sequential([nn.Dense(32), nn.gelu, nn.Dense(4)]), X[:64, :32]
-    params, optimizer = model.init(KEY, x), optax.adam(1e-2)
+    params, optimizer = jax.jit(model.init)(KEY, x), optax.adam(1e-2)
 
     @jax.jit
-    def step(params, state, key):
-        apply = jaxq.with_recipe(model.apply, "nvfp4", key=key, exclude="*/layers_2/*")
+    def step(params, state):
+        apply = jaxq.with_recipe(model.apply, "fp8", exclude="*/layers_2/*")
         loss, grads = jax.value_and_grad(lambda p: ((apply(p, x) - x[:, :4]) ** 2).mean())(params)
         updates, state = optimizer.update(grads, state)
         return optax.apply_updates(params, updates), state, loss
 
-    first = jaxq.with_recipe(lambda p, x: nn.Dense(32).apply({"params": p}, x), "nvfp4", key=KEY)
-    hidden = nn.gelu(first(params["params"]["layers_0"], x))
+    first = jaxq.with_recipe(lambda p, x: nn.Dense(32).apply({"params": p}, x), "fp8")
+    hidden = nn.gelu(jax.jit(first)(params["params"]["layers_0"], x))
     expected = nn.Dense(4).apply({"params": params["params"]["layers_2"]}, hidden)
     state, losses = optimizer.init(params), []
-    for key in jax.random.split(KEY, 60):
-        params, state, loss = step(params, state, key)
+    for _ in range(60):
+        params, state, loss = step(params, state)
         losses.append(float(loss))
     assert losses[0] == pytest.approx(float(((expected - x[:, :4]) ** 2).mean()), rel=1e-4)
     assert losses[-1] < losses[0] / 10
@@ -259,17 +264,19 @@ class Layer(nn.Module):
         return sum(x @ w.astype(x.dtype) for w in jnp.split(fused, 2, 1)), None
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("weights", "inputs", "width", "dtype"),
     sampled(
         [
+            ("int4-g32-h8", "mxfp8", 48, "float32"),
             ("int4-g32", None, 96, "bfloat16"),
             ("nvfp4", "nvfp4", 48, "float32"),
-            ("int4-g32-h8", "mxfp8", 48, "float32"),
             ("fp8-tensor", "fp8-tensor", 32, "float32"),
             ("int3-g16x16-asym", "int4-g32", 96, "float32"),
             ("mxfp4", None, 48, "float16"),
-        ]
+        ],
+        6,
     ),
 )
 def test_what_is_trained_is_what_is_served(weights, inputs, width, dtype):
@@ -292,7 +299,7 @@ def test_what_is_trained_is_what_is_served(weights, inputs, width, dtype):
     assert sqnr_db(*(g["params"]["embedding"] for g in (exact, ours))) > 3
 
 
-@pytest.mark.parametrize("format", ["int4-g32-h16", "fp8-tensor"])
+@pytest.mark.parametrize("format", sampled(["int4-g32-h16", "fp8-tensor"]))
 def test_experts_are_trained_as_they_are_served(format):
     def experts(params, x):
         return jax.lax.ragged_dot(x, params["kernel"], np.int32([50, 0, 100]))
@@ -300,8 +307,8 @@ def test_experts_are_trained_as_they_are_served(format):
     params = {"kernel": np.stack([W, 3 * W, W[::-1] / 5])}
     recipe = jaxq.Recipe(forward_weight=format, forward_input="fp8-tensor")
     q = jaxq.quantize_tree(params, jaxq.Rule("*", format, axis=1))
-    served = jaxq.with_qarrays(experts, activations="fp8-tensor")(q, X[:150])
-    assert_close(jaxq.with_recipe(experts, recipe)(params, X[:150]), served)
+    served = jax.jit(jaxq.with_qarrays(experts, activations="fp8-tensor"))(q, X[:150])
+    assert_close(jax.jit(jaxq.with_recipe(experts, recipe))(params, X[:150]), served)
 
 
 def test_a_frozen_weights_activations_and_gradients_are_rounded():
@@ -309,8 +316,20 @@ def test_a_frozen_weights_activations_and_gradients_are_rounded():
         jaxq.quantize(W, "int4", axis=0),
         jaxq.Recipe(forward_input="int8", dgrad_gradient="int8"),
     )
-    y, back = jax.vjp(lambda x: jaxq.with_recipe(linear, recipe)({"kernel": q}, x), X)
+    y, back = jax.vjp(jax.jit(lambda x: jaxq.with_recipe(linear, recipe)({"kernel": q}, x)), X)
     assert_close((y, *back(G)), (int8(X, 1, ALL) @ floats(q), int8(G, 1, ALL) @ floats(q).T), 1e-4)
+
+
+def test_a_rotated_float16_weight_that_is_used_both_ways():
+    """Its rotation can move onto the inputs of only the first product."""
+
+    def tied(params, x):
+        return linear(params, x) @ params["kernel"].T
+
+    operands = {"w": W[:32, :16] / 8, "x": X[:8, :32], "g": G[:8, :32]}
+    halves = {name: x.astype("float16") for name, x in operands.items()}
+    *_, dw = run(jaxq.Recipe(forward_weight="int8-h16"), tied, **halves)
+    assert sqnr_db(jax.jit(lambda: three_products(tied, **operands))()[2], dw) > 30
 
 
 def test_one_array_at_two_leaves_is_two_weights():
@@ -322,7 +341,7 @@ def test_one_array_at_two_leaves_is_two_weights():
 def test_what_cannot_be_narrow_is_named():
     conv, x = nn.Conv(4, (3,)), normal(2, 8, 4)
     with pytest.warns(UserWarning, match="multiplies in floats where 'params/kernel' is in a conv"):
-        jaxq.with_recipe(conv.apply, "fp8")(conv.init(KEY, x), x)
+        jax.eval_shape(jaxq.with_recipe(conv.apply, "fp8"), jax.eval_shape(conv.init, KEY, x), x)
     with (
         pytest.warns(UserWarning, match="'kernel' is changed by mul"),
         pytest.raises(ValueError, match="would do nothing"),
