@@ -14,6 +14,7 @@ pytestmark = pytest.mark.unoptimized
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+SLOW = "accuracy.md"  # its examples fit and search several times
 
 
 def blocks(page, language):
@@ -50,12 +51,14 @@ def offline(text):
     return re.sub(r"hf://[\w./-]+", "hub", text)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page != SLOW and blocks(page, "python")]
+)
 def test_python_examples(page, stand_ins):
     exec(offline("\n".join(blocks(page, "python"))), {"__name__": "example"})
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if page != SLOW and commands(page)])
 def test_commands(page, stand_ins):
     params = {"embed": {"embedding": normal(8, 32)}, "dense": {"kernel": normal(32, 8)}}
     shutil.copy("hub/model.safetensors", ".")
@@ -64,6 +67,16 @@ def test_commands(page, stand_ins):
     for command in commands(page):
         result = run(offline(command))
         assert result.exit_code == 0, f"{command}: {result.stderr}"
+
+
+@pytest.mark.thorough
+def test_the_slow_pages_python_examples(stand_ins):
+    test_python_examples(SLOW, stand_ins)
+
+
+@pytest.mark.thorough
+def test_the_slow_pages_commands(stand_ins):
+    test_commands(SLOW, stand_ins)
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -232,12 +232,20 @@ def scanned(layers, x):
 def test_each_layer_of_a_scan_has_its_own_table_in_the_native_kernel(format):
     layers = {"kernel": np.stack([normal(64, 64), heavy(64, 64) ** 3 / 30])}
     x = normal(4, 16, 64)
-    q = jaxq.fit(scanned, layers, format, x, progress=False)
+    q = {"kernel": jaxq.quantize(layers["kernel"], format, axis=1)}
     assert not np.allclose(*q["kernel"].table, atol=0.01)
     run = jaxq.with_qarrays(scanned)
     assert kernels_of(run, q, x[0, :1]) == {"native"}
     for rows in (x[0, :1], x[0]):
         assert_close(jax.jit(run)(q, rows), scanned(jaxq.dequantize(q), rows), 1e-4)
+
+
+@pytest.mark.thorough
+def test_fit_learns_a_table_for_each_layer_of_a_scan():
+    layers, x = {"kernel": np.stack([normal(64, 64), heavy(64, 64) ** 3 / 30])}, normal(4, 16, 64)
+    q = jaxq.fit(scanned, layers, "lut4-g32", x, progress=False)["kernel"]
+    assert not np.allclose(*q.table, atol=0.01)
+    assert all(sqnr_db(w, kept) > 15 for w, kept in zip(layers["kernel"], floats(q), strict=True))
 
 
 def test_the_other_ways_to_multiply():
