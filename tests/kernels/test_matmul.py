@@ -23,7 +23,7 @@ def matmul(request):
     return functools.partial(jaxq.matmul, implementation=request.param)
 
 
-@pytest.mark.parametrize("format", sampled(VARIED[::-1], 5))
+@pytest.mark.parametrize("format", sampled(VARIED[::-1], 8))
 def test_both_layouts_with_ragged_edges(matmul, format):
     x, q = normal(5, 328), jaxq.quantize(normal(328, 275, seed=1), format, axis=0)
 

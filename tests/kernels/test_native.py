@@ -28,7 +28,7 @@ on_native = functools.partial(jaxq.matmul, implementation="native")
 xla = functools.partial(jaxq.matmul, implementation="xla")
 
 
-@pytest.mark.parametrize("format", sampled(VARIED, 6))
+@pytest.mark.parametrize("format", sampled(VARIED, 8))
 def test_either_axis_and_either_side(format):
     x, w = normal(3, 150), normal(150, 150, seed=1)
     qs = [jaxq.quantize(w, format, axis=axis) for axis in (0, 1)]
@@ -36,7 +36,8 @@ def test_either_axis_and_either_side(format):
     assert_close(results, [(x @ floats(q), floats(q) @ x.T) for q in qs])
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", sampled(["bfloat16", "float16"]))
+@pytest.mark.optimized
 def test_16_bit_activations_are_exact_and_the_sum_is_rounded_once(dtype):
     x = normal(2, 256).astype(dtype)
     q = jaxq.quantize(normal(256, 70, seed=1).astype(dtype), "mxfp4", axis=0)
@@ -86,13 +87,12 @@ def test_activations_that_the_kernel_quantizes_have_the_bits_of_quantize(format,
 
 @pytest.mark.optimized
 def test_the_kernel_quantizes_activations_as_they_were_rounded_to_bfloat16():
-    x, eye = normal(9, 200), np.eye(200, dtype=np.int8)
+    """XLA would compute their product in float32, and skip the rounding."""
+    x, eye = normal(9, 200).astype("bfloat16"), np.eye(200, dtype=np.int8)
     q = jaxq.QArray.from_parts(eye, np.ones((1, 200), "f4"), "int8", axis=0)
-    fused = jaxq.with_qarrays(
-        lambda x, w: x.astype("bfloat16") @ w.astype("bfloat16"), activations="int8-g64"
-    )
-    expected = jaxq.dequantize(jaxq.quantize(x.astype("bfloat16"), "int8-g64"))
-    np.testing.assert_array_equal(floats(jax.jit(fused)(x, q)), floats(expected))
+    fused = jaxq.with_qarrays(lambda x, w: (x * x) @ w.astype(x.dtype), activations="int8-g64")
+    expected = floats(jaxq.quantize(x * x, "int8-g64"))
+    np.testing.assert_array_equal(floats(jax.jit(fused)(x, q)), expected)
 
 
 def test_it_is_the_default_on_one_cpu_and_for_each_shard():

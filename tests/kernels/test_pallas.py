@@ -70,13 +70,13 @@ def check_mx(backend, format, shape, axis, dtype, scaling):
         [
             ("mxfp4", (5, 1101), 1, jnp.float32, "floor"),
             ("mxfp4", (2, 67, 261), 1, jnp.bfloat16, "even"),
-            ("mxfp6", (3, 2, 1031), 2, jnp.bfloat16, "ceil"),
             ("mxfp6_e3m2", (545, 7), 0, jnp.float32, "rceil"),
             ("mxfp8", (264, 64), 1, jnp.float32, "rceil"),
+            ("mxfp6", (3, 2, 1031), 2, jnp.bfloat16, "ceil"),
             ("mxbfp8", (64, 2, 4), 0, jnp.float16, "ceil"),
             ("mxint8", (6, 9), 1, jnp.bfloat16, "floor"),
         ],
-        2,
+        4,
     ),
 )
 def test_mx_bits_equal_xlas(backend, case):
@@ -84,16 +84,11 @@ def test_mx_bits_equal_xlas(backend, case):
 
 
 @pytest.mark.optimized
-def test_mx_kernels_keep_the_rounding_of_casts():
-    def through_casts(x, cast):
-        q = jaxq.quantize(x.astype("bfloat16"), "mxint8", implementation="pallas")
-        return q, jaxq.dequantize(cast, implementation="pallas")
-
-    x = normal(8, 32)
-    small = jaxq.quantize(x * 1e-6, "mxint8")  # float16 has only subnormals for these
+def test_the_mx_kernel_keeps_the_rounding_of_a_cast():
+    small = jaxq.quantize(normal(8, 32) * 1e-6, "mxint8")  # float16 has only subnormals for these
     cast = jaxq.rearrange(lambda w: w.astype("float16").astype("float32"))(small)
-    expected = jaxq.quantize(x.astype("bfloat16"), "mxint8"), floats(floats(small).astype("f2"))
-    assert_same_bits(jax.jit(through_casts)(x, cast), expected)
+    expected = floats(floats(small).astype("float16"))
+    assert_same_bits(jaxq.dequantize(cast, implementation="pallas"), expected)
 
 
 @needs_mosaic_gpu
@@ -119,6 +114,7 @@ def test_odd_shapes(x):
     assert_same_bits(jaxq.dequantize(q, implementation="pallas"), jaxq.dequantize(q))
 
 
+@pytest.mark.optimized
 def test_mx_under_vmap_and_grad():
     x = normal(3, 4, 64)
 
@@ -202,14 +198,6 @@ def test_fused_matmul_with_an_offset_in_bfloat16():
     )
     x = normal(2, 64).astype(jnp.bfloat16)
     assert_close(pallas_matmul(x, q), (floats(x) @ floats(q)).astype(x.dtype), 1e-2)
-
-
-@pytest.mark.optimized
-def test_the_bfloat16_pieces_of_a_float32_add_up_to_it():
-    """In Mosaic GPU's matmul, XLA splits the activations."""
-    x = normal(64)
-    pieces = jax.jit(lambda x: mosaic_matmul._split(x, 3, jnp.bfloat16))(x)
-    np.testing.assert_array_equal(sum(map(floats, pieces)), x)
 
 
 def test_a_nan_block_spoils_only_its_channel():

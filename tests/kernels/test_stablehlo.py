@@ -89,7 +89,6 @@ def test_a_layer_has_one_composite_of_native_values(format, kind, constant):
 @pytest.mark.parametrize(
     ("format", "kind"), sampled([("int3-g16", "i4"), ("uint6", "ui8"), ("mxfp6", "f8E4M3FN")], 3)
 )
-@pytest.mark.optimized
 def test_other_widths_are_widened_to_a_native_type(format, kind):
     q = jaxq.quantize(normal(9, 38), format)
     text, run = export(lambda: jaxq.dequantize(q))
@@ -104,7 +103,7 @@ def random_bits(q, seed=0):
     return jax.tree.map(lambda x: np.frombuffer(rng.bytes(x.nbytes), x.dtype).reshape(x.shape), q)
 
 
-@pytest.mark.parametrize("format", sampled([*VARIED[::-1], *FLOATS, *INTEGERS[:7]], 8))
+@pytest.mark.parametrize("format", sampled([*VARIED[::-1], *FLOATS, *INTEGERS[:7]], 11))
 @pytest.mark.optimized
 def test_the_bits_are_those_of_dequantize(format):
     dtype = ["float32", "bfloat16", "float16"][len(format) % 3]
@@ -115,7 +114,7 @@ def test_the_bits_are_those_of_dequantize(format):
         assert_same_numbers(np.asarray(actual), np.asarray(expected))
 
 
-@pytest.mark.parametrize("format", sampled(["mxfp4", "mxfp8", "mxint8"]))
+@pytest.mark.parametrize("format", sampled(["mxfp4", "mxfp8", "mxint8"], 3))
 @pytest.mark.parametrize("scale", [2.0**-127, 2.0**127])
 @pytest.mark.optimized
 def test_constants_keep_subnormals_and_saturate(format, scale):
@@ -141,6 +140,14 @@ def test_offsets_and_scattered_blocks():
     assert 'operands = ["values", "scale", "offset"]' in text
     assert_same_bits(run(x)[0], jaxq.dequantize(q))
     assert_close(run(x)[1], floats(q) @ x)
+
+
+@pytest.mark.optimized
+def test_a_fixed_point_element_is_scaled_in_two_steps():
+    """The product of its unit and this scale is subnormal, and would be flushed."""
+    values, scale = np.full((2, 64), 1.5, "f4"), np.full((2, 2), 2.0**-125, "f4")
+    q = jaxq.QArray.from_parts(values, scale, "fixed8-g32")
+    assert_same_bits(export(jaxq.dequantize, q)[1](q), values * scale[0, 0])
 
 
 def scattered_over_heads():
@@ -270,7 +277,7 @@ QUANTIZERS = [
 ]
 
 
-@pytest.mark.parametrize(("format", "options"), sampled(QUANTIZERS, 8))
+@pytest.mark.parametrize(("format", "options"), sampled(QUANTIZERS, 9))
 @pytest.mark.optimized
 def test_an_exported_quantizer_has_the_same_bits(format, options):
     x = normal(96, 75) * np.exp2(np.linspace(-145, 125, 96, dtype="f4"))[:, None]

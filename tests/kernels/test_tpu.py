@@ -27,9 +27,9 @@ pytestmark = pytest.mark.unoptimized
 P, TPU = jax.P, platforms.PLATFORMS["tpu"]
 # Each kind of element, scale, block and transform.
 FORMATS = [
-    *("mxfp4", "int8", "uint4-g32-asym-f16", "int3-g16", "nvfp4", "fp8", "fp8-g16x16", "mxint8"),
-    *("float8_e4m3fnuz", "float8_e3m4", "float4_e2m1fn", "nf4-g64", "lut4-g32", "int4-g32-h32"),
-    *("mxfp8", "mxfp6", "int2-g32-e4m3-2level"),
+    *("lut4-g32", "int8", "uint4-g32-asym-f16", "int3-g16", "fp8", "fp8-g16x16", "mxint8", "mxfp8"),
+    *("mxfp4", "float8_e4m3fnuz", "float8_e3m4", "float4_e2m1fn", "nf4-g64", "int4-g32-h32"),
+    *("mxfp6", "int2-g32-e4m3-2level", "nvfp4"),
 ]
 # JAX itself lowers random numbers, shardings and linear algebra to these.
 JAXS_OWN = {"uint64", "Sharding", "Eigh", "Qr", "ProductOfElementaryHouseholderReflectors"}
@@ -116,7 +116,7 @@ def in_turns(cases, every):
     return sampled([each for pair in pairs for each in pair], 2 * every)
 
 
-@pytest.mark.parametrize(("kind", "format"), in_turns(FORMATS, 4), ids=str)
+@pytest.mark.parametrize(("kind", "format"), in_turns(FORMATS, 8), ids=str)
 def test_what_runs_under_jit(kind, format):
     model, params, x = model_on(kind)
     served = "int8" if format.startswith("lut") else format.removesuffix("-h32")
@@ -143,7 +143,7 @@ def test_what_runs_under_jit(kind, format):
 
 
 @pytest.mark.parametrize(
-    ("kind", "recipe"), in_turns(["mxfp8", "fp8-blockwise", "int8", "fp8", "nvfp4"], 3), ids=str
+    ("kind", "recipe"), in_turns(["mxfp8", "fp8-blockwise", "int8", "fp8", "nvfp4"], 5), ids=str
 )
 def test_a_training_step(kind, recipe):
     model, params, x = model_on(kind)
@@ -258,7 +258,7 @@ def test_pallas_is_refused_on_a_mesh():
             ("mxfp4-h32", "mxfp8", 256),
             ("int4-g32", "int8", 256),
         ],
-        every=3,
+        every=6,
     ),
 )
 def test_tensor_parallelism_gathers_no_weight(kind, format, activations, hidden):

@@ -40,6 +40,7 @@ def row(name, fn, *args, **labels):
     return Row(name, functools.partial(fn, *args), labels)
 
 
+@pytest.mark.thorough
 def test_a_crash_or_a_hang_costs_one_row_and_the_winners_load_as_a_tuning(tmp_path):
     case = Product(None, "int8", 32, 0, (64, 32))
     labels = {"product": product_name(case.problem("cpu")), "tiling": ""}
@@ -66,6 +67,28 @@ def test_a_crash_or_a_hang_costs_one_row_and_the_winners_load_as_a_tuning(tmp_pa
     tuned = jaxq.with_qarrays(jnp.matmul, implementation=tuning)
     with warnings.catch_warnings(action="error"):
         assert kernels_of(tuned, jax.eval_shape(case.x), jax.eval_shape(case.w)) == {"portable"}
+
+
+def test_the_winners_are_chosen_as_by_autotune():
+    def tried(product, kernel, ms=None):
+        times = {"status": "ok", "ms": ms, "baseline_ms": 2} if ms else {"status": "crashed"}
+        return {
+            "product": product,
+            "kernel": kernel,
+            "tiling": "",
+            "is_default": kernel == "a",
+        } | times
+
+    rows = [
+        *(tried("close", "a", 1.0), tried("close", "b", 0.97)),
+        *(tried("clear", "a", 1.0), tried("clear", "b", 0.9), tried("clear", "c")),
+        tried("default not run", "b", 0.5),
+    ]
+    chosen = json.loads(accelerator.winners("cpu", dict(enumerate(rows))).to_json())["products"]
+    assert [(each["product"], each["kernel"], each["discarded"]) for each in chosen] == [
+        ("close", "a", []),
+        ("clear", "b", ["c, since its status is crashed"]),
+    ]
 
 
 def test_rows_past_the_deadline_are_not_run(tmp_path):

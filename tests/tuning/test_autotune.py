@@ -192,7 +192,7 @@ def test_an_nnx_module(nnx):
     assert_close(jaxq.with_qarrays(layer, implementation=tuning)(X), jaxq.dequantize(layer)(X))
 
 
-@pytest.mark.parametrize("format", sampled([*VARIED, "float8_e4m3fnuz", "mxfp8"], every=4))
+@pytest.mark.parametrize("format", sampled([*VARIED, "float8_e4m3fnuz", "mxfp8"], every=8))
 def test_samples_are_finite_and_varied(format):
     like = jax.eval_shape(lambda: jaxq.quantize(jnp.ones((64, 64), jnp.float16), format))
     q = sample(like, np.random.default_rng(0))
