@@ -293,7 +293,7 @@ def test_a_linen_model():
 @pytest.mark.thorough
 def test_a_scanned_nnx_model(nnx):
     layers = nnx.vmap(lambda key: nnx.Linear(WIDTH, WIDTH, rngs=nnx.Rngs(key)))(
-        jax.random.split(jax.random.key(0), 3)
+        jax.random.split(jax.random.key(0), 6)
     )
 
     def model(layers, x):
