@@ -61,7 +61,7 @@ def bodies_of(eqn: Equation) -> list[tuple[tuple[int, ...], AnyJaxpr]]:
     return [((), body_of(eqn))] if is_call else []
 
 
-def transforms_of(eqn: Equation) -> list[str]:
+def transformations_of(eqn: Equation) -> list[str]:
     """The transformations that it was traced under, outermost first, such as transpose and jvp."""
     entries = eqn.source_info.name_stack.stack
     return [entry.name for entry in entries if type(entry).__name__ == "Transform"]
@@ -77,7 +77,7 @@ def is_recomputed(eqn: Equation) -> bool:
     return any(entry.name == "rematted_computation" for entry in eqn.source_info.name_stack.stack)
 
 
-def source_of(eqn: Equation) -> str:
+def call_stack_of(eqn: Equation) -> str:
     """The user's call stack."""
     return source_info_util.summarize(eqn.source_info, num_frames=100)
 

@@ -50,6 +50,7 @@ def dividing(quantizer):
 # Each guard's module, and what is left without it.
 GUARDS = {
     "opaque": (f32, lambda x: x),
+    "unfused": (f32, lambda x: x),
     "multiply": (exact, jnp.multiply),
     "divide": (exact, lambda x, y: jnp.divide(x, y).astype(jnp.float32)),
 }
@@ -64,21 +65,24 @@ USES = {
         "decode._materialized_affine": ["for speed: it keeps the grids inside a branch"],
         "dequantize._equation": [
             regrouping("a_fixed_point_unit_is_not_moved_onto_a_tiny_scale", True),
-            Test("an_offset_is_added_to_a_rounded_product", (True,)),
         ],
         "dequantize._times_e8m0": [regrouping("an_export_keeps_subnormal_results")],
         "exact._divide_on_cpu": [
             Test("two_divisions_are_not_joined", (is_scalar,)) for is_scalar in (True, True, False)
         ],
         "exact.multiply": [regrouping("a_product_is_not_regrouped")] * 2,
-        "exact.rounded": [Test("a_rounded_product_is_not_fused_with_a_sum", ("float32",))],
-        "hadamard.rotate": [
-            "for back ends that fuse a product which two sums use. That for x86 does not",
-            regrouping("a_rotation_sums_rounded_products"),
-        ],
-        "qarray._decoded": [Test("an_offset_is_added_to_a_rounded_product", (False,))],
+        "hadamard.rotate": [regrouping("a_rotation_sums_rounded_products")],
         "scales.with_tensor_scale": [regrouping("the_two_scales_are_multiplied_first")],
         "transforms.to_floats": [regrouping("an_input_scale_is_not_regrouped")],
+    },
+    "unfused": {
+        "dequantize._equation": [Test("an_offset_is_added_to_a_rounded_product", (True,))],
+        "exact.multiply": [Test("a_product_is_not_fused_with_a_sum")],
+        "exact.rounded": [Test("a_rounded_product_is_not_fused_with_a_sum", ("float32",))],
+        "hadamard.rotate": [
+            "for back ends that fuse a product which two sums use. That for x86 does not"
+        ],
+        "qarray._decoded": [Test("an_offset_is_added_to_a_rounded_product", (False,))],
     },
     "multiply": {
         "kleidiai._quantize": [regrouping("kleidiais_product_is_not_regrouped")],

@@ -111,8 +111,8 @@ def test_a_shard_map_can_be_made_again():
 
 def test_the_name_stack_shows_the_backward_pass():
     eqns = equations(jax.grad(lambda x: lax.sin(x).sum()))
-    assert internals.transforms_of(eqns[0]) == ["jvp"]
-    assert internals.transforms_of(eqns[-1]) == ["transpose", "jvp"]
+    assert internals.transformations_of(eqns[0]) == ["jvp"]
+    assert internals.transformations_of(eqns[-1]) == ["transpose", "jvp"]
 
 
 def test_the_name_stack_shows_recomputation():
@@ -132,7 +132,7 @@ def test_an_equation_keeps_its_line_and_scope_when_it_is_bound_again():
             return internals.bind(eqn, [x])
 
     (again,) = equations(replay)
-    assert f"test_jax_internals.py:{line}" in internals.source_of(again)
+    assert f"test_jax_internals.py:{line}" in internals.call_stack_of(again)
     assert str(again.source_info.name_stack) == "layer"
     with pytest.warns(UserWarning, match="look") as caught:
         internals.warn_at(again, "look")

@@ -55,7 +55,7 @@ def _replay(closed: AnyJaxpr, outer: Scope, *args: Any) -> list[Any]:
     kept = functools.cache(lambda: kept_values(jaxpr, outer.kept))
     uniform = functools.cache(lambda: uniform_operands(closed, outer.uniform))
     transposes = functools.cache(
-        lambda: max(_backward_passes(internals.transforms_of(eqn)) for eqn in jaxpr.eqns)
+        lambda: max(_backward_passes(internals.transformations_of(eqn)) for eqn in jaxpr.eqns)
     )
 
     def step(index: int, eqn: Equation, operands: list[Any]) -> list[Any]:
@@ -85,7 +85,7 @@ def interpret(eqn: Equation, scope: Scope, operands: Sequence[Any]) -> Any:
 
 def _scope_of(eqn: Equation, scope: Scope, transposes: Callable[[], int]) -> Scope:
     """JAX records on each equation the transformations that made it."""
-    transforms, phase = internals.transforms_of(eqn), scope.phase
+    transforms, phase = internals.transformations_of(eqn), scope.phase
     if scope.may_recompute and internals.is_recomputed(eqn):
         phase = Phase.RECOMPUTED
     elif _backward_passes(transforms):

@@ -81,8 +81,10 @@ class Findings:
         sites = {u.site.position: u.site for u in self.products if u.has_kernel}
         numbers = {position: number for number, position in enumerate(sites)}
         for again in self.recomputed:
-            source = internals.source_of(again.eqn)
-            originals = [p for p, site in sites.items() if internals.source_of(site.eqn) == source]
+            source = internals.call_stack_of(again.eqn)
+            originals = [
+                p for p, site in sites.items() if internals.call_stack_of(site.eqn) == source
+            ]
             if len(originals) == 1:
                 numbers[again.position] = numbers[originals[0]]
         return numbers

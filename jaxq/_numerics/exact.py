@@ -31,14 +31,12 @@ def flushed(x: jax.Array) -> jax.Array:
 
 def multiply(x: jax.Array, y: jax.Array) -> jax.Array:
     """A product that is rounded on its own, whatever comes before and after it."""
-    product = f32.opaque(x) * f32.opaque(y)
-    # LLVM sees through `opaque` if it can rule out NaN, as for an integer times a constant.
-    return jnp.where(jnp.isinf(product), 2 * product, product)
+    return f32.unfused(f32.opaque(x) * f32.opaque(y))
 
 
 def rounded(dtype: DTypeLike, x: ArrayLike) -> jax.Array:
     """Float32 `x` rounded to `dtype`. After one operation, that equals computing in `dtype`."""
-    x = f32.opaque(jnp.asarray(x, jnp.float32))
+    x = f32.unfused(jnp.asarray(x, jnp.float32))
     return x if dtype == jnp.float32 else f32.widen(x.astype(dtype))
 
 

@@ -22,7 +22,7 @@ def signs(size: int) -> np.ndarray:
 def rotate(x: jax.Array, size: int, axis: int) -> jax.Array:
     """As float32. Sums are taken in a fixed order, so the bits are the same everywhere."""
     shape, axis = x.shape, axis % x.ndim
-    x = f32.opaque(f32.opaque(f32.widen(x)) * np.float32(size**-0.5))
+    x = f32.unfused(f32.opaque(f32.widen(x)) * np.float32(size**-0.5))
     steps = size.bit_length() - 1
     for count in [2] * (steps // 2) + [1] * (steps % 2):  # two steps in each pass over memory
         split = *shape[:axis], shape[axis] // size, size >> count, 1 << count, *shape[axis + 1 :]

@@ -707,7 +707,7 @@ def _decoded(q: QArray) -> jax.Array:
     )
     x = apply_scale(values, blocks.per_block(q._leaves.scale), tensor_scale, q.format)
     if q._leaves.offset is not None:
-        x = f32.opaque(x) + blocks.per_block(q._leaves.offset).astype(jnp.float32)
+        x = f32.unfused(x) + blocks.per_block(q._leaves.offset).astype(jnp.float32)
     for dtype in q._layout.rounded_to:
         x = exact.rounded(dtype, saturated(x, values, element, dtype))
     x = saturated(x, values, element, q.dtype).astype(q.dtype)

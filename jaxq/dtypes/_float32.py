@@ -39,11 +39,20 @@ def zero_nan(x: jax.Array) -> jax.Array:
 
 
 def opaque(x: jax.Array) -> jax.Array:
-    """The identity, but XLA neither regroups arithmetic across it nor fuses a multiply-add.
+    """The identity, but XLA does not regroup arithmetic across it.
 
     Each use needs a row in `tests/test_guards.py`, which names a test that fails without it.
     """
     return jnp.where(x == x, x, jnp.nan)
+
+
+def unfused(x: jax.Array) -> jax.Array:
+    """As `opaque`, for a float32 product that a sum must not turn into a fused multiply-add.
+
+    LLVM drops a test for NaN where it can rule that out, as for an integer times a constant. It
+    keeps this test for one NaN's bits.
+    """
+    return jnp.where(to_bits(x) == 0x7FC00001, jnp.nan, x)
 
 
 def widen(x: jax.Array) -> jax.Array:

@@ -102,6 +102,16 @@ def test_an_offset_is_added_to_a_rounded_product(exported):
     assert_same_bits(dequantized(q, exported), values * scale + offset)
 
 
+def test_nor_is_it_fused_with_a_constant_scale():
+    values, scale, offset = np.rint(abs(A) * 20), np.float32(0.37), np.float32(1.3)
+
+    def dequantized(values):
+        q = jaxq.QArray.from_parts(values, scale, "uint8-tensor-asym", offset=offset)
+        return jaxq.dequantize(q)
+
+    assert_same_bits(jax.jit(dequantized)(values.astype("uint8")), values * scale + offset)
+
+
 def test_an_export_keeps_subnormal_results():
     assert_same_bits(dequantized(jaxq.quantize(SUBNORMAL, "mxfp8"), exported=True), SUBNORMAL)
 

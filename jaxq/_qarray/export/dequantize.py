@@ -121,7 +121,7 @@ def _equation(
     else:
         x = values * blocks.per_block(with_tensor_scale(scale.astype(jnp.float32), tensor_scale))
     if offset is not None:
-        x = f32.opaque(x) + blocks.per_block(offset.astype(jnp.float32))
+        x = f32.unfused(x) + blocks.per_block(offset.astype(jnp.float32))
     for dtype in map(np.dtype, layout.rounded_to):
         x = _saturated(x, values, element, dtype) if may_leave_range else x
         # XLA would skip a pair of casts.
