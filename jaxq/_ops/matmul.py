@@ -131,19 +131,10 @@ def contract(
     """
     if needs_arithmetic(w):
         x, w = widened(x), widened(w)
-    for transform in transforms_of(w)[:1]:
-        stored = without(w, transform)
-        if on_inputs := transform.on_inputs(op, x.shape, w.ndim):
-            is_ready = transforms_of(x)[:1] == [on_inputs]  # it was quantized in this transform
-            x = without(x, on_inputs) if is_ready else on_inputs.apply(as_floats(x))  # type: ignore[arg-type]
-            return contract(op, x, stored, implementation)
-        is_half = op.dtype == jnp.float16  # a convolution cannot be asked for a wider result
-        if not (is_half and isinstance(op, Conv)) and (finish := transform.on_result(op, w.ndim)):
-            wide = op._replace(dtype=jnp.dtype("float32")) if is_half else op
-            y = contract(wide, x, stored, implementation, unrounded)
-            return finish(y, as_floats(x)).astype(op.dtype)
-        if transform.computes:
-            return op.on_floats(as_floats(x), as_floats(w)).astype(op.dtype)
+    if (y := _without_transform(op, x, w, implementation, unrounded)) is not None:
+        return y
+    if needs_arithmetic(w):
+        return op.on_floats(as_floats(x), as_floats(w)).astype(op.dtype)
     x, w = as_floats(x) if needs_arithmetic(x) else x, rounded_once(w)
     source = source_of(w)
     if not isinstance(source, Transposed) or isinstance(op, Conv):
@@ -157,6 +148,25 @@ def contract(
     y = contract(op._replace(dims=moved), x, source.original, implementation, unrounded)
     free, first = moved.w_free(w.ndim), x.ndim - len(dims.x_contracted)
     return y.transpose(*range(first), *(first + free.index(a) for a in order if a in free))
+
+
+def _without_transform(
+    op: Dot | Conv, x: Any, w: QArray, implementation: Implementation, unrounded: jax.Array | None
+) -> jax.Array | None:
+    """The product, if an outermost transform can move onto the activations or the result."""
+    if (transform := next(iter(transforms_of(w)), None)) is None:
+        return None
+    stored = without(w, transform)
+    if on_inputs := transform.on_inputs(op, x.shape, w.ndim):
+        is_ready = transforms_of(x)[:1] == [on_inputs]  # it was quantized in this transform
+        x = without(x, on_inputs) if is_ready else on_inputs.apply(as_floats(x))
+        return contract(op, x, stored, implementation)
+    finish, is_half = transform.on_result(op, w.ndim), op.dtype == jnp.float16
+    if finish is None or (is_half and isinstance(op, Conv)):  # its result cannot be widened
+        return None
+    wide = op._replace(dtype=jnp.dtype("float32")) if is_half else op
+    y = contract(wide, x, stored, implementation, unrounded)
+    return finish(y, as_floats(x)).astype(op.dtype)
 
 
 def as_multiplied(op: Dot | Conv, x: Any, w: Any) -> tuple[Any, Any]:
