@@ -130,7 +130,9 @@ def find_uses(guard):
     module, found = GUARDS[guard][0], collections.defaultdict(list)
     qualified = f"{'f32' if module is f32 else 'exact'}.{guard}"
     for path in (ROOT / "jaxq").rglob("*.py"):
-        tree = ast.parse(path.read_text("utf-8"))
+        if guard not in (source := path.read_text("utf-8")):
+            continue
+        tree = ast.parse(source)
         for node in ast.walk(tree):
             if isinstance(node, ast.ImportFrom) and node.module == module.__name__:
                 assert guard not in [alias.name for alias in node.names], f"write {qualified}"
@@ -140,7 +142,8 @@ def find_uses(guard):
                 uses = [
                     (path, node.end_lineno, node.end_col_offset)
                     for node in ast.walk(function)
-                    if isinstance(node, ast.Attribute | ast.Name) and ast.unparse(node) == spelling
+                    if guard in (getattr(node, "attr", None), getattr(node, "id", None))
+                    if ast.unparse(node) == spelling
                 ]
                 if uses:
                     found[f"{path.stem}.{getattr(function, 'name', '')}"] += sorted(uses)

@@ -63,6 +63,7 @@ def test_each_layer_is_clipped_on_its_own_and_floats_are_not():
     assert np.abs(as_fp8[0]).max() == pytest.approx(np.abs(x[0]).max())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("format", "options"),
     sampled(
@@ -100,6 +101,7 @@ def test_the_parts_of_a_smoothed_array():
     assert "smoothed" in repr(q)
 
 
+@pytest.mark.thorough
 def test_it_is_left_out_where_it_does_not_help():
     params, x = {"kernel": normal(2, 64, 32)}, np.stack([normal(256, 64), with_outliers(256, 64)])
     q = smoothed(scanned, params, x)

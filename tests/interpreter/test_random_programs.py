@@ -60,6 +60,7 @@ def test_rotated_weights_give_the_values_and_gradients_of_dequantizing(seed):
         assert_each_matrix_close(jax.jit(fn)(q, program.inputs), expected)
 
 
+@pytest.mark.thorough
 @each_seed
 def test_calibration_sees_what_numpy_does(seed):
     program = Program(100 + seed)
@@ -79,6 +80,7 @@ def test_calibration_sees_what_numpy_does(seed):
             np.testing.assert_allclose(seen.maximum[layer], np.fmax.reduce(rows, initial=-np.inf))
 
 
+@pytest.mark.thorough
 @each_seed
 def test_static_activations_round_as_numpy_does(seed):
     program = Program(200 + seed)

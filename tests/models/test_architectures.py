@@ -83,6 +83,7 @@ def test_quantize_save_and_run(name, x64, tmp_path):
         assert all(row.consumed_by and not row.fallbacks for row in rows if row.quantized)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", sampled(["LSTM", "experts", "Equinox", "batch statistics"], 4))
 def test_calibrated_methods(name):
     tree, fn = MODELS[name]()
@@ -113,6 +114,7 @@ def test_equinox_state():
     assert_close(run(step, model, state), eqx.filter_jit(step)(jaxq.dequantize(model), state))
 
 
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("error:.*donated")
 @pytest.mark.parametrize("format", sampled(["nvfp4", "uint4-g32-asym"]))
 def test_donated_weights_come_back_whole(format):

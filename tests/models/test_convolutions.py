@@ -84,6 +84,7 @@ def test_a_static_scale_is_that_of_the_calibration(name):
     assert kernels_of(run, q, X, platform="tpu") == {"integer_conv"}
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "name", sampled(["grouped", "plain", "depthwise", "flipped", "transposed"], 5)
 )
@@ -108,6 +109,7 @@ def test_hessians_give_each_output_its_squared_sum_and_gptq_lowers_the_error(nam
     assert (errors(gptq) / errors(rounded)).mean() < 0.9
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("is_static", sampled([True, False]))
 def test_mapped_kernels_share_no_scale(is_static):
     apply, params = setup("plain")

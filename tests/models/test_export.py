@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from checkpoint_support import DATA
-from support import assert_close, assert_same_bits, floats, normal
+from support import assert_close, assert_same_bits, floats, normal, sampled
 
 import jaxq
 
@@ -32,7 +32,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", sampled(MODELS))
 def test_symbolic_shapes(name):
     model, x, shape, options = MODELS[name]
     format = "mxfp4" if "MX" in name else "int4-g16"

@@ -209,6 +209,7 @@ def backwards(params, x):
     return lax.scan(block, x, jax.tree.map(lambda w: w[::-1], params), reverse=True)[0]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("fn", sampled([jax.jit(joined), scanned, indexed, backwards], 4))
 def test_a_stack_is_fitted_as_its_layers_are(fitted, fn):
     q = fit(fn, STACKED)
@@ -257,6 +258,7 @@ def branched(params, x):
     return lax.cond(x.sum() < 1e9, lambda x: x @ params["a"]["kernel"], jnp.sin, x)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("first", sampled([recurrent, twice, branched], 3))
 def test_what_cannot_be_fitted_in_turn_gets_one_pass_and_is_made_up_for(first):
     def model(params, x):

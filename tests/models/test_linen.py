@@ -50,7 +50,7 @@ LINEN = {
 
 
 @pytest.mark.parametrize("format", sampled(["mxfp4", "int8"]))
-@pytest.mark.parametrize("name", sampled(LINEN))
+@pytest.mark.parametrize("name", sampled(LINEN, 3))
 def test_linen(name, format):
     model, x = LINEN[name]
     variables = jax.jit(model.init)(KEY, x)

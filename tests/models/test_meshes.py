@@ -153,7 +153,7 @@ def test_a_sharded_product_has_derivatives_batches_and_exports():
     assert_close(exported.call(q), run(q))
 
 
-@AXIS_TYPES
+@pytest.mark.parametrize("kind", sampled([AxisType.Explicit, AxisType.Auto]), ids=str)
 @pytest.mark.parametrize("length", sampled([256, 64]))
 def test_mx_kernels_run_on_each_shard(kind, length):
     """Blocks straddle the shards of the shorter array, which is then not cut along them."""

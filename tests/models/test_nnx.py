@@ -130,6 +130,7 @@ def test_what_was_shared_is_still_one(tmp_path):
     assert jaxq.report(model, tied()).nbytes == 2 * (64 * 64 + 4 * 64) + 3 * 4 * 64
 
 
+@pytest.mark.thorough
 def test_a_shared_weight_is_calibrated_once_for_all_its_paths():
     calibration = jaxq.calibrate(lambda m, x: m(x), tied(), [X], progress=False)
     assert calibration["layers/0/kernel"].count == calibration["layers/1/kernel"].count == 20

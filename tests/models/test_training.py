@@ -48,6 +48,7 @@ def test_stochastic_rounding_follows_its_key():
     assert (gradient(rules, key=key)["kernel"] == 1).all()
 
 
+@pytest.mark.thorough
 @pytest.mark.optimized
 def test_training_recovers_and_quantizing_gives_the_trained_model():
     model, x = nn.Sequential([nn.Dense(32), nn.tanh, nn.Dense(4)]), normal(64, 16)

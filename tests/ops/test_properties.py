@@ -197,6 +197,7 @@ def rearrangements(draw, shape):
     return steps[draw(st.sampled_from(list(steps)))]
 
 
+@pytest.mark.thorough
 @drawn(weights(["float32"]), st.data())
 @pytest.mark.unoptimized
 def test_with_qarrays_is_dequantizing_first(batch, weight, data):

@@ -282,6 +282,7 @@ def test_activations_are_rounded_after_their_rotation(format):
         with_qarrays(linear, activations=f"{format}-h16")
 
 
+@pytest.mark.thorough
 def test_static_scales_need_the_rotated_ranges():
     x, params = with_outliers(8, 64), {"kernel": normal(64, 8)}
     q = jaxq.quantize_tree(params, "int8-h16")
@@ -296,6 +297,7 @@ def test_static_scales_need_the_rotated_ranges():
         static(params)
 
 
+@pytest.mark.thorough
 def test_gptq_fits_the_rotated_problem():
     x, w = with_outliers(256, 64) @ (np.eye(64) + normal(64, 64) / 8).astype("f4"), normal(64, 32)
 
@@ -327,6 +329,7 @@ def test_training_masks_the_rotated_values_that_clip():
     assert_close(gradient(w, dy, "mxfp4-h32"), turned(plain, 32, 0))
 
 
+@pytest.mark.thorough
 def test_plan_shrinks_a_rotation_that_does_not_fit():
     params = {name: {"kernel": normal(n, 8)} for name, n in {"a": 64, "b": 48, "c": 33}.items()}
     formats = [str(rule.format) for rule in jaxq.plan(params, 8, ["int4-h64"])]

@@ -50,6 +50,7 @@ def test_each_value_is_its_nearest_entry_times_its_scale(bits):
     assert q.nbytes == 2 * (-(-70 * bits // 8) * 33 + 4 * 3 * 33 + (4 << bits))
 
 
+@pytest.mark.thorough
 def test_it_is_close_to_the_best_table():
     x = np.sort(heavy(*SHAPE), None)
     centroids, clusters = _exact_kmeans(x, np.ones(len(x)), 16)
@@ -63,6 +64,7 @@ def test_gaussian_values_reach_the_lloyd_max_bound():
     assert sqnr_db(x, jaxq.quantize(x, "lut4-tensor")) == pytest.approx(20.22, abs=0.1)  # Max, 1960
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("scaling", sampled([None, "mse"]))
 def test_it_beats_fixed_tables_with_the_same_scales(scaling):
     x = heavy(128, 256)
@@ -73,6 +75,7 @@ def test_it_beats_fixed_tables_with_the_same_scales(scaling):
     assert learned > max(fixed) + 0.1
 
 
+@pytest.mark.thorough
 @pytest.mark.optimized
 def test_the_table_does_not_depend_on_the_order_of_additions(monkeypatch):
     x, quantize = heavy(2, 70, 33), functools.partial(jaxq.quantize, format="lut4-g32", axis=1)
@@ -123,6 +126,7 @@ def test_as_many_distinct_values_as_entries_are_kept():
     np.testing.assert_allclose(floats(jaxq.quantize(x, "lut4-tensor")), x, rtol=1e-5)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("format", "scaling"),
     sampled([("lut3-g16-e4m3-2level", "mse"), ("lut4-g16-e8m0", "mse"), ("lut1-g16-f16", None)], 3),

@@ -110,6 +110,7 @@ def test_each_operand_is_rounded_as_the_recipe_says(name):
     assert_close(run(name), products(*ACCOUNTS[name]()), 1e-4)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["nvfp4", pytest.param("int8", marks=pytest.mark.thorough)])
 def test_stochastic_gradients_average_to_the_account(name):
     keys = jax.random.split(KEY, 64)
@@ -223,6 +224,7 @@ def test_a_key_that_is_an_argument_on_an_explicit_mesh():
     assert_close(results, (X @ W, G @ W.T, X.T @ G), 0.05)
 
 
+@pytest.mark.thorough
 def test_an_optax_loop_with_a_layer_kept_in_floats():
     model, x = nn.Sequential([nn.Dense(32), nn.gelu, nn.Dense(4)]), X[:64, :32]
     params, optimizer = jax.jit(model.init)(KEY, x), optax.adam(1e-2)

@@ -26,6 +26,7 @@ def test_a_sound_machine(monkeypatch):
     assert doctor.as_text(found).endswith("Every bit is right.")
 
 
+@pytest.mark.thorough
 @pytest.mark.unoptimized
 def test_one_wrong_bit_fails_the_command(monkeypatch):
     def run(*args):
