@@ -14,7 +14,7 @@ from jaxq._interpreter.replay import replay
 from jaxq._interpreter.sites import Handler
 from jaxq._interpreter.survey import Findings, survey
 from jaxq._interpreter.weight import Weight, is_weight
-from jaxq._qarray.qarray import as_floats, float_type, is_cache, is_qarray
+from jaxq._qarray.qarray import as_floats, float_type, is_cache, is_qarray, layout_of
 from jaxq._trees.paths import Leaf, flatten, is_nnx_node
 
 # prepare(survey) gives the handler. It may call survey() to see how each QArray will be used.
@@ -142,9 +142,11 @@ def _run(
     numbered = [(index, leaves[i]) for i, index in numbers.items()]
     handler = prepare(lambda: survey(jaxpr, [Weight.of(*pair) for pair in numbered]))
     weights = [handler.entered(*pair) for pair in numbered]
-    results = replay(jaxpr, weights, handler)
+    results, given_weights = replay(jaxpr, weights, handler), dict(numbered)
     for i in reversed(computed):
         y = results.pop()
+        if is_weight(y) and not converts and _was_cast(y, given_weights):
+            y = y.floats()  # in a module's state too, as when master weights are made for training
         outputs[i] = handler.returned(y) if is_weight(y) else jnp.asarray(y)
     result, state = jax.tree.unflatten(output_structure, outputs)
     if converts:
@@ -152,6 +154,13 @@ def _run(
     return jax.tree.map(
         lambda y: y if id(y) in given or is_cache(y) else as_floats(y), result, is_leaf=is_qarray
     ), state
+
+
+def _was_cast(w: Weight, given: Mapping[int, Any]) -> bool:
+    before, q = given[w.leaves[0]], w.value
+    if not is_qarray(before) or not is_qarray(q) or is_cache(q):
+        return False
+    return (q.dtype, layout_of(q).rounded_to) != (before.dtype, layout_of(before).rounded_to)
 
 
 def _places(call: Any, state: Any) -> list[int | None]:

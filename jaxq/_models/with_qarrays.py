@@ -79,7 +79,11 @@ def with_qarrays(
             handler = RoundActivations(handler, settings, calibration is not None)
             rounds = [setting.rule is not None for setting in settings]
         asked = tuple(
-            _Asked(leaf.path, role_of(leaf) is Role.WEIGHT and not is_cache(leaf.value), is_rounded)
+            _Asked(
+                repr(leaf.path or leaf.value),
+                role_of(leaf) is Role.WEIGHT and not is_cache(leaf.value),
+                is_rounded,
+            )
             for leaf, is_rounded in zip(weights, rounds, strict=True)
         )
         return _ExplainOptions(handler, named, asked)
@@ -93,7 +97,7 @@ def with_qarrays(
 
 
 class _Asked(NamedTuple):
-    path: str
+    name: str
     is_matrix: bool  # unlike an embedding or a bias, which other operations are expected to take
     rounds_activations: bool
 
@@ -129,7 +133,7 @@ class _ExplainOptions(Handler):
             self._warn(w, f"is changed by {eqn.primitive.name}, and is a float array from there")
 
     def _paths(self, leaves: Sequence[int]) -> str:
-        return listed([repr(self.asked[leaf].path) for leaf in leaves])
+        return listed([self.asked[leaf].name for leaf in leaves])
 
     def _warn(self, w: Weight, reason: str, activations: bool = True) -> None:
         rounded = [leaf for leaf in w.leaves if activations and self.asked[leaf].rounds_activations]

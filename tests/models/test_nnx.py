@@ -150,3 +150,13 @@ def test_one_qarray_in_two_variables_follows_each_ones_rule():
     exact, rounded = X @ floats(q), floats(jaxq.quantize(X, "int4")) @ floats(q)
     run = with_qarrays(fn, activations=[Rule("a", None), Rule("c", "int4")])
     assert_close(run({"c": q}, model=model), (exact, rounded, rounded))
+
+
+def test_a_weight_that_is_cast_in_place_becomes_floats():
+    def upcast(model):
+        model.kernel.set_value(model.kernel.get_value().astype("float32"))
+
+    model = jaxq.quantize_tree(nnx.Linear(64, 8, param_dtype="bfloat16", rngs=nnx.Rngs(0)), "int8")
+    expected = np.asarray(model.kernel.get_value()).astype("float32")
+    with_qarrays(upcast)(model)
+    assert_close(model.kernel.get_value(), expected, 0)

@@ -211,3 +211,9 @@ def test_an_inner_jit_is_compiled_once(activations, caplog):
     compiled = [r.message.split()[1] for r in caplog.records if r.message.startswith("Compiling")]
     assert [name for name in compiled if "iota" not in name] == ["jit(run)"]
     assert_close(y[0], jax.jit(with_qarrays(inner, activations=activations))({"w": Q}, X))
+
+
+def test_a_warning_describes_a_qarray_that_has_no_path():
+    run = jaxq.with_qarrays(lambda w: normal(2, 32) @ (2 * w), activations="int8")
+    with pytest.warns(match=r"QArray\(float32\[32, 8\] as int8.* is changed by mul"):
+        jax.eval_shape(run, jaxq.quantize(normal(32, 8), "int8", axis=0))
