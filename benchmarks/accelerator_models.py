@@ -69,8 +69,7 @@ def decoder_inputs(width, format, cache_format):
     qkv = width, width + 2 * heads * _HEAD
     layers = _layers(qkv=qkv, out=(width, width), up=(width, hidden), down=(hidden, width))
     empty = jnp.zeros((_BATCH, width, heads, _HEAD), jnp.bfloat16)
-    # XLA would take minutes to quantize a constant while it compiles.
-    cache = [(jax.lax.optimization_barrier(empty),) * 2] * _LAYERS
+    cache = [(empty, empty)] * _LAYERS
     cache = jaxq.quantize_cache(cache, cache_format) if cache_format else cache
     return jaxq.quantize_tree(layers, format), cache, list(normal((_TOKENS, _BATCH, width)))
 

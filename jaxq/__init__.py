@@ -11,6 +11,7 @@ from jaxq._formats.format import Format
 from jaxq._models.fit import fit
 from jaxq._models.plan import plan
 from jaxq._models.quantize_cache import quantize_cache
+from jaxq._models.quantize_model import quantize_model
 from jaxq._models.quantize_tree import fake_quantize_tree, quantize_tree
 from jaxq._models.rearrange import rearrange
 from jaxq._models.with_qarrays import with_qarrays
@@ -49,6 +50,7 @@ __all__ = [
     "plan",
     "quantize",
     "quantize_cache",
+    "quantize_model",
     "quantize_tree",
     "rearrange",
     "report",

@@ -31,21 +31,25 @@ from jaxq._checkpoints.target import KINDS, target_of
 from jaxq._checkpoints.tensor import nbytes_of, read_all
 from jaxq._formats.element import ELEMENTS
 from jaxq._formats.format import FAMILIES, GRAMMAR, PRESETS, Format, aliases_of
-from jaxq._models.leaf_plan import LeafPlan
 from jaxq._models.plan import DEFAULT_FORMATS, choose_formats
 from jaxq._ops.quantize import quantize
-from jaxq._qarray.qarray import QArray, is_qarray
+from jaxq._qarray.qarray import QArray
 from jaxq._report.build import estimate_powers, measure_powers, report, summarize
-from jaxq._report.report import MAX_ROWS, Report, as_plain_data, printable, table_of
+from jaxq._report.report import (
+    MAX_ROWS,
+    Report,
+    as_plain_data,
+    embedding_advice,
+    printable,
+    table_of,
+)
 from jaxq._report.table import Table
-from jaxq._trees.conventions import Role
 from jaxq._trees.paths import Leaf
 from jaxq._trees.rules import Rule
 from jaxq._tuning.doctor import as_text, examine
 from jaxq._version import __version__
 
 _MAX_VALUES_MEASURED = 1 << 25  # past this many quantized values in all, SQNR is estimated
-_LARGE_EMBEDDING = 0.15  # of the result's bytes
 _WIDE_FLOATS = {
     **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
     **{f"{kind}{n}": f"float{n}" for kind in ("float", "fp", "f") for n in (16, 32, 64)},
@@ -225,12 +229,15 @@ def convert(
             facts["would_write_nbytes"] = output.nbytes
             size = f"{output.nbytes:,} bytes" + " before compression" * (target.to == "orbax")
             remarks.append(f"Would write {size} to {target.path}")
-        if not target.exporter and (advice := _embedding_advice(plans, nbytes_of(tree))):
+        dequantized = (plan.leaf for plan in plans if converter.dequantizes(plan))
+        excluded = (plan.leaf for plan in plans if plan.rule and not plan.rule.format)
+        notes = {leaf.keys: "left alone: by a rule" for leaf in excluded}
+        notes |= {leaf.keys: f"from {leaf.value.format}" for leaf in dequantized}
+        result = summarize(unboxed(tree), powers, source_nbytes, notes)
+        if not target.exporter and (advice := embedding_advice(result, _as_options)):
             facts["advice"] = advice
             remarks.append(advice)
-        dequantized = (plan.leaf for plan in plans if converter.dequantizes(plan))
-        notes = {leaf.keys: f"from {leaf.value.format}" for leaf in dequantized}
-        _show(summarize(unboxed(tree), powers, source_nbytes, notes), as_json, facts, remarks)
+        _show(result, as_json, facts, remarks)
 
 
 @app.command()
@@ -309,19 +316,8 @@ def _rules_for_budget(
         return choose_formats(plans, bits, formats, given, "mse", {}, read, family)
 
 
-def _embedding_advice(plans: list[LeafPlan], total: int) -> str | None:
-    """A bare format leaves embeddings alone, and in a small model they are most of what is left."""
-    tables = [
-        plan.leaf
-        for plan in plans
-        if plan.kind.role is Role.EMBEDDING and plan.rule is None
-        if not is_qarray(plan.leaf.value) and plan.leaf.value.nbytes > _LARGE_EMBEDDING * total
-    ]
-    if not tables or not any(plan.quantizes for plan in plans):
-        return None
-    share = sum(leaf.value.nbytes for leaf in tables) / total
-    rules = " ".join(f"--rule {shlex.quote(printable(leaf.path) + '=int8')}" for leaf in tables)
-    return f"Embeddings in floats are {share:.0%} of the result. To quantize them, add {rules}"
+def _as_options(paths: list[str]) -> str:
+    return " ".join(f"--rule {shlex.quote(printable(path) + '=int8')}" for path in paths)
 
 
 @contextlib.contextmanager

@@ -23,7 +23,8 @@ Equation = core.JaxprEqn
 AnyJaxpr = Any
 
 # Calls whose value is that of their body, run once, and those whose body cannot be followed.
-INLINABLE = {"jit", "closed_call", "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
+JITS = ("jit", "closed_call")
+INLINABLE = {*JITS, "remat2", "checkpoint", "custom_jvp_call", "custom_vjp_call"}
 OPAQUE_CALLS = {"pallas_call", "mpmd_map", "ffi_call", "custom_partitioning", "pure_callback"}
 
 
@@ -100,6 +101,16 @@ def scan_counts(eqn: Equation) -> tuple[int, int]:
 def while_bounds(eqn: Equation) -> tuple[int, int]:
     """Where the constants of a loop's condition end among its operands, and then its body's."""
     return eqn.params["cond_nconsts"], eqn.params["cond_nconsts"] + eqn.params["body_nconsts"]
+
+
+def carried(eqn: Equation) -> range:
+    """Which of a loop's operands are its state, which is also its first results. Else none."""
+    if eqn.primitive.name == "scan":
+        consts, count = scan_counts(eqn)
+        return range(consts, consts + count)
+    return (
+        range(while_bounds(eqn)[1], len(eqn.invars)) if eqn.primitive.name == "while" else range(0)
+    )
 
 
 def branch_platforms(eqn: Equation) -> Sequence[Sequence[str] | None] | None:

@@ -15,6 +15,7 @@ pytestmark = pytest.mark.unoptimized
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 SLOW = "accuracy.md"  # its examples fit and search several times
+IN_OTHER_LIBRARIES = "libraries.md"  # `pytest -m libraries` runs its examples
 
 
 def blocks(page, language):
@@ -52,7 +53,8 @@ def offline(text):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if page != SLOW and blocks(page, "python")]
+    "page",
+    [page for page in PAGES if page not in (SLOW, IN_OTHER_LIBRARIES) and blocks(page, "python")],
 )
 def test_python_examples(page, stand_ins):
     exec(offline("\n".join(blocks(page, "python"))), {"__name__": "example"})

@@ -213,3 +213,16 @@ def test_a_rule_can_add_a_concrete_function_to_a_module_with_symbolic_shapes():
     fn = jax.jit(lambda x, rows: probe(jnp.sinc(x)) + 0 * rows.sum())
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows"), X.dtype)
     np.testing.assert_allclose(jax.export.export(fn)(X, rows).call(X, X), [0, 1, 1, 1], atol=1e-6)
+
+
+def test_a_loops_state_is_among_its_operands():
+    def scan(x):
+        return lax.scan(lambda c, y: (c + x.sum() * y, None), x[:2], x[:3])
+
+    def loop(x):
+        return lax.while_loop(lambda c: c[0] < x[0], lambda c: c + x[1], x[:2])
+
+    for fn in scan, loop:
+        eqn = equations(fn)[-1]
+        assert [internals.operand_of(eqn, i).shape for i in internals.carried(eqn)] == [(2,)]
+    assert not internals.carried(equations(lax.sin)[0])

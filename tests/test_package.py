@@ -61,8 +61,8 @@ def test_layers_import_downwards():
             package, _, rest = name.partition(".")
             if package == "jaxq" and rest.split(".")[0] not in LAYERS[: LAYERS.index(layer) + 1]:
                 upwards.add((source.name, name))
-    # For the @ operator, indexing and reshape.
-    assert upwards == {("qarray.py", "jaxq.matmul"), ("qarray.py", "jaxq.rearrange")}
+    # For the @ operator, indexing and reshape, and a cache's `at` and `pad`.
+    assert upwards == {("qarray.py", f"jaxq.{x}") for x in ("matmul", "rearrange", "with_qarrays")}
 
 
 def test_one_module_knows_the_internals_of_jax():

@@ -31,7 +31,7 @@ from jaxq._qarray.qarray import (
 )
 from jaxq._trees.paths import is_box, key_of, unbox
 
-_VERSIONS = ("1", "2", "3", "4")
+_VERSIONS = ("1", "2", "3", "4", "5")
 # The version that introduced each field of a QArray's description.
 _FIRST_VERSIONS = {
     "order_outer": "2",
@@ -40,6 +40,7 @@ _FIRST_VERSIONS = {
     "learned": "4",
     "smoothed": "4",
     "is_cache": "4",
+    "low_rank": "5",
 }
 _VERSION_KEY, _TREE_KEY = "jaxq.version", "jaxq.tree"
 
@@ -246,6 +247,7 @@ def layout_from(description: Mapping[str, Any]) -> Layout:
         rotated_axis=description.get("rotated_axis"),
         smoothed=description.get("smoothed", False),
         is_cache=description.get("is_cache") is True,
+        low_rank=description.get("low_rank") is True,
     )
 
 

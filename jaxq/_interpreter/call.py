@@ -4,21 +4,24 @@ import dataclasses
 import functools
 import itertools
 import types
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxq._formats.format import Format
+from jaxq._interpreter.facts import Facts, StandIns, facts_of, stand_ins
 from jaxq._interpreter.replay import replay
 from jaxq._interpreter.sites import Handler
 from jaxq._interpreter.survey import Findings, survey
-from jaxq._interpreter.weight import Weight, is_weight
-from jaxq._qarray.qarray import as_floats, float_type, is_cache, is_qarray, layout_of
+from jaxq._interpreter.weight import Weight, holds_cache, is_weight
+from jaxq._qarray.qarray import as_floats, float_type, is_cache, is_qarray, layout_of, leaves_of
 from jaxq._trees.paths import Leaf, flatten, is_nnx_node
 
-# prepare(survey) gives the handler. It may call survey() to see how each QArray will be used.
-Prepare = Callable[[Callable[[], dict[int, Findings]]], Handler]
+# prepare(survey, facts) gives the handler. It may call survey() to see how each QArray is used.
+Prepare = Callable[[Callable[[], dict[int, Findings]], Facts], Handler]
 
 _TAG = "jaxq.with_qarrays"
 
@@ -50,22 +53,25 @@ def qarrays_of(call: Any) -> list[Leaf]:
 
 
 def run_call(
-    call: Any, prepare: Prepare, converts: bool = False, floats: Mapping[int, int] = {}
+    call: Any,
+    prepare: Prepare,
+    converts: bool = False,
+    floats: Mapping[int, int] = {},
+    cache: Format | None = None,
 ) -> Any:
     """NNX objects are split for the call, and afterwards given the state that it changed.
 
     A function that `converts` may take its arguments apart, as by `pop`, to build its result.
     `floats` numbers the arrays that are to be followed as the QArrays are, by their places among
-    the leaves of the call.
+    the leaves of the call. `cache` is the format for the keys and values that it writes as floats.
     """
     nodes, others, join = _partition(call)
     leaves = jax.tree.leaves(call, is_leaf=is_qarray)
     places = (place for place, x in enumerate(leaves) if is_qarray(x))
     numbers = {place: number for number, place in enumerate(places)} | dict(floats)
+    run = functools.partial(_run, prepare=prepare, converts=converts, cache=cache)
     if not nodes:
-        return _run(lambda call: (_invoke(call, converts), None), call, numbers, prepare, converts)[
-            0
-        ]
+        return run(lambda call: (_invoke(call, converts), None), call, numbers)[0]
     from flax import nnx
 
     untouched, join_result = False, join
@@ -87,7 +93,7 @@ def run_call(
         moved = {
             i: numbers[place] for i, place in enumerate(_places(call, state)) if place in numbers
         }
-        rest, after = _run(pure, (state, others), moved, prepare, converts)
+        rest, after = run(pure, (state, others), moved)
         if untouched:  # an enclosing jit or grad may forbid writing, even of the same values
             return join_result([], rest)
         with nnx.merge_context(_TAG, False) as context:
@@ -115,6 +121,7 @@ def _run(
     numbers: Mapping[int, int],
     prepare: Prepare,
     converts: bool,
+    cache: Format | None,
 ) -> tuple[Any, Any]:
     """Traces `function` with floats for the leaves in `numbers`, and replays it with them."""
     leaves, structure = jax.tree.flatten(inputs, is_leaf=is_qarray)
@@ -138,11 +145,19 @@ def _run(
             outputs[i] = None
         return tracers
 
-    jaxpr = jax.make_jaxpr(on_floats)(*(float_type(leaves[i]) for i in numbers))
-    numbered = [(index, leaves[i]) for i, index in numbers.items()]
-    handler = prepare(lambda: survey(jaxpr, [Weight.of(*pair) for pair in numbered]))
-    weights = [handler.entered(*pair) for pair in numbered]
-    results, given_weights = replay(jaxpr, weights, handler), dict(numbered)
+    try:
+        with stand_ins(None if converts else StandIns.REPLAYED):
+            jaxpr = jax.make_jaxpr(on_floats)(*(float_type(leaves[i]) for i in numbers))
+    except TypeError as error:
+        _explain_codes_dtype(error, inputs)
+        raise
+    given_weights = {index: leaves[i] for i, index in numbers.items()}
+    plain = [Weight.of(index, leaves[i]) for i, index in numbers.items()]
+    facts = facts_of(jaxpr, plain, cache)
+    handler = prepare(lambda: survey(jaxpr, plain, facts), facts)
+    weights = [handler.entered(index, leaves[i]) for i, index in numbers.items()]
+    results = replay(jaxpr, weights, handler, facts)
+    _warn_of_replaced_caches(plain, results, facts)
     for i in reversed(computed):
         y = results.pop()
         if is_weight(y) and not converts and _was_cast(y, given_weights):
@@ -157,10 +172,40 @@ def _run(
 
 
 def _was_cast(w: Weight, given: Mapping[int, Any]) -> bool:
-    before, q = given[w.leaves[0]], w.value
-    if not is_qarray(before) or not is_qarray(q) or is_cache(q):
+    before, q = given.get(w.leaves[0]), w.value
+    if before is None or not is_qarray(before) or not is_qarray(q) or is_cache(q):
         return False
     return (q.dtype, layout_of(q).rounded_to) != (before.dtype, layout_of(before).rounded_to)
+
+
+def _warn_of_replaced_caches(given: list[Weight], results: list[Any], facts: Facts) -> None:
+    returned = {leaf for y in results if is_weight(y) for leaf in y.leaves}
+    buffers = {
+        (results[i].shape, results[i].dtype) for i in facts.written if not is_weight(results[i])
+    }
+    for w in filter(holds_cache, given):
+        if w.leaves[0] not in returned and (w.value.shape, w.value.dtype) in buffers:
+            warnings.warn(
+                f"the function returns new floats in the place of {w.value!r}; write into the "
+                "cache itself, or call quantize_cache on the new one",
+                stacklevel=6,
+            )
+            return
+
+
+def _explain_codes_dtype(error: TypeError, inputs: Any) -> None:
+    """Samplers may take a cache's dtype from the first leaf of the parameters."""
+    leaves = flatten(inputs)[0]
+    if (first := next((leaf for leaf in leaves if is_qarray(leaf.value)), None)) is None:
+        return
+    codes = leaves_of(first.value).data.dtype
+    buffers = (x.value for x in leaves if x.is_array and not is_qarray(x.value))
+    if codes.name in str(error) and any(x.dtype == codes and x.ndim > 2 for x in buffers):
+        raise TypeError(
+            f"{error} An argument has the dtype of the codes of {first.value!r}, as when a "
+            "sampler takes its cache's dtype from the first leaf of the parameters. Put a float "
+            f"first, as in {{'_dtype': jnp.zeros((), '{first.value.dtype}')}} | params"
+        ) from error
 
 
 def _places(call: Any, state: Any) -> list[int | None]:

@@ -11,32 +11,38 @@ import numpy as np
 from jax import lax
 
 from jaxq import _jax_internals as internals
-from jaxq._interpreter import primitives
+from jaxq._interpreter import low_rank, primitives
+from jaxq._interpreter.cache_flow import Write, cache_p
+from jaxq._interpreter.facts import Facts
 from jaxq._interpreter.primitives import Rearrangement, with_traced_shardings
 from jaxq._interpreter.sites import PRODUCTS, FloatOp, Handler, Phase, Site
 from jaxq._interpreter.walk import results_list
-from jaxq._interpreter.weight import Weight, holds_cache, is_weight
-from jaxq._interpreter.writes import Uniform, is_write, write
+from jaxq._interpreter.weight import MADE, Weight, holds_cache, is_weight
+from jaxq._interpreter.writes import copy_target, filled, is_write, marked, reordered, write
 from jaxq._jax_internals import Equation
 from jaxq._kernels.operations import Dot
 from jaxq._numerics.meshes import match_varying_axes, replicated
 from jaxq._ops.quantize import tied_axes
-from jaxq._qarray.qarray import is_cache, layout_of, rounded_once
+from jaxq._qarray.layout import Layout
+from jaxq._qarray.qarray import (
+    QArray,
+    as_floats,
+    is_cache,
+    layout_of,
+    low_rank_of,
+    rounded_once,
+    without,
+)
 
 
 class Scope(NamedTuple):
-    """The handler, and what a `Site` will say of where it is.
-
-    `uniform` is for the operands of an equation that has a cache among them, and `kept` says which
-    of its results are returned or carried. By default all are.
-    """
+    """The handler, what is known of the whole jaxpr, and what a `Site` will say of where it is."""
 
     handler: Handler
+    facts: Facts = Facts()
     position: tuple[int, ...] = ()
     phase: Phase = Phase.FORWARD
     is_differentiated: bool = False
-    uniform: tuple[Uniform, ...] = ()
-    kept: tuple[bool, ...] = ()
     padding: Any = None
     may_recompute: bool = False
 
@@ -49,14 +55,20 @@ def on_floats(eqn: Equation, scope: Scope, *operands: Any) -> Any:
 
 
 def _write_or_floats(eqn: Equation, scope: Scope, *operands: Any) -> Any:
+    if (known := scope.facts.writes.get(scope.position)) is None:
+        return on_floats(eqn, scope, *operands)
+    if eqn.primitive is cache_p:
+        return _followed(marked(eqn, known, *operands), operands, scope)
+    operands = _with_new_cache(eqn, known, operands, scope)
     if not is_write(eqn, operands):
         return on_floats(eqn, scope, *operands)
-    if all(scope.kept):
-        return write(eqn, operands, scope.uniform)
+    is_update = eqn.primitive.name in ("dynamic_update_slice", "scatter")
+    if known.is_kept or (is_update and operands[0].is_made):
+        return write(eqn, operands, known.uniform)
     # The result is only read, and not stored, so nothing is rounded.
     for w in filter(holds_cache, operands):
         scope.handler.note("dequantized", w, eqn)
-    if eqn.primitive.name in ("dynamic_update_slice", "scatter"):
+    if is_update:
         scope.handler.warn(
             eqn,
             f"{operands[0].value!r} is written to and not returned, so it is turned into floats "
@@ -65,12 +77,32 @@ def _write_or_floats(eqn: Equation, scope: Scope, *operands: Any) -> Any:
     return on_floats(eqn, scope, *(x.floats() if holds_cache(x) else x for x in operands))
 
 
+def _with_new_cache(eqn: Equation, known: Write, operands: Any, scope: Scope) -> tuple[Any, ...]:
+    """Floats become a cache if `cache=` found them, or if a cache is copied into a constant."""
+    index, layout = known.new_cache or (0, None)
+    if holds_cache(operands[index]) or (layout and is_write(eqn, operands)):
+        return operands
+    x = operands[index].floats() if is_weight(operands[index]) else operands[index]
+    if (q := copy_target(eqn, known, operands)) is not None:
+        cache = _followed(q, operands, scope)
+    elif layout:
+        cache = Weight.of(MADE, filled(layout, x, known.uniform[index]))
+    else:
+        return operands
+    return (*operands[:index], cache, *operands[index + 1 :])
+
+
 def evaluate(
     eqn: Equation, scope: Scope, *operands: Any, otherwise: Callable[..., Any] = _write_or_floats
 ) -> Any:
     """As a product, or else as a rearrangement, or else by `otherwise`."""
+    if scope.position in scope.facts.low_rank:
+        if (result := low_rank.apply(eqn, operands)) is not None:
+            return result
+        operands = tuple(low_rank.formed(eqn, operands))
     if sites := sites_of(eqn, operands):
-        return multiply(scope, sites[0], operands)
+        q = reordered(sites[0], scope.facts.writes.get(scope.position), operands)
+        return multiply(scope, sites[0], operands) if q is None else _followed(q, operands, scope)
     if row := primitives.rearrangement_of(eqn):
         moved = operands if row.join_axis else operands[:1]
         if all(map(is_weight, moved)) and len(set(map(holds_cache, moved))) == 1:
@@ -139,15 +171,24 @@ def multiply(scope: Scope, site: Site, operands: Sequence[Any]) -> jax.Array:
         x = rounded_once(x.value) if stays_packed else _dequantized(x, eqn, handler)
     if isinstance(op, FloatOp) and w.master is None:
         w = w.holding(_dequantized(w, eqn, handler))
-    handler.observe(site, x, w)
+    handler.observe(site, x, _without_low_rank(op, w)[0])
 
     def run(x: Any, w: Weight) -> jax.Array:
+        w, finish = _without_low_rank(op, w)
         y = handler.product(site, x, w)
+        y = finish(y, as_floats(x)) if finish else y
         if site.side == 0 and isinstance(op, Dot):
             return y.transpose(op.dims.swapped.unswap(w.value.ndim, x.ndim))
         return y
 
     return run(x, w) if isinstance(op, FloatOp) else with_traced_shardings(run, eqn, (x, w))
+
+
+def _without_low_rank(op: Any, w: Weight) -> tuple[Weight, Callable[..., jax.Array] | None]:
+    """The term is added to the handler's result, so an adapter changes nothing that is rounded."""
+    term = low_rank_of(w.value)
+    finish = term.on_result(op, w.value.ndim) if term else None
+    return (w.holding(without(w.value, term)) if finish else w), finish
 
 
 def _rearrange(
@@ -218,18 +259,29 @@ def unwrap(
 
 def wrap_caches(values: Sequence[Any], operands: Sequence[Any], scope: Scope) -> list[Any]:
     """Undoes `unwrap`. Each cache counts as one of the equation's operands, if possible its own."""
-
-    def follow(q: Any, own: Any) -> Weight:
-        leaf = next(filter(holds_cache, [own, *operands])).leaves[0]
-        return Weight.of(leaf, q, scope.handler.labels(leaf, q.ndim))
-
     owns = [None] * len(values) + list(operands)
     pairs = zip(values, owns[len(owns) - len(values) :], strict=True)
-    return [follow(x, own) if is_cache(x) else x for x, own in pairs]
+    return [_followed(x, [own, *operands], scope) if is_cache(x) else x for x, own in pairs]
+
+
+def _followed(cache: QArray, sources: Sequence[Any], scope: Scope) -> Weight:
+    """As the first cache among the sources."""
+    leaf = next((x.leaves[0] for x in sources if holds_cache(x)), MADE)
+    return Weight.of(leaf, cache, {} if leaf == MADE else scope.handler.labels(leaf, cache.ndim))
+
+
+class CarriesNewCache(Exception):
+    """A loop's body made caches of these entries of its state, so it must start with caches."""
+
+    def __init__(self, layouts: dict[int, Layout]) -> None:
+        self.layouts = layouts
 
 
 def next_carry(new: Sequence[Any], old: Sequence[Any], eqn: Equation, scope: Scope) -> list[Any]:
     """A loop's next state, with the types of the unwrapped state `old`."""
+    made = {i: x.value for i, x in enumerate(new) if holds_cache(x) and x.is_made}
+    if started := {i: q for i, q in made.items() if not (is_cache(old[i]) or low_rank_of(q))}:
+        raise CarriesNewCache({i: layout_of(q) for i, q in started.items()})
 
     def like(x: Any, before: Any) -> Any:
         if not is_cache(before):

@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 
 from jaxq import _jax_internals as internals
 from jaxq._interpreter.sites import PRODUCTS
-from jaxq._interpreter.walk import walk
+from jaxq._interpreter.walk import Position, walk
 from jaxq._jax_internals import AnyJaxpr, Equation
-
-Position = tuple[int, ...]
 
 _CHOOSES = {"top_k", "approx_top_k", "argmax", "argmin", "sort"}
 _COMPARES = {"eq", "ne", "ge", "gt", "le", "lt"}

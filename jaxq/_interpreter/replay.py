@@ -12,8 +12,9 @@ from jax import lax
 from jax.sharding import NamedSharding, Sharding
 
 from jaxq import _jax_internals as internals
-from jaxq._interpreter import ragged
+from jaxq._interpreter import low_rank, ragged
 from jaxq._interpreter.equations import (
+    CarriesNewCache,
     Scope,
     dequantized,
     evaluate,
@@ -24,12 +25,13 @@ from jaxq._interpreter.equations import (
     unwrap,
     wrap_caches,
 )
+from jaxq._interpreter.facts import Facts, facts_of
 from jaxq._interpreter.primitives import with_traced_shardings
 from jaxq._interpreter.sites import Handler, Multiply, Phase, Site, padding_p
 from jaxq._interpreter.walk import results_list, walk
-from jaxq._interpreter.weight import Weight, holds_cache, is_weight
-from jaxq._interpreter.writes import kept_results, kept_values, uniform_operands
-from jaxq._jax_internals import INLINABLE, AnyJaxpr, Equation
+from jaxq._interpreter.weight import MADE, Weight, holds_cache, is_weight
+from jaxq._interpreter.writes import filled
+from jaxq._jax_internals import JITS, AnyJaxpr, Equation
 from jaxq._numerics.meshes import (
     divisible_sharding,
     is_distributed,
@@ -40,20 +42,19 @@ from jaxq._ops.derivatives import with_derivative_of
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import float_type, layout_of, with_source
 from jaxq._qarray.sharding import leaf_shardings, whole_blocks_per_shard
-from jaxq._qarray.transforms import runs_in
+from jaxq._qarray.transforms import Factors, runs_in
 from jaxq._qarray.views import view_of
 
 
-def replay(jaxpr: AnyJaxpr, args: Sequence[Any], handler: Handler) -> list[Any]:
+def replay(
+    jaxpr: AnyJaxpr, args: Sequence[Any], handler: Handler, facts: Facts | None = None
+) -> list[Any]:
     """An output that is one of the inputs comes back as that very object."""
-    return _replay(jaxpr, Scope(handler), *args)
+    return _replay(jaxpr, Scope(handler, facts or facts_of(jaxpr, args)), *args)
 
 
 def _replay(closed: AnyJaxpr, outer: Scope, *args: Any) -> list[Any]:
     jaxpr, paddings = internals.open_jaxpr(closed)[0], dict[int, Any]()
-    # Most jaxprs need none of these.
-    kept = functools.cache(lambda: kept_values(jaxpr, outer.kept))
-    uniform = functools.cache(lambda: uniform_operands(closed, outer.uniform))
     transposes = functools.cache(
         lambda: max(_backward_passes(internals.transformations_of(eqn)) for eqn in jaxpr.eqns)
     )
@@ -62,16 +63,14 @@ def _replay(closed: AnyJaxpr, outer: Scope, *args: Any) -> list[Any]:
         if eqn.primitive is padding_p:
             paddings[id(eqn.outvars[0])] = operands[1]
         with internals.context_of(eqn):
-            if not any(map(is_weight, operands)):
-                return results_list(eqn, outer.handler.bind(eqn, operands))
-            has_cache = any(map(holds_cache, operands))
-            # A masked write needs to know, and so do calls that hand their operands on unchanged.
-            may_select = has_cache and eqn.primitive.name in ("select_n", *INLINABLE)
-            scope = _scope_of(eqn, outer.at(index), transposes)._replace(
-                uniform=uniform()[index] if may_select else (),
-                kept=kept_results(eqn, kept()) if has_cache else (),
-                padding=next((paddings[id(x)] for x in eqn.invars if id(x) in paddings), None),
-            )
+            if (*outer.position, index) not in outer.facts.followed:
+                operands = low_rank.formed(eqn, operands) if outer.facts.low_rank else operands
+                if not any(map(is_weight, operands)):
+                    return results_list(eqn, outer.handler.bind(eqn, operands))
+            elif eqn.primitive.name not in JITS and internals.bodies_of(eqn):
+                operands = low_rank.formed(eqn, operands)
+            padding = next((paddings[id(x)] for x in eqn.invars if id(x) in paddings), None)
+            scope = _scope_of(eqn, outer.at(index), transposes)._replace(padding=padding)
             return results_list(eqn, interpret(eqn, scope, operands))
 
     return walk(closed, list(args), step, order=outer.handler.order(jaxpr))
@@ -158,7 +157,7 @@ def _jit(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
 
 def _inline(body: AnyJaxpr, scope: Scope, shardings: Any, args: Any) -> list[Any]:
     def constrain(x: Any, sharding: Any) -> Any:
-        if not isinstance(sharding, Sharding):
+        if not isinstance(sharding, Sharding) or isinstance(x, Factors):
             return x
         if is_weight(x):
             each = leaf_shardings(x.value, sharding)
@@ -203,6 +202,19 @@ def _remat(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
         return _put_back(body(*lax.optimization_barrier(args)), args)
     checkpointed = jax.checkpoint(body, prevent_cse=prevent_cse, policy=eqn.params["policy"])
     return _put_back(checkpointed(*args), args)
+
+
+def _loop(run: Callable[..., list[Any]], eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
+    try:
+        return run(eqn, scope, *args)
+    except CarriesNewCache as found:
+        layouts = found.layouts
+    operands, first = list(args), internals.carried(eqn).start
+    uniform = scope.facts.writes[scope.position].uniform
+    for i, layout in layouts.items():
+        x = to_floats([args[first + i]], eqn, scope)[0]
+        operands[first + i] = Weight.of(MADE, filled(layout, x, uniform[first + i]))
+    return _loop(run, eqn, scope, *operands)
 
 
 def _scan(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
@@ -288,8 +300,7 @@ def _while(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
         return wrap_caches(carry, args[body_end:], scope)
 
     def test(carry: list[Any]) -> jax.Array:
-        inner = scope.at(0)._replace(kept=())
-        return _replay(eqn.params["cond_jaxpr"], inner, *args[:test_end], *opened(carry))[0]
+        return _replay(eqn.params["cond_jaxpr"], scope.at(0), *args[:test_end], *opened(carry))[0]
 
     def step(state: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
         running, old = state
@@ -323,7 +334,7 @@ def _cond(eqn: Equation, scope: Scope, index: jax.Array, *args: Any) -> list[Any
     def branches() -> list[Callable[..., list[Any]]]:
         return [functools.partial(run, i) for i in range(len(bodies))]
 
-    if any(map(holds_cache, args)):
+    if any(map(holds_cache, args)) or scope.position in scope.facts.followed:
         kinds = [map(jax.tree.structure, jax.eval_shape(each, *args)) for each in branches()]
         mixed = {j for j, each in enumerate(zip(*kinds, strict=True)) if len(set(each)) > 1}
     platforms = internals.branch_platforms(eqn)
@@ -365,7 +376,6 @@ def ragged_dot(
     return with_shardings(run, eqn, args)
 
 
-JITS = ("jit", "closed_call")
 _REMATS = ("remat2", "checkpoint")
 _CUSTOM_DERIVATIVES = ("custom_jvp_call", "custom_vjp_call")
 
@@ -375,8 +385,8 @@ CALLS: dict[str, Callable[..., list[Any]]] = {
     **dict.fromkeys(_REMATS, _remat),
     **dict.fromkeys(_CUSTOM_DERIVATIVES, _custom_derivative),
     "device_put": _device_put,
-    "scan": _scan,
-    "while": _while,
+    "scan": functools.partial(_loop, _scan),
+    "while": functools.partial(_loop, _while),
     "cond": _cond,
     "shard_map": _shard_map,
     "ragged_dot_general": ragged_dot,

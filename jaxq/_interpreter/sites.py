@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 
 from jaxq import _jax_internals as internals
 from jaxq._interpreter.primitives import Rearrangement, with_traced_shardings
-from jaxq._interpreter.weight import Weight
+from jaxq._interpreter.weight import Weight, holds_cache
 from jaxq._jax_internals import Equation, result_of
 from jaxq._kernels.operations import Conv, Dimensions, Dot
 from jaxq._kernels.registry import Implementation, for_derivative
@@ -174,5 +174,6 @@ class Multiply(Handler):
         if not w.is_packed or isinstance(op, FloatOp):
             return op.on_floats(as_floats(x), w.floats())
         is_forward_dot = isinstance(op, Dot) and site.phase is not Phase.BACKWARD
-        asked = self.implementation if is_forward_dot else for_derivative(self.implementation)
+        insists = is_forward_dot and not holds_cache(w)  # no named kernel takes every attention
+        asked = self.implementation if insists else for_derivative(self.implementation)
         return contract(op, x, w.value, asked, site.unrounded)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxq import _jax_internals as internals
+from jaxq._interpreter.facts import Facts, StandIns, stand_ins
 from jaxq._interpreter.flow import Flow
 from jaxq._interpreter.replay import Observer, replay
 from jaxq._interpreter.sites import Event, FloatOp, Phase, Site
@@ -144,13 +145,13 @@ def _groups(site: Site, origin: Origin) -> tuple[int, int] | None:
     return (axes[0], count) if axes and origin.shape[axes[0]] % count == 0 else None
 
 
-def survey(jaxpr: AnyJaxpr, args: Sequence[Any]) -> dict[int, Findings]:
+def survey(jaxpr: AnyJaxpr, args: Sequence[Any], facts: Facts | None = None) -> dict[int, Findings]:
     """By the `leaf` of each `Weight` among the arguments. Nothing is computed."""
     surveyor = _Surveyor()
 
     def run(*args: Any) -> None:
         untouched = set(map(id, args))
-        for y in replay(jaxpr, args, surveyor):
+        for y in replay(jaxpr, args, surveyor, facts):
             if is_weight(y) and y.is_packed and not y.is_lookup and id(y) not in untouched:
                 for leaf in y.leaves:
                     surveyor.findings[leaf].fallbacks.add("return")
@@ -200,4 +201,5 @@ def trace_on_floats(
         tree = structure.unflatten(standins.get(i, leaf.value) for i, leaf in enumerate(leaves))
         return [y for y in jax.tree.leaves(trace(tree, *args)) if isinstance(y, jax.Array)]
 
-    return jax.make_jaxpr(flat)([*map(float_type, arrays.values())], *args)
+    with stand_ins(StandIns.OBSERVED):
+        return jax.make_jaxpr(flat)([*map(float_type, arrays.values())], *args)

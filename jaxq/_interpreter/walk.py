@@ -7,6 +7,8 @@ from jax.extend import core
 
 from jaxq._jax_internals import AnyJaxpr, Equation, open_jaxpr
 
+# The indices of an equation and of those that enclose it.
+Position = tuple[int, ...]
 # step(the equation's index, the equation, its operands) gives its results.
 Step = Callable[[int, Equation, list[Any]], Sequence[Any]]
 

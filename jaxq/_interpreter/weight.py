@@ -15,6 +15,9 @@ from jaxq._qarray.qarray import as_floats, is_cache, is_qarray, source_of, with_
 # For each axis of a result, the operand's axes that it is made of.
 AxisMap = Sequence[Sequence[int]]
 
+# The `leaf` of a cache that the function makes for itself.
+MADE = 1 << 24
+
 
 class Origin(NamedTuple):
     """A parameter that a weight was rearranged from.
@@ -66,6 +69,10 @@ class Weight:
     @property
     def leaves(self) -> tuple[int, ...]:
         return tuple(dict.fromkeys(origin.leaf for origin in self.origins))
+
+    @property
+    def is_made(self) -> bool:
+        return MADE in self.leaves
 
     @property
     def is_packed(self) -> bool:

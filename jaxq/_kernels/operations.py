@@ -100,6 +100,22 @@ class Dot(NamedTuple):
         x, w = x.astype(common), w.astype(common)
         return lax.dot_general(x, w, self.dims.numbers, self.precision, self.dtype)
 
+    def on_factors(self, left: jax.Array, right: jax.Array) -> Callable[[Any], jax.Array]:
+        """The product with the weight `(left * right).sum(-1)`, shaped to broadcast."""
+
+        def product(x: jax.Array) -> jax.Array:
+            x_labels, w_labels, result = self.dims.labels(x.ndim, left.ndim - 1)
+            operands: list[Any] = [x.astype(jnp.promote_types(x.dtype, left.dtype)), x_labels]
+            for factor in left, right:
+                ones = [a for a in range(len(w_labels)) if factor.shape[a] == 1]
+                labels = [label for a, label in enumerate(w_labels) if a not in ones]
+                operands += [factor.squeeze(ones), (*labels, x.ndim + left.ndim)]
+            varied = [label for label in result if any(label in each for each in operands[1::2])]
+            y = jnp.einsum(*operands, varied, precision=self.precision)
+            return jnp.expand_dims(y, [a for a, label in enumerate(result) if label not in varied])
+
+        return product
+
 
 def resolved_precision(precision: lax.PrecisionLike) -> Any:
     """In the form that a jaxpr holds, with `jax.default_matmul_precision` applied."""
@@ -153,6 +169,9 @@ class Conv(NamedTuple):
         if x.dtype.itemsize > np.dtype(self.dtype).itemsize:  # a transform widened it
             params["preferred_element_type"] = None
         return lax.conv_general_dilated_p.bind(x, w.astype(x.dtype), **params)
+
+    def on_factors(self, left: jax.Array, right: jax.Array) -> Callable[[Any], jax.Array] | None:
+        return None
 
 
 class Problem(NamedTuple):

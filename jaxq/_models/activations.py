@@ -149,6 +149,8 @@ class RoundActivations(Handler):
         return labels
 
     def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
+        if w.is_made:
+            return self.inner.product(site, x, w)
         by_rule: dict[Rule | None, list[int]] = {}
         for leaf in w.leaves:
             by_rule.setdefault(self.settings[leaf].rule, []).append(leaf)

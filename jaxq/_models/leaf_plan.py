@@ -19,14 +19,14 @@ from jaxq._interpreter.survey import Findings
 from jaxq._jax_internals import OPAQUE_CALLS
 from jaxq._numerics.blocks import normalize_axes
 from jaxq._numerics.meshes import replicated
-from jaxq._ops.quantize import check_range, float_array, quantize
+from jaxq._ops.quantize import check_range, contracted_axes, float_array, quantize
 from jaxq._qarray.leaves import Leaves
 from jaxq._qarray.parts import for_each_matrix
-from jaxq._qarray.qarray import QArray, leaves_of, relayout, with_dtype, with_transforms
+from jaxq._qarray.qarray import QArray, is_qarray, leaves_of, relayout, with_dtype, with_transforms
 from jaxq._qarray.sharding import named_sharding, sharded_as
 from jaxq._qarray.transforms import Rotation, Smoothing
 from jaxq._trees.conventions import LeafKind, Role, classify, is_declared_state, joined_family
-from jaxq._trees.paths import Leaf, check_parameters, listed
+from jaxq._trees.paths import Leaf, check_parameters, flatten, listed
 from jaxq._trees.rules import Rule, Rules, assign_rules, format_of
 
 # E4M3 block scales span 2**14.8, so a weight this much smaller than another can share its scale.
@@ -45,6 +45,7 @@ class LeafPlan:
         hessians: One for each of those, to quantize by GPTQ.
         smooth_for: The statistics of its inputs, to smooth it first.
         tensor_scale: Computes the tensor scale that it shares with other leaves.
+        like: A QArray whose blocks and transforms it is to have.
     """
 
     leaf: Leaf
@@ -54,6 +55,7 @@ class LeafPlan:
     hessians: jax.Array | None = None
     smooth_for: Statistics | None = None
     tensor_scale: Callable[[], jax.Array] | None = None
+    like: QArray | None = None
 
     @property
     def format(self) -> Format | None:
@@ -121,7 +123,9 @@ class LeafPlan:
             q = with_transforms(with_dtype(q, x.dtype), smoothing)
             return sharded_as(named_sharding(x), lambda q: q, q)
         scale = self.tensor_scale() if self.tensor_scale else None
-        if hessians is None or self.matrices is None:
+        if self.like is not None:
+            q = quantize(x, like=self.like, tensor_scale=scale)
+        elif hessians is None or self.matrices is None:
             options: Any = {"axis": axes, "scaling": rule.scaling, "rounding": rule.rounding}
             key = key if rule.rounding == "stochastic" else None
             q = quantize(x, format, key=key, tensor_scale=scale, **options)
@@ -148,6 +152,25 @@ def plan_leaves(
         LeafPlan(leaf, kind, rule if leaf.shares is None else None)
         for leaf, kind, rule in zip(leaves, kinds, assigned, strict=True)
     ]
+
+
+def plans_like(leaves: Sequence[Leaf], like: Any) -> list[LeafPlan]:
+    """Each leaf is to be quantized as the one at its path in `like` is."""
+    check_parameters(leaves)
+    templates = {x.keys: x.value for x in flatten(like)[0] if is_qarray(x.value)}
+    if not templates:
+        raise ValueError("like= holds no QArray; pass the quantized tree")
+    if missing := templates.keys() - {leaf.keys for leaf in leaves}:
+        paths = listed(sorted(repr("/".join(keys)) for keys in missing))
+        raise ValueError(f"like= has QArrays at {paths}, where the tree has nothing")
+
+    def plan(leaf: Leaf) -> LeafPlan:
+        if (q := templates.get(leaf.keys)) is None or leaf.shares is not None:
+            return LeafPlan(leaf, LeafKind(Role.STATE), None)
+        kind = LeafKind(Role.WEIGHT, contracted_axes(q))
+        return LeafPlan(leaf, kind, Rule(leaf.path, q.format), like=q)
+
+    return list(map(plan, leaves))
 
 
 def _traced_kind(kind: LeafKind, found: Findings, leaf: Leaf) -> LeafKind:

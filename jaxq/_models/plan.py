@@ -250,7 +250,7 @@ def _fisher_diagonal(
         def probed(weights: Any) -> jax.Array:
             values = others | weights
             tree = structure.unflatten(values.get(i, leaf.value) for i, leaf in enumerate(leaves))
-            return _probe(run_call(open_call(fn, (tree, batch), {}), lambda _: Multiply()), key)
+            return _probe(run_call(open_call(fn, (tree, batch), {}), lambda *_: Multiply()), key)
 
         gradients = jax.grad(probed)(weights)
         return jax.tree.map(lambda t, g: t + g.astype(jnp.float32) ** 2, total, gradients)

@@ -17,7 +17,13 @@ from jaxq._calibration.statistics import (
 )
 from jaxq._formats.format import element_of
 from jaxq._interpreter.survey import survey_tree
-from jaxq._models.leaf_plan import LeafPlan, plan_leaves, warn_of_guesses, with_shared_scales
+from jaxq._models.leaf_plan import (
+    LeafPlan,
+    plan_leaves,
+    plans_like,
+    warn_of_guesses,
+    with_shared_scales,
+)
 from jaxq._numerics import blocks
 from jaxq._numerics.scales import total_scale
 from jaxq._ops.derivatives import with_derivative_of
@@ -32,8 +38,9 @@ _SLACK = 1 + 2.0**-8
 
 def quantize_tree(
     tree: Any,
-    rules: Rules,
+    rules: Rules | None = None,
     *,
+    like: Any = None,
     trace: Callable[[Any], Any] | None = None,
     key: jax.Array | None = None,
     method: Literal["round", "gptq"] = "round",
@@ -50,6 +57,8 @@ def quantize_tree(
         rules: One format, or a sequence of `Rule`s of which the first match wins. A bare format,
             alone or last in the sequence, takes matmul and convolution weights but no bias, norm,
             embedding or router.
+        like: In place of `rules`, a quantized tree. Wherever it has a QArray, the result has one
+            with the same format, blocks and axes, as after merging adapters into a base model.
         trace: A function of the tree that runs the model. It is traced, never run, to see which
             axes each weight contracts. Without it they follow from names, ranks and biases.
         key: A PRNG key, for rules with stochastic rounding.
@@ -80,8 +89,12 @@ def quantize_tree(
             "calibration=jaxq.calibrate(fn, tree, batches), or neither"
         )
     leaves, structure = flatten(tree)
+    if like is not None and any(x is not None for x in (rules, trace, key, calibration)):
+        raise ValueError("like= gives the formats and axes; drop rules, trace, key and calibration")
+    if like is None and rules is None:
+        raise TypeError("quantize_tree needs rules, such as 'int8', or a quantized tree as like=")
     findings = None if trace is None else survey_tree(trace, leaves, structure)
-    plans = plan_leaves(leaves, rules, findings)
+    plans = plans_like(leaves, like) if rules is None else plan_leaves(leaves, rules, findings)
     if calibration is not None:
         plans = _with_statistics(plans, calibration, method == "gptq", smooth)
     if share_scales:

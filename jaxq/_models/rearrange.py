@@ -12,11 +12,11 @@ from jaxq import _jax_internals as internals
 from jaxq._interpreter.call import open_call, qarrays_of, run_call
 from jaxq._interpreter.equations import Scope, evaluate, on_floats
 from jaxq._interpreter.primitives import Rearrangement, with_traced_shardings
-from jaxq._interpreter.replay import CALLS, JITS, inline_jit
+from jaxq._interpreter.replay import CALLS, inline_jit
 from jaxq._interpreter.sites import PRODUCTS, Event, Handler, Multiply, Site
 from jaxq._interpreter.walk import depth_first
 from jaxq._interpreter.weight import Weight, is_weight
-from jaxq._jax_internals import Equation
+from jaxq._jax_internals import JITS, Equation
 from jaxq._numerics.meshes import is_explicitly_sharded, with_auto_axes
 from jaxq._qarray import lossless, structure
 from jaxq._qarray.lossless import (
@@ -225,7 +225,7 @@ def rearrange(fn: Callable[P, Result]) -> Callable[P, Result]:
 
 def _run(call: Any, shardings: dict[int, tuple[Any, Any]]) -> tuple[Any, Mover]:
     mover = Mover(qarrays_of(call), shardings)
-    return run_call(call, lambda _: mover, converts=True), mover
+    return run_call(call, lambda *_: mover, converts=True), mover
 
 
 def _is_abstract(call: Any) -> bool:

@@ -1,28 +1,37 @@
 """`with_qarrays`."""
 
+import contextvars
 import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, Self, TypeVar
 
 import jax
 
 from jaxq import _jax_internals as internals
 from jaxq._calibration.statistics import Calibration, check_calibration
+from jaxq._formats.format import Format
 from jaxq._interpreter.call import open_call, qarrays_of, run_call
+from jaxq._interpreter.facts import Facts
 from jaxq._interpreter.sites import Event, Handler, Multiply, Phase, Site
 from jaxq._interpreter.weight import Weight
 from jaxq._kernels.operations import Conv, Dot
 from jaxq._kernels.registry import Implementation, KernelRefusal, check_implementation, is_named
 from jaxq._models.activations import RoundActivations, check_activations, settings_for
+from jaxq._ops.quantize import cache_format
 from jaxq._qarray.qarray import is_cache
 from jaxq._trees.conventions import Role, role_of
 from jaxq._trees.paths import listed
-from jaxq._trees.rules import Rules
+from jaxq._trees.rules import Rule, Rules, as_entries
 
 P = ParamSpec("P")
 Result = TypeVar("Result")
+
+NO_CACHE = (
+    "cache= found no keys and values: arrays that are written a part at a time, and multiplied on "
+    "the two sides of a softmax. Run the model with its cache, or name that with quantize_cache"
+)
 
 
 def with_qarrays(
@@ -30,6 +39,7 @@ def with_qarrays(
     *,
     activations: Rules | None = None,
     calibration: Calibration | None = None,
+    cache: Format | str | None = None,
     implementation: Implementation = None,
 ) -> Callable[P, Result]:
     """Lets a function written for float arrays take QArrays, anywhere in its arguments.
@@ -49,6 +59,9 @@ def with_qarrays(
             Gradients pass straight through.
         calibration: From `calibrate`, to give the activations at each use of each matrix one
             fixed scale instead.
+        cache: A format for the keys and values that `fn` keeps in floats, whether it makes them or
+            is given them. They are found by how they are written and read, and it is an error if
+            there are none. A cache from `quantize_cache` keeps its own format.
         implementation: As in `matmul`, for every matmul with a QArray.
 
     Where an option cannot apply, a warning names the weight.
@@ -62,21 +75,76 @@ def with_qarrays(
         raise TypeError(
             f"with_qarrays needs a function, such as model.apply, got {type(fn).__name__}"
         )
+    options = Options.checked(activations, calibration, cache, implementation)
 
-    check_implementation(implementation)
-    check_calibration(calibration)
-    check_activations(activations, calibration)
+    @functools.wraps(fn, updated=())
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> Result:
+        return options.run(fn, args, kwargs, _require_cache)
 
-    def handler_for(call: Any, survey: Any) -> Handler:
-        handler: Handler = Multiply(implementation)
-        named = str(implementation) if is_named(implementation) else None
-        if activations is None and named is None:
+    return wrapped
+
+
+def _require_cache(_: Facts) -> None:
+    raise ValueError(NO_CACHE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Those of `with_qarrays`. It is true if any is set."""
+
+    activations: tuple[Rule | Format | str, ...] | None = None
+    calibration: Calibration | None = dataclasses.field(default=None, compare=False)
+    cache: Format | None = None
+    implementation: Implementation = None
+    calibration_id: int = id(None)
+
+    @classmethod
+    def checked(
+        cls,
+        activations: Rules | None,
+        calibration: Calibration | None,
+        cache: Format | str | None,
+        implementation: Implementation,
+    ) -> Self:
+        check_implementation(implementation)
+        check_calibration(calibration)
+        check_activations(activations, calibration)
+        entries = None if activations is None else tuple(as_entries(activations))
+        format = None if cache is None else cache_format(cache)
+        return cls(entries, calibration, format, implementation, id(calibration))
+
+    @property
+    def names(self) -> str:
+        names = "activations", "calibration", "cache", "implementation"
+        return " and ".join(f"{name}=" for name in names if getattr(self, name) is not None)
+
+    def __bool__(self) -> bool:
+        return bool(self.names)
+
+    def run(self, fn: Any, args: Any, kwargs: Any, without_cache: Callable[[Facts], None]) -> Any:
+        """`without_cache` is called if `cache=` finds none."""
+
+        def prepare(survey: Any, facts: Facts) -> Handler:
+            if self.cache and not facts.has_cache:
+                without_cache(facts)
+            return self._handler(call, survey)
+
+        call, token = open_call(fn, args, kwargs), running.set(self)
+        try:
+            return run_call(call, prepare, cache=self.cache)
+        finally:
+            running.reset(token)
+
+    def _handler(self, call: Any, survey: Any) -> Handler:
+        handler: Handler = Multiply(self.implementation)
+        named = str(self.implementation) if is_named(self.implementation) else None
+        if self.activations is None and named is None:
             return handler
         weights = qarrays_of(call)
         rounds = [False] * len(weights)
-        if activations is not None:
-            settings = settings_for(weights, activations, calibration, survey)
-            handler = RoundActivations(handler, settings, calibration is not None)
+        if self.activations is not None:
+            settings = settings_for(weights, self.activations, self.calibration, survey)
+            handler = RoundActivations(handler, settings, self.calibration is not None)
             rounds = [setting.rule is not None for setting in settings]
         asked = tuple(
             _Asked(
@@ -88,12 +156,9 @@ def with_qarrays(
         )
         return _ExplainOptions(handler, named, asked)
 
-    @functools.wraps(fn, updated=())
-    def wrapped(*args: P.args, **kwargs: P.kwargs) -> Result:
-        call = open_call(fn, args, kwargs)
-        return run_call(call, functools.partial(handler_for, call))
 
-    return wrapped
+# Those of the innermost call that is in progress.
+running = contextvars.ContextVar[Options | None]("running", default=None)
 
 
 class _Asked(NamedTuple):
@@ -114,7 +179,7 @@ class _ExplainOptions(Handler):
         return self.inner.labels(leaf, ndim)
 
     def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
-        if site.phase is Phase.BACKWARD:  # as when `grad` is outside
+        if w.is_made or site.phase is Phase.BACKWARD:  # as when `grad` is outside
             return self.inner.product(site, x, w)
         if not isinstance(site.op, Dot):
             reason = f"is in a {site.eqn.primitive.name} for which there is no such kernel"
@@ -127,7 +192,7 @@ class _ExplainOptions(Handler):
             raise ValueError(f"{self._paths(w.leaves)}: {error}") from None
 
     def note(self, event: Event, w: Weight, eqn: internals.Equation) -> None:
-        is_matrix = not w.is_lookup and self.asked[w.leaves[0]].is_matrix
+        is_matrix = not (w.is_lookup or w.is_made) and self.asked[w.leaves[0]].is_matrix
         gives_matrix = any(getattr(y, "ndim", 0) > 1 for y in internals.results_of(eqn))
         if event == "lost" and is_matrix and gives_matrix:
             self._warn(w, f"is changed by {eqn.primitive.name}, and is a float array from there")

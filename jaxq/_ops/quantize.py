@@ -39,7 +39,11 @@ from jaxq._qarray.qarray import (
     assemble,
     from_leaves,
     is_qarray,
+    layout_of,
     leaves_of,
+    needs_arithmetic,
+    relayout,
+    split,
     to_array,
     to_decode,
     transformed,
@@ -55,9 +59,10 @@ from jaxq.dtypes._codec import Rounding, check_rounding
 
 def quantize(
     x: ArrayLike,
-    format: Format | str,
+    format: Format | str | None = None,
     *,
     axis: int | Sequence[int] = -1,
+    like: QArray | None = None,
     scaling: Scaling | None = None,
     rounding: Rounding = "nearest_even",
     key: jax.Array | None = None,
@@ -75,6 +80,8 @@ def quantize(
         x: The array.
         format: A `Format` or its string, such as "int8", "int4-g32" or "mxfp4".
         axis: The axis or axes that a later matmul contracts; blocks run along them.
+        like: In place of `format` and `axis`, a QArray of the same shape. The result has its
+            format, blocks, dtype, smoothing and act-order, with new scales.
         scaling: How each block's scale is chosen. "range" makes the block fit, and is the default
             except with E8M0 scales. Those default to "floor", the OCP rule, and also take "ceil",
             "rceil" and "even". "mse" searches for the scale with the least error, in any format.
@@ -96,25 +103,81 @@ def quantize(
     >>> q.values, q.scale
     (Array([-7, 1, 2], dtype=int4), Array([0.5], dtype=float32))
     """
-    format, x = Format.parse(format), float_array(x)
+    x, options = float_array(x), _Options(scaling, rounding, key, scale, zero_point, tensor_scale)
     check_rounding(rounding, has_key=key is not None)
-    axes = blocks.normalize_axes(axis, x.shape)
+    if like is not None and (format is not None or axis != -1):
+        raise ValueError("like= gives the format and the axis; pass only like=, or only those")
+    if like is not None:
+        return _quantize_like(x, like, options, implementation)
+    if format is None:
+        raise TypeError("quantize needs a format, such as 'int8', or a QArray as like=")
+    format, axes = Format.parse(format), blocks.normalize_axes(axis, x.shape)
     block = blocks.block_shape(x.shape, axes, format.block)
+    return _quantize_with(x, format, axes, block, options, implementation)
+
+
+class _Options(NamedTuple):
+    """As in `quantize`."""
+
+    scaling: Scaling | None
+    rounding: Rounding
+    key: jax.Array | None
+    scale: ArrayLike | None
+    zero_point: ArrayLike | None
+    tensor_scale: ArrayLike | None
+
+
+def _quantize_like(
+    x: jax.Array, like: QArray, options: _Options, implementation: Implementation
+) -> QArray:
+    if not is_qarray(like):
+        raise TypeError(f"like= must be a QArray, got {type(like).__name__}")
+    if like.shape != x.shape:
+        raise ValueError(f"cannot quantize an array of shape {x.shape} like {like!r}")
+    (plain, transforms), layout = split(like), layout_of(like)
+    if layout.is_cache:
+        options = options._replace(scaling=activation_scaling(options.scaling, plain.format))
+    stored = functools.reduce(
+        to_stored, transforms, x.astype(jnp.float32) if needs_arithmetic(like) else x
+    )
+    q = _quantize_with(
+        stored, plain.format, contracted_axes(like), like.block_shape, options, implementation
+    )
+
+    def finish(q: QArray, like: QArray) -> QArray:
+        q = structure.packed_along(with_dtype(q, like.dtype), structure.packed_axis(like))
+        q = with_transforms(q, *transforms_of(like))
+        return relayout(q, is_cache=layout.is_cache, axis_guessed=layout.axis_guessed)
+
+    return sharded_as(named_sharding(x), finish, q, like)
+
+
+def contracted_axes(q: QArray) -> Shape:
+    """The `axis` that it was quantized with, as far as that left a trace in its layout."""
+    layout, leaves, packed = layout_of(q), leaves_of(q), structure.packed_axis(q)
+    axes = tied_axes(layout, q.shape) or tuple(range(q.ndim))[-1:]
+    if q.format.block[1] != 1:  # its blocks span channels too
+        axes = axes[-1:] if packed is None else (packed,)
+    # A stack has a tensor scale or a table for each matrix.
+    shared = [x for x in (leaves.tensor_scale, leaves.table) if x is not None]
+    stack = blocks.stack_axes(q.ndim, axes)
+    return (*(a for a in stack if any(x.shape[a] < q.shape[a] for x in shared)), *axes)
+
+
+def _quantize_with(
+    x: jax.Array,
+    format: Format,
+    axes: Shape,
+    block: Shape,
+    options: _Options,
+    implementation: Implementation,
+) -> QArray:
+    scaling, rounding, key, scale, zero_point, tensor_scale = options
     rotation = Rotation.asked_by(format, x.shape, axes)
     cut = _cut(x, format, axes, block, rotation, whole_blocks=scaling == "mse" or scale is not None)
     if rotation and (not cut or wants_pallas(implementation)):
-        stored = quantize(
-            to_stored(x, rotation),
-            without_rotation(format),
-            axis=axes,
-            scaling=scaling,
-            rounding=rounding,
-            key=key,
-            scale=scale,
-            zero_point=zero_point,
-            tensor_scale=tensor_scale,
-            implementation=implementation,
-        )
+        rotated, plain = to_stored(x, rotation), without_rotation(format)
+        stored = _quantize_with(rotated, plain, axes, block, options, implementation)
         return with_transforms(with_dtype(stored, x.dtype), rotation)
     if tensor_scale is not None:
         tensor_scale = parts.checked_tensor_scale(tensor_scale, format, (1,) * x.ndim)
@@ -365,9 +428,31 @@ def tied_axes(layout: Layout, shape: Shape) -> Shape:
     return tuple(a for a, n in enumerate(block) if n != 1 or a - len(shape) in special)
 
 
+def cache_format(format: Format | str) -> Format:
+    format = Format.parse(format)
+    if format.block[1] != 1 or format.two_level or element_of(format).learned:
+        raise ValueError(
+            f"'{format}' has a scale or a table that several tokens share, so each write would "
+            "round old entries again; use a format such as int8, fp8, mxfp4 or int4-g32"
+        )
+    return format
+
+
+def new_cache(x: jax.Array, format: Format, axis: int | Sequence[int]) -> QArray:
+    q = quantize(x, format, axis=axis, scaling=activation_scaling(None, format))
+    return relayout(q, is_cache=True)
+
+
+@functools.lru_cache(256)
+def cache_layout(shape: Shape, dtype: np.dtype, format: Format, axis: int | Shape) -> Layout:
+    """That of `new_cache`."""
+    like = jax.ShapeDtypeStruct(shape, dtype)
+    return layout_of(jax.eval_shape(lambda x: new_cache(x, format, axis), like))
+
+
 def rounded_as(layout: Layout, x: jax.Array) -> QArray:
     """`x` is as long as the cache on the tied axes."""
-    x, format, packed = _without_derivative(x), layout.format, layout.packed_axis
+    x, format, packed = without_derivative(x), layout.format, layout.packed_axis
     for transform in transforms_in(layout):
         x = transform.apply(x.astype("float32"))
     axes = tied_axes(layout, x.shape) or tuple(range(x.ndim))[-1:]
@@ -377,7 +462,7 @@ def rounded_as(layout: Layout, x: jax.Array) -> QArray:
 
 
 @jax.custom_jvp
-def _without_derivative(x: jax.Array) -> jax.Array:
+def without_derivative(x: jax.Array) -> jax.Array:
     return x
 
 
@@ -390,4 +475,4 @@ def _refuse(primals: Any, tangents: Any) -> Any:
     )
 
 
-_without_derivative.defjvp(_refuse, symbolic_zeros=True)
+without_derivative.defjvp(_refuse, symbolic_zeros=True)

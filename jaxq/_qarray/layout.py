@@ -12,7 +12,7 @@ from jaxq import _jax_internals as internals
 from jaxq._formats.format import Format, element_of
 from jaxq._numerics.blocks import Shape
 
-_RARE_FIELDS = ("order_outer", "rounded_to", "rotated_axis", "smoothed", "is_cache")
+_RARE_FIELDS = ("order_outer", "rounded_to", "rotated_axis", "smoothed", "is_cache", "low_rank")
 
 
 class _Unrecorded(tuple[tuple[int, int], ...]):
@@ -46,6 +46,7 @@ class Layout:
         rotated_axis: The negative axis that a rotated format's runs lie along, or None.
         smoothed: Whether it has an `input_scale` leaf.
         is_cache: Whether it rounds what a model writes into it, and stays packed.
+        low_rank: Whether it has a `left_factor` and a `right_factor` leaf.
         stored: The codes' last known shape, if each block fits in a byte. See `mapped`.
     """
 
@@ -63,6 +64,7 @@ class Layout:
     rotated_axis: int | None = None
     smoothed: bool = False
     is_cache: bool = False
+    low_rank: bool = False
     stored: Shape = dataclasses.field(default=(), compare=False)
 
     def __post_init__(self) -> None:

@@ -30,6 +30,8 @@ class Leaves(NamedTuple):
     order: Any = None
     table: Any = None
     input_scale: Any = None
+    left_factor: Any = None
+    right_factor: Any = None
 
     @property
     def present(self) -> dict[str, Any]:
@@ -117,6 +119,10 @@ SIDE_LEAVES = {
         "block", _float32, lambda x: element_of(x.format).learned, shared=True, has_extra_axis=True
     ),
     "input_scale": SideLeaf("entry", _float32, lambda x: x.smoothed, shared=True),
+    **dict.fromkeys(
+        ["left_factor", "right_factor"],
+        SideLeaf("entry", _float32, lambda x: x.low_rank, shared=True, has_extra_axis=True),
+    ),
 }
 _WITH_EXTRA_AXIS = {name for name, leaf in SIDE_LEAVES.items() if leaf.has_extra_axis}
 SHARED = {name for name, leaf in SIDE_LEAVES.items() if leaf.shared}

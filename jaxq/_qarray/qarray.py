@@ -26,21 +26,28 @@ from jaxq._qarray.export.dequantize import emit_dequantize, has_native_types, un
 from jaxq._qarray.export.lowering import Value, emit, with_export_rule
 from jaxq._qarray.layout import Layout
 from jaxq._qarray.leaves import Leaves
-from jaxq._qarray.transforms import ActOrder, Rotation, Smoothing, Transform, transforms_in
+from jaxq._qarray.transforms import ActOrder, LowRank, Rotation, Smoothing, Transform, transforms_in
 from jaxq.dtypes import _float32 as f32
 from jaxq.dtypes._codec import encode_float
 from jaxq.dtypes._table import DType, float_info
 
 _FLOAT_DTYPES = frozenset(map(jnp.dtype, leaves.WIDE_FLOATS))
 _NOT_AN_ARRAY = (
-    "reached code that expects an array; wrap the function or module in jaxq.with_qarrays and "
-    "pass the QArray as an argument, wrap a converter in jaxq.rearrange, or call jaxq.dequantize"
+    "reached code that expects an array; pass the model to jaxq.quantize_model, or wrap the "
+    "function in jaxq.with_qarrays and pass the QArray as an argument, or wrap a converter in "
+    "jaxq.rearrange, or call jaxq.dequantize"
 )
+
+
+class _WithAdvice(type):
+    def __str__(cls) -> str:
+        """`jax.numpy` refuses an argument with a message that has nothing of it but this."""
+        return "jaxq.QArray (which needs jaxq.quantize_model or jaxq.with_qarrays)"
 
 
 @jax.tree_util.register_pytree_with_keys_class
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class QArray:
+class QArray(metaclass=_WithAdvice):
     """A quantized array: `x ≈ (values - zero_point) * (tensor_scale * scale) + offset`.
 
     It is a pytree whose leaves are the packed codes and the scales. Make one with `quantize` or
@@ -280,6 +287,20 @@ class QArray:
         """As in JAX, and losslessly, as by `rearrange`."""
         return self._rearranged(lambda x: x[index])
 
+    @property
+    def at(self) -> "_At":
+        """For a cache, `cache.at[index].set(x)` rounds `x` and writes it."""
+        return _At(self._as_cache("at"))
+
+    def pad(self, pad_width: Any, **options: Any) -> "QArray":
+        """For a cache, what `jnp.pad` makes of it under `with_qarrays`."""
+        return _on_floats(lambda x: jnp.pad(x, pad_width, **options), self._as_cache("pad"))
+
+    def _as_cache(self, attribute: str) -> "QArray":
+        if not self._layout.is_cache:
+            raise AttributeError(attribute)  # `__getattr__` explains
+        return self
+
     def _rearranged(self, move: Callable[[Any], Any]) -> "QArray":
         from jaxq import rearrange  # only operators and methods call up the layers
 
@@ -311,7 +332,7 @@ class QArray:
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> NoReturn:
-            is_arrays = not name.startswith("_") and hasattr(np.ndarray, name)
+            is_arrays = name == "at" or (not name.startswith("_") and hasattr(np.ndarray, name))
             hint = f", and {_NOT_AN_ARRAY}" * is_arrays
             raise AttributeError(f"a QArray has no attribute {name!r}{hint}")
 
@@ -327,6 +348,7 @@ class QArray:
             )
         kind = f"{self.dtype}{list(self.shape)} as {self.format}"
         notes = ", smoothed" * self._layout.smoothed + ", cache" * self._layout.is_cache
+        notes += ", with a low-rank term" * self._layout.low_rank
         return f"QArray({kind}, block={self.block_shape}{notes})"
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Layout]:
@@ -340,6 +362,29 @@ class QArray:
         stored = Leaves(*leaves)
         _refuse_training(layout, stored)
         return cls(layout.mapped(stored.data), stored)
+
+
+@dataclasses.dataclass(frozen=True)
+class _At:
+    """A cache's `at` and `at[index]`, with the methods that JAX's has."""
+
+    cache: QArray
+    index: Any = ...
+
+    def __getitem__(self, index: Any) -> "_At":
+        return _At(self.cache, index)
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        def call(x: jax.Array, *args: Any, **options: Any) -> jax.Array:
+            return getattr(x.at[self.index], method)(*args, **options)
+
+        return functools.partial(_on_floats, call, self.cache)
+
+
+def _on_floats(fn: Callable[..., Any], /, *args: Any, **options: Any) -> Any:
+    from jaxq import with_qarrays
+
+    return with_qarrays(fn)(*args, **options)
 
 
 @functools.cache
@@ -577,6 +622,10 @@ def implied_zero_point(q: QArray) -> jax.Array | None:
 
 def act_order_of(q: QArray) -> ActOrder | None:
     return ActOrder.of(q._layout, q._leaves)
+
+
+def low_rank_of(x: Any) -> LowRank | None:
+    return LowRank.of(x._layout, x._leaves) if isinstance(x, QArray) else None
 
 
 def unsorted(x: jax.Array, q: QArray) -> jax.Array:

@@ -25,11 +25,14 @@ from jaxq._qarray.qarray import (
     code_bytes,
     codes_of,
     from_leaves,
+    low_rank_of,
     map_leaves,
     relayout,
     with_leaves,
+    with_transforms,
     without,
 )
+from jaxq._qarray.transforms import LowRank
 
 
 def packed_axis(q: QArray) -> int | None:
@@ -294,7 +297,15 @@ def gather(
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     partial = [a for a, size in enumerate(slice_sizes) if size != q.shape[a]]
     indexed = {*numbers.start_index_map, *dropped, *partial}
-    q = split_blocks(without_order(q), sorted(indexed))
+    q = without_order(q)
+    term = None if numbers.operand_batching_dims else low_rank_of(q)
+    q = split_blocks(without(q, term), sorted(indexed))
+
+    def take_factor(x: jax.Array) -> jax.Array:
+        """Not broadcast first, or its gradient would be larger than the whole weight."""
+        varies = any(x.shape[a] != 1 for a in numbers.start_index_map)
+        starts = indices if varies else indices[(slice(1),) * (indices.ndim - 1)]
+        return lax.gather(x, starts, numbers, [*map(min, slice_sizes, x.shape)], mode="clip")
 
     def take(leaf: jax.Array, fill: float = 0) -> jax.Array:
         sizes = [slice_sizes[a] if a in indexed else n for a, n in enumerate(leaf.shape)]
@@ -309,7 +320,8 @@ def gather(
     extents = {to: q.block_shape[a] for a, to in places.items()}
     block = [extents.get(to, 1) for to in range(taken.ndim)]
     layout = q._layout.moved(block, lambda axis: places[axis + q.ndim] - taken.ndim)
-    return from_leaves(layout, taken._leaves)
+    term = term and LowRank(term.stored.map(take_factor))
+    return with_transforms(from_leaves(layout, taken._leaves), term)
 
 
 def needed_indices(

@@ -1,13 +1,14 @@
-"""What stands between a QArray's codes and its floats: smoothing, rotation and act-order.
+"""What stands between a QArray's codes and its floats.
 
-Each is a row of `TRANSFORMS`. Other code calls `qarray.split`, and sees a plain QArray and a list.
+A low-rank term, smoothing, rotation and act-order are each a row of `TRANSFORMS`. Other code calls
+`qarray.split`, and sees a plain QArray and a list.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +38,9 @@ class Product(Protocol):
 
     def on_floats(self, x: jax.Array, w: jax.Array) -> jax.Array:
         """The product of two arrays."""
+
+    def on_factors(self, left: jax.Array, right: jax.Array) -> Callable[[Any], jax.Array] | None:
+        """The product with the weight `(left * right).sum(-1)`, which it does not form."""
 
 
 class Transform:
@@ -200,6 +204,18 @@ class ActOrder(Transform):
             return jnp.take(x, self.order.ravel(), self.axes[0], mode="clip")
         return self.to_stored(x)
 
+    def shared_to_floats(self, leaf: jax.Array) -> jax.Array:
+        """`to_floats`, for a leaf that is shaped to broadcast."""
+        return self._on_shared(self.to_floats, leaf)
+
+    def shared_to_stored(self, leaf: jax.Array) -> jax.Array:
+        return self._on_shared(self.to_stored, leaf)
+
+    def _on_shared(self, move: Callable[[jax.Array], jax.Array], leaf: jax.Array) -> jax.Array:
+        if all(leaf.shape[a] == 1 for a in self.axes):
+            return leaf
+        return move(jnp.broadcast_to(leaf, jnp.broadcast_shapes(leaf.shape, self.order.shape)))
+
     def _merged(self, x: jax.Array) -> jax.Array:
         """With the sorted axes as one. Several become the last."""
         if len(self.axes) == 1:
@@ -232,11 +248,7 @@ class Smoothing(Transform):
 
     @property
     def factors(self) -> jax.Array:
-        stored, order = self.stored, self.order
-        if order is None or all(stored.shape[a] == 1 for a in order.axes):
-            return stored
-        shape = jnp.broadcast_shapes(stored.shape, order.order.shape)
-        return order.to_floats(jnp.broadcast_to(stored, shape))
+        return self.order.shared_to_floats(self.stored) if self.order else self.stored
 
     @classmethod
     def of(cls, layout: Layout, leaves: Leaves) -> Self | None:
@@ -263,8 +275,73 @@ class Smoothing(Transform):
         return (x * self.factors).astype(dtype)
 
 
+class Factors(NamedTuple):
+    """The array `(left * right).sum(-1)`. Each is float32, and shaped to broadcast.
+
+    For `a @ b` they are `a[:, None, :]` and `b.T[None, :, :]`.
+    """
+
+    left: jax.Array
+    right: jax.Array
+
+    def floats(self) -> jax.Array:
+        """It has length 1 wherever both factors do."""
+        return jnp.einsum("...r,...r->...", *self, precision="highest")
+
+    def map(self, change: Callable[[jax.Array], jax.Array]) -> "Factors":
+        """`change` does not see the last axis."""
+        return Factors(*map(jax.vmap(change, -1, -1), self))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LowRank(Transform):
+    """A low-rank term is added: a LoRA adapter, or with rank 1, the mean of a cache's keys.
+
+    Attributes:
+        stored: Its factors, sorted as the codes are.
+        order: How that is, if they are sorted.
+    """
+
+    stored: Factors
+    order: ActOrder | None = None
+
+    name = "a sum with a low-rank term"
+
+    @classmethod
+    def sorted_by(cls, order: ActOrder | None, factors: Factors) -> Self:
+        return cls(factors.map(order.shared_to_stored) if order else factors, order)
+
+    @property
+    def factors(self) -> Factors:
+        return self.stored.map(self.order.shared_to_floats) if self.order else self.stored
+
+    @classmethod
+    def of(cls, layout: Layout, leaves: Leaves) -> Self | None:
+        factors = Factors(leaves.left_factor, leaves.right_factor)
+        return cls(factors, ActOrder.of(layout, leaves)) if layout.low_rank else None
+
+    def added(self, layout: Layout, leaves: Leaves) -> Parts:
+        leaves = leaves._replace(left_factor=self.stored.left, right_factor=self.stored.right)
+        return dataclasses.replace(layout, low_rank=True), leaves
+
+    def removed(self, layout: Layout, leaves: Leaves) -> Parts:
+        leaves = leaves._replace(left_factor=None, right_factor=None)
+        return dataclasses.replace(layout, low_rank=False), leaves
+
+    def to_floats(self, stored: jax.Array) -> jax.Array:
+        return stored + self.factors.floats()
+
+    def to_stored(self, x: jax.Array) -> jax.Array:
+        return x - self.factors.floats()
+
+    def on_result(self, op: Product, ndim: int) -> Callable[[Any, Any], jax.Array] | None:
+        if (term := op.on_factors(*self.factors)) is None:
+            return None
+        return lambda y, x: (y + term(x)).astype(y.dtype)
+
+
 # From the outside in: the last is the first to be applied to the stored values.
-TRANSFORMS: tuple[type[Transform], ...] = (Smoothing, Rotation, ActOrder)
+TRANSFORMS: tuple[type[Transform], ...] = (LowRank, Smoothing, Rotation, ActOrder)
 
 
 def transforms_in(layout: Layout, leaves: Leaves | None = None) -> list[Transform]:

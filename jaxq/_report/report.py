@@ -4,16 +4,18 @@ import dataclasses
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from jaxq._extras import import_extra
 from jaxq._report.table import Table
+from jaxq._trees.conventions import Role
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 MAX_ROWS = 100
+_LARGE_EMBEDDING = 0.15  # of the whole tree's bytes
 _NUMERIC = ("bytes", "bits/weight", "SQNR dB")
 _MAX_LABELS, _MAX_LABEL_LENGTH = 50, 48  # in a plot
 
@@ -83,7 +85,7 @@ class Report:
         """The table. Past `max_rows`, similar tensors share a row; None lists every one."""
         if max_rows is not None and max_rows < 0:
             raise ValueError(f"max_rows must be a count, or None for all; got {max_rows}")
-        return str(table_of(self, max_rows, "to_text(max_rows=None)"))
+        return str(_with_advice(self, max_rows, "to_text(max_rows=None)"))
 
     def to_json(self) -> str:
         """Every attribute and row. JSON has no infinity or NaN, so those become strings."""
@@ -97,10 +99,10 @@ class Report:
         return self.to_text()
 
     def __rich__(self) -> Any:
-        return table_of(self, MAX_ROWS, "to_text(max_rows=None)")
+        return _with_advice(self, MAX_ROWS, "to_text(max_rows=None)")
 
     def _repr_html_(self) -> str:
-        page = table_of(self, MAX_ROWS, "The list below").html()
+        page = _with_advice(self, MAX_ROWS, "The list below").html()
         if len(self.rows) <= MAX_ROWS:
             return page
         whole = dataclasses.replace(table_of(self, None), footnotes=()).html()
@@ -116,6 +118,25 @@ def as_plain_data(report: Report) -> dict[str, Any]:
         return values
 
     return plain(report) | {"rows": [{"path": row.path} | plain(row) for row in report.rows]}
+
+
+def embedding_advice(report: Report, as_rules: Callable[[list[str]], str]) -> str | None:
+    """A bare format leaves embeddings alone, and in a small model they are most of what is left."""
+    large = [row for row in report.rows if row.nbytes > _LARGE_EMBEDDING * report.nbytes]
+    tables = [row for row in large if row.note.endswith(Role.EMBEDDING.value)]
+    if not tables or not any(row.quantized for row in report.rows):
+        return None
+    share = sum(row.nbytes for row in tables) / report.nbytes
+    rules = as_rules([row.path for row in tables])
+    return f"Embeddings in floats are {share:.0%} of the result. To quantize them, add {rules}"
+
+
+def _with_advice(report: Report, max_rows: int | None, where_all_are: str) -> Table:
+    def as_rules(paths: list[str]) -> str:
+        return ", ".join(f"jaxq.Rule({path!r}, 'int8')" for path in paths) + " to the rules"
+
+    table, advice = table_of(report, max_rows, where_all_are), embedding_advice(report, as_rules)
+    return dataclasses.replace(table, footnotes=[*table.footnotes, advice]) if advice else table
 
 
 def table_of(report: Report, max_rows: int | None, where_all_are: str = "") -> Table:

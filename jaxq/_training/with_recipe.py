@@ -18,10 +18,11 @@ from jaxq._interpreter import ragged
 from jaxq._interpreter.call import open_call, qarrays_of, run_call
 from jaxq._interpreter.equations import Scope, evaluate
 from jaxq._interpreter.primitives import with_traced_shardings
-from jaxq._interpreter.replay import JITS, inline_jit, ragged_dot
+from jaxq._interpreter.replay import inline_jit, ragged_dot
 from jaxq._interpreter.sites import Event, FloatOp, Handler, Multiply, Phase, Site
 from jaxq._interpreter.survey import Findings
 from jaxq._interpreter.weight import Weight, is_weight
+from jaxq._jax_internals import JITS
 from jaxq._kernels.low_precision import is_one_float8_dot
 from jaxq._kernels.operations import Conv, Dimensions, Dot
 from jaxq._models.activations import fake_quantize_inputs, quantize_inputs
@@ -104,7 +105,7 @@ def with_recipe(
             if _is_float_matrix(leaf)
         }
 
-        def prepare(survey: Callable[[], dict[int, Findings]]) -> Handler:
+        def prepare(survey: Callable[[], dict[int, Findings]], _: Any) -> Handler:
             numbered = {~i: leaf for i, leaf in enumerate(leaves) if not is_qarray(leaf.value)}
             numbered |= dict(enumerate(qarrays_of(call)))
             handler.plans = _plans(numbered, rules, survey(), recipe.forward_weight)

@@ -109,6 +109,11 @@ def module_of(leaf: Leaf) -> str:
     return _names(leaf)[-2]
 
 
+def name_of(leaf: Leaf) -> str:
+    """The words of the last part of its path that has any."""
+    return next(filter(None, map(_words, reversed(leaf.keys))), "")
+
+
 def is_optimizer_state(keys: Sequence[str]) -> bool:
     return bool(_OPTIMIZER.search("/".join(keys).lower()))
 

@@ -113,7 +113,7 @@ def _taken(
     if not matched:
         raise ValueError(
             f"rule {rule.pattern!r} matches no path. A pattern must match the whole path, so try "
-            f"a `*` on each side. Nearest paths: {_nearest_paths(rule.pattern, leaves)}"
+            f"a `*` on each side. Nearest paths: {nearest_paths(rule.pattern, leaves)}"
         )
     if rule.format is None:
         return matched
@@ -127,7 +127,7 @@ def _taken(
     return taken or matched
 
 
-def _nearest_paths(pattern: str, leaves: Sequence[Leaf]) -> str:
+def nearest_paths(pattern: str, leaves: Sequence[Leaf]) -> str:
     text = pattern.replace("*", "").lower()
 
     def distance(path: str) -> tuple[int, int]:

@@ -8,14 +8,16 @@ from support import assert_close, assert_same_bits, assert_stays_packed, floats,
 
 import jaxq
 from jaxq._qarray.qarray import split, with_transforms
-from jaxq._qarray.transforms import TRANSFORMS, ActOrder, Rotation, Smoothing
+from jaxq._qarray.transforms import TRANSFORMS, ActOrder, Factors, LowRank, Rotation, Smoothing
 
 pytestmark = pytest.mark.unoptimized
 
 ORDER, FACTORS = np.random.default_rng(0).permutation(32), np.exp(normal(32))
+A, B = normal(32, 2, seed=2), normal(2, 8, seed=3)
 HADAMARD = np.kron(np.eye(8), np.kron(*[[[1, 1], [1, -1]]] * 2)).astype(np.float32) / 2
 # For a weight [32, 8]: an example of the row, and what it does to the stored floats, in NumPy.
 EXAMPLES = {
+    LowRank: (LowRank(Factors(A[:, None], B.T[None])), lambda w: w + A @ B),
     Smoothing: (Smoothing(FACTORS[:, None]), lambda w: FACTORS[:, None] * w),
     Rotation: (Rotation(4, -2), lambda w: HADAMARD @ w),
     ActOrder: (ActOrder(ORDER[:, None].astype("i4"), (-2,)), lambda w: w[np.argsort(ORDER)]),

@@ -189,3 +189,12 @@ def test_tracing_leaves_an_nnx_module_as_it_was(nnx):
     report = jaxq.report(model, trace=lambda model: model(normal(4, 32)))
     assert "Consumed quantized: 1. Fall back to floats: 0. Not used: 0." in str(report)
     assert not model.layers[1].mean[...].any()
+
+
+def test_a_large_embedding_in_floats_gets_the_rule_for_it():
+    tree = {"tokens": {"embedding": normal(64, 32)}, "dense": {"kernel": normal(32, 32)}}
+    advice = str(jaxq.report(jaxq.quantize_tree(tree, "int8"))).splitlines()[-1]
+    assert advice.startswith("Embeddings in floats are 88% of the result")
+    rules = [eval(advice.partition("add ")[2].removesuffix(" to the rules")), "int8"]
+    assert "Embeddings" not in str(jaxq.report(jaxq.quantize_tree(tree, rules)))
+    assert "Embeddings" not in str(jaxq.report(tree))

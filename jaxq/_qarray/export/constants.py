@@ -136,7 +136,7 @@ def _broadcast(op: Any, x: np.ndarray) -> np.ndarray | None:
     return x.transpose(order).reshape(shape) if x.size == math.prod(shape) else None
 
 
-_NUMPY_RULES: dict[str | None, Callable[..., np.ndarray | None]] = {
+_NUMPY_RULES: dict[str | None, Callable[..., Any]] = {
     "transpose": lambda op, x: x.transpose(_ints(op, "permutation")),
     "reshape": lambda op, x: x.reshape(_shape(op.result)),
     "slice": _slice,
