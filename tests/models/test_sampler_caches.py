@@ -34,7 +34,7 @@ def step(write, rounded, state, x):
     at, keys, values, seen = state
     x = x.at[..., :16].set(x[..., 16:] - x[..., :16])  # as RoPE may do, and it is no cache
     keys, values = write(keys, rounded(x), at), write(values, rounded(2 * x), at)
-    return (at + 1, keys, values, write(seen, x, at)), attend(x, keys, values)
+    return (at + 1, keys, values, write(seen, jnp.sin(x), at)), attend(x, keys, values)
 
 
 def unrolled(step, state, tokens):
