@@ -42,7 +42,7 @@ SUMS = {
         x, w.reshape(64, 4, 12) + (a @ b).reshape(64, 4, 12), 1
     ),
     "sliced": lambda x, w, a, b: x @ (w + a @ b)[:, 8:40],
-    "looked up": lambda x, w, a, b: (w + a @ b)[jnp.array([3, 60])] * x[0, 0],
+    "looked up": lambda x, w, a, b: (w + a @ b).T[jnp.array([3, 40])] * x[0],
     "in a call": lambda x, w, a, b: jax.jit(jnp.dot)(x, jax.jit(jnp.add)(w, a @ b)),
     "remat": jax.checkpoint(lambda x, w, a, b: jnp.sin(x @ (w + a @ b))),
     "in a scan": lambda x, w, a, b: lax.map(lambda a: x @ (w + a @ b), jnp.stack([a, -a])),

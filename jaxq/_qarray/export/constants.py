@@ -136,9 +136,17 @@ def _broadcast(op: Any, x: np.ndarray) -> np.ndarray | None:
     return x.transpose(order).reshape(shape) if x.size == math.prod(shape) else None
 
 
-_NUMPY_RULES: dict[str | None, Callable[..., Any]] = {
-    "transpose": lambda op, x: x.transpose(_ints(op, "permutation")),
-    "reshape": lambda op, x: x.reshape(_shape(op.result)),
+def _transpose(op: Any, x: np.ndarray) -> np.ndarray:
+    return x.transpose(_ints(op, "permutation"))
+
+
+def _reshape(op: Any, x: np.ndarray) -> np.ndarray:
+    return x.reshape(_shape(op.result))
+
+
+_NUMPY_RULES: dict[str | None, Callable[..., np.ndarray | None]] = {
+    "transpose": _transpose,
+    "reshape": _reshape,
     "slice": _slice,
     "dynamic_slice": _dynamic_slice,
     "broadcast_in_dim": _broadcast,
