@@ -18,6 +18,7 @@ from jaxq._interpreter.sites import Handler
 from jaxq._interpreter.survey import Findings, survey
 from jaxq._interpreter.weight import Weight, holds_cache, is_weight
 from jaxq._qarray.qarray import as_floats, float_type, is_cache, is_qarray, layout_of, leaves_of
+from jaxq._trees.changes import Changes, Containers
 from jaxq._trees.paths import Leaf, flatten, is_nnx_node
 
 # prepare(survey, facts) gives the handler. It may call survey() to see how each QArray is used.
@@ -59,17 +60,25 @@ def run_call(
     floats: Mapping[int, int] = {},
     cache: Format | None = None,
 ) -> Any:
-    """NNX objects are split for the call, and afterwards given the state that it changed.
+    """NNX objects, dicts and lists among the arguments end as the function left its copies.
 
     A function that `converts` may take its arguments apart, as by `pop`, to build its result.
     `floats` numbers the arrays that are to be followed as the QArrays are, by their places among
     the leaves of the call. `cache` is the format for the keys and values that it writes as floats.
     """
+    run = functools.partial(_run, prepare=prepare, converts=converts, cache=cache)
+    result, changes = _with_state(call, run, converts, floats)
+    if changes:
+        Containers(call[1:]).apply(changes)
+    return result
+
+
+def _with_state(call: Any, run: Any, converts: bool, floats: Mapping[int, int]) -> Any:
+    """NNX objects are split for the call, and afterwards given the state that it changed."""
     nodes, others, join = _partition(call)
     leaves = jax.tree.leaves(call, is_leaf=is_qarray)
     places = (place for place, x in enumerate(leaves) if is_qarray(x))
     numbers = {place: number for number, place in enumerate(places)} | dict(floats)
-    run = functools.partial(_run, prepare=prepare, converts=converts, cache=cache)
     if not nodes:
         return run(lambda call: (_invoke(call, converts), None), call, numbers)[0]
     from flax import nnx
@@ -101,18 +110,20 @@ def run_call(
     return join_result(returned, rest)
 
 
-def _invoke(call: Any, converts: bool) -> Any:
+def _invoke(call: Any, converts: bool) -> tuple[Any, Changes]:
     fn, args, kwargs = call
+    containers = Containers((args, kwargs))
     before, structure = jax.tree.flatten((args, kwargs), is_leaf=is_nnx_node)
     result = fn(*args, **kwargs)
     after, new_structure = jax.tree.flatten((args, kwargs), is_leaf=is_nnx_node)
-    is_changed = (structure, *map(id, before)) != (new_structure, *map(id, after))
-    if is_changed and (not converts or (result is None and len(after) >= len(before))):
+    if (structure, *map(id, before)) == (new_structure, *map(id, after)):
+        return result, {}
+    if converts and result is None and len(after) >= len(before):
         raise ValueError(
-            f"the function given to {'rearrange' if converts else 'with_qarrays'} changed a "
-            "container among its arguments, but it only has a copy; return the new value instead"
+            "the function given to rearrange changed a container among its arguments, but it only "
+            "has a copy; return the new value instead"
         )
-    return result
+    return result, {} if converts else containers.changes()
 
 
 def _run(

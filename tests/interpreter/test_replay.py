@@ -1,5 +1,6 @@
 """Plain functions: each must equal its run on the dequantized weights."""
 
+import dataclasses
 import functools
 
 import jax
@@ -169,12 +170,29 @@ def test_other_arguments_and_results_pass_untouched():
     assert is_qarray(with_qarrays(functools.partial(fn, q, flag=False))(label=0)["w"])
 
 
-def test_a_lost_write_is_an_error():
+def test_edits_to_dicts_and_lists_reach_the_caller():
     def fn(w, cache):
-        cache["last"] = X @ w
+        cache["layers"][0]["last"] = X @ w
+        cache["layers"].append(cache.pop("spare"))
 
-    with pytest.raises(ValueError, match="changed a container"):
-        with_qarrays(fn)(jaxq.quantize(normal(64, 8), "int8"), {"last": None})
+    q, layer = jaxq.quantize(normal(64, 8), "int8"), {"last": None}
+    cache = {"layers": [layer], "spare": 1, "w": q}
+    with_qarrays(fn)(q, cache)
+    assert_close(layer["last"], X @ q)
+    assert (list(cache), cache["layers"][1]) == (["layers", "w"], 1)
+    assert cache["layers"][0] is layer
+
+
+def test_any_other_lost_write_is_an_error():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class State:
+        last: object
+
+    with pytest.raises(ValueError, match="changed a State"):
+        with_qarrays(lambda w, s: setattr(s, "last", X @ w))(
+            jaxq.quantize(normal(64, 8), "int8"), State(None)
+        )
 
 
 def test_a_mutable_array_is_written():
