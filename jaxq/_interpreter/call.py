@@ -18,7 +18,7 @@ from jaxq._interpreter.sites import Handler
 from jaxq._interpreter.survey import Findings, survey
 from jaxq._interpreter.weight import Weight, holds_cache, is_weight
 from jaxq._qarray.qarray import as_floats, float_type, is_cache, is_qarray, layout_of, leaves_of
-from jaxq._trees.changes import Changes, Containers
+from jaxq._trees.changes import Changes, Containers, hidden_tracers
 from jaxq._trees.paths import Leaf, flatten, is_nnx_node
 
 # prepare(survey, facts) gives the handler. It may call survey() to see how each QArray is used.
@@ -60,7 +60,7 @@ def run_call(
     floats: Mapping[int, int] = {},
     cache: Format | None = None,
 ) -> Any:
-    """NNX objects, dicts and lists among the arguments end as the function left its copies.
+    """NNX objects and containers among the arguments end as the function left its copies.
 
     A function that `converts` may take its arguments apart, as by `pop`, to build its result.
     `floats` numbers the arrays that are to be followed as the QArrays are, by their places among
@@ -112,18 +112,23 @@ def _with_state(call: Any, run: Any, converts: bool, floats: Mapping[int, int]) 
 
 def _invoke(call: Any, converts: bool) -> tuple[Any, Changes]:
     fn, args, kwargs = call
-    containers = Containers((args, kwargs))
-    before, structure = jax.tree.flatten((args, kwargs), is_leaf=is_nnx_node)
+    containers, opaque = Containers((args, kwargs)), jax.tree.leaves((args, kwargs), is_nnx_node)
+    hidden = {each for _, each in hidden_tracers(opaque)}
     result = fn(*args, **kwargs)
-    after, new_structure = jax.tree.flatten((args, kwargs), is_leaf=is_nnx_node)
-    if (structure, *map(id, before)) == (new_structure, *map(id, after)):
-        return result, {}
-    if converts and result is None and len(after) >= len(before):
+    for holder, each in hidden_tracers((opaque, result)):
+        if each not in hidden:
+            raise TypeError(
+                f"{getattr(fn, '__name__', 'the function')} is traced, as by jax.jit, and leaves "
+                f"arrays in a {type(holder).__name__}, which is no pytree; use a dict or a "
+                "NamedTuple, or register the class, as with jax.tree_util.register_dataclass"
+            )
+    changes = containers.changes()
+    if converts and result is None and any(new for new, _ in changes.values()):
         raise ValueError(
             "the function given to rearrange changed a container among its arguments, but it only "
             "has a copy; return the new value instead"
         )
-    return result, {} if converts else containers.changes()
+    return result, {} if converts else changes
 
 
 def _run(

@@ -96,8 +96,8 @@ def evaluate(
     eqn: Equation, scope: Scope, *operands: Any, otherwise: Callable[..., Any] = _write_or_floats
 ) -> Any:
     """As a product, or else as a rearrangement, or else by `otherwise`."""
-    if scope.position in scope.facts.low_rank:
-        if (result := low_rank.apply(eqn, operands)) is not None:
+    if scope.position in (sums := scope.facts.low_rank).steps:
+        if (result := low_rank.apply(eqn, operands, scope.position in sums.readers)) is not None:
             return result
         operands = tuple(low_rank.formed(eqn, operands))
     if sites := sites_of(eqn, operands):

@@ -11,7 +11,7 @@ import jax
 from jaxq import _jax_internals as internals
 from jaxq._formats.format import Format
 from jaxq._interpreter.cache_flow import CacheFlow, Write, cache_p
-from jaxq._interpreter.low_rank import find_sums
+from jaxq._interpreter.low_rank import Sums, find_sums
 from jaxq._interpreter.walk import Position
 from jaxq._interpreter.weight import holds_cache, is_weight
 from jaxq._jax_internals import AnyJaxpr
@@ -42,7 +42,7 @@ class Facts:
     """
 
     followed: frozenset[Position] = frozenset()
-    low_rank: frozenset[Position] = frozenset()
+    low_rank: Sums = dataclasses.field(default_factory=Sums)
     writes: Mapping[Position, Write] = dataclasses.field(default_factory=dict, hash=False)
     written: tuple[int, ...] = ()
     has_cache: bool = False
@@ -52,13 +52,13 @@ class Facts:
 def facts_of(jaxpr: AnyJaxpr, args: Sequence[Any], cache: Format | None = None) -> Facts:
     """`cache` is the format for the keys and values that the jaxpr writes as floats."""
     names, is_given = _primitives_in(jaxpr), any(map(holds_cache, args))
-    packed = [is_weight(x) and x.is_packed and not holds_cache(x) for x in args]
-    may_add = any(packed) and "dot_general" in names and not names.isdisjoint(["add", "sub"])
-    sums = find_sums(jaxpr, packed) if may_add else frozenset()
+    weights = [is_weight(x) and not holds_cache(x) for x in args]
+    may_add = any(weights) and "dot_general" in names and not names.isdisjoint(["add", "sub"])
+    sums = find_sums(jaxpr, weights) if may_add else Sums()
     if not (cache or is_given or cache_p.name in names):
-        return Facts(_with_enclosing(sums), sums)
+        return Facts(_with_enclosing(sums.steps), sums)
     flow = CacheFlow(jaxpr, cache)
-    followed, has_cache = _with_enclosing(sums | flow.made), is_given or bool(flow.made)
+    followed, has_cache = _with_enclosing(sums.steps | flow.made), is_given or bool(flow.made)
     return Facts(followed, sums, flow.writes, flow.written, has_cache, bool(flow.attentions))
 
 

@@ -25,9 +25,9 @@ class _Tags(NamedTuple):
     """What is known of a value.
 
     Attributes:
-        is_weight: Whether it is a QArray.
+        is_weight: Whether it is followed as a weight.
         steps: If it is a low-rank product, the equations that made it.
-        sums: If it is a QArray, the sums that added a term to it.
+        sums: If it is a weight, the sums that added a term to it.
     """
 
     is_weight: bool = False
@@ -38,15 +38,24 @@ class _Tags(NamedTuple):
 _PLAIN = _Tags()
 
 
-def find_sums(jaxpr: AnyJaxpr, are_weights: Sequence[bool]) -> frozenset[Position]:
-    """The equations for `apply`: each sum that is multiplied or looked up, and its term's steps.
+class Sums(NamedTuple):
+    """The equations for `apply`.
 
-    A sum that is returned is left out, so that merging an adapter gives the bits that floats do.
-    In a backward pass, the sum's gradient is a product too, and only meets the factors.
+    Attributes:
+        steps: Each sum that is multiplied or looked up, and those that make its term.
+        readers: In a backward pass, the sum's gradient is a term too. These multiply by it.
     """
+
+    steps: frozenset[Position] = frozenset()
+    readers: frozenset[Position] = frozenset()
+
+
+def find_sums(jaxpr: AnyJaxpr, are_weights: Sequence[bool]) -> Sums:
+    """A sum that is returned is left out, so that merging an adapter gives the bits of floats."""
     terms: dict[Position, frozenset[Position]] = {}
     used: set[Position] = set()
     escaped: set[Position] = set()
+    readers: set[Position] = set()
     sizes: set[int] = set()
 
     def follow(jaxpr: AnyJaxpr, position: Position, args: Sequence[_Tags]) -> list[_Tags]:
@@ -68,30 +77,32 @@ def find_sums(jaxpr: AnyJaxpr, are_weights: Sequence[bool]) -> frozenset[Positio
     def equation(eqn: Equation, position: Position, operands: list[_Tags]) -> list[_Tags]:
         name, weights = eqn.primitive.name, [x for x in operands if x.is_weight]
         steps = frozenset[Position]().union(*(x.steps for x in operands))
-        if not weights:
-            if name == "dot_general":
-                is_backward = bool(sizes) and "transpose" in internals.transformations_of(eqn)
-                if is_backward and steps:
-                    terms[position] = steps
-                    used.add(position)
-                    return [_PLAIN]
-                is_term = result_of(eqn).size in sizes if is_backward else _is_low_rank(eqn)
-                return [_Tags(steps=frozenset([position])) if is_term else _PLAIN]
-            is_step = steps and name in _STEPS
-            return [_Tags(steps=steps | {position}) if is_step else _PLAIN] * len(eqn.outvars)
         sums = frozenset[Position]().union(*(x.sums for x in weights))
         if name in PRODUCTS or name == "gather":
             used.update(sums)
-        if name in ("add", "sub") and steps:
+        if name == "dot_general" and len(weights) != 1:  # the factors may be weights too
+            is_backward = bool(sizes) and "transpose" in internals.transformations_of(eqn)
+            if is_backward and steps:
+                terms[position] = steps
+                readers.add(position)
+                return [_PLAIN]
+            is_term = result_of(eqn).size in sizes if is_backward else _is_low_rank(eqn)
+            return [_Tags(steps=frozenset([position])) if is_term and not sums else _PLAIN]
+        if not weights:
+            is_step = steps and name in _STEPS
+            return [_Tags(steps=steps | {position}) if is_step else _PLAIN] * len(eqn.outvars)
+        if name in ("add", "sub") and steps and operand_of(eqn).shape == operand_of(eqn, 1).shape:
             terms[position] = steps
             sizes.add(result_of(eqn).size)
             return [_Tags(True, sums=sums | {position})]
-        return [_Tags(True, sums=sums) if rearrangement_of(eqn) else _PLAIN] * len(eqn.outvars)
+        moved = _Tags(True, sums=frozenset() if name == "gather" else sums)
+        return [moved if rearrangement_of(eqn) else _PLAIN] * len(eqn.outvars)
 
     results = follow(jaxpr, (), [_Tags(x) for x in are_weights])
     escaped.update(*(y.steps | y.sums for y in results))
-    kept = ({position, *terms[position]} for position in used)
-    return frozenset[Position]().union(*(each for each in kept if each.isdisjoint(escaped)))
+    kept = ({position, *terms[position]} for position in used | readers)
+    steps = frozenset[Position]().union(*(each for each in kept if each.isdisjoint(escaped)))
+    return Sums(steps, steps & readers)
 
 
 def _dimensions(eqn: Equation) -> Dimensions:
@@ -106,10 +117,13 @@ def _is_low_rank(eqn: Equation) -> bool:
     return is_real and not any(map(jax.export.is_symbolic_dim, sizes)) and sum(sizes[:2]) < sizes[2]
 
 
-def apply(eqn: Equation, operands: Sequence[Any]) -> Any:
+def apply(eqn: Equation, operands: Sequence[Any], is_reader: bool) -> Any:
     """`Factors`, a `Weight` with a low-rank term, an array, or None if it needs floats."""
     if eqn.primitive.name == "dot_general":
-        return _product(eqn, *(x.floats() if is_weight(x) else x for x in operands))
+        operands = [x.floats() if is_weight(x) else x for x in operands]
+        if is_reader:
+            return _product(eqn, *operands)
+        return _factors(_dimensions(eqn), *formed(eqn, operands))
     if not any(isinstance(x, Factors) for x in operands):
         return None
     return _STEPS[eqn.primitive.name](eqn, *operands)
@@ -129,8 +143,6 @@ def formed(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
 def _product(eqn: Equation, a: Any, b: Any) -> Any:
     dims, y = _dimensions(eqn), result_of(eqn)
     if not isinstance(a, Factors) and not isinstance(b, Factors):
-        if "transpose" in internals.transformations_of(eqn) or _is_low_rank(eqn):
-            return _factors(dims, a, b)
         return None
     swaps = not isinstance(b, Factors)
     x, term = (b, a) if swaps else (formed(eqn, [a])[0], b)
@@ -162,10 +174,10 @@ def _add(eqn: Equation, first: Any, second: Any) -> Any:
     w, term = (first, second) if isinstance(second, Factors) else (second, first)
     if isinstance(w, Factors):
         return _joined(w, term)
-    if not is_weight(w) or not w.is_packed or w.master is not None or holds_cache(w):
+    if not is_weight(w) or w.master is not None or holds_cache(w) or w.is_lookup:
         return None
-    if w.is_lookup or w.value.shape != result_of(eqn).shape:
-        return None
+    if not w.is_packed:  # as for `trace=`, which sees that the sum is multiplied
+        return w.holding(w.value + formed(eqn, [term])[0])
     earlier = low_rank_of(w.value)
     if (total := _joined(earlier.factors, term) if earlier else term) is None:
         return None

@@ -64,7 +64,9 @@ def _replay(closed: AnyJaxpr, outer: Scope, *args: Any) -> list[Any]:
             paddings[id(eqn.outvars[0])] = operands[1]
         with internals.context_of(eqn):
             if (*outer.position, index) not in outer.facts.followed:
-                operands = low_rank.formed(eqn, operands) if outer.facts.low_rank else operands
+                operands = (
+                    low_rank.formed(eqn, operands) if outer.facts.low_rank.steps else operands
+                )
                 if not any(map(is_weight, operands)):
                     return results_list(eqn, outer.handler.bind(eqn, operands))
             elif eqn.primitive.name not in JITS and internals.bodies_of(eqn):

@@ -51,7 +51,8 @@ def quantize_model(
     model. Each method runs under `with_qarrays`, as do those of its submodules.
 
     Args:
-        model: The module. It is not changed, and nor is its class.
+        model: The module. It is not changed, and nor is its class. If it is quantized already,
+            it keeps the options that are not given again.
         rules: As in `quantize_tree`. Without them it runs the QArrays that it has, as from `fit`
             or `load`. A Linen module holds no weights: quantize its variables with `quantize_tree`.
         trace: A function of the model that runs it, to see which axes each weight contracts.
@@ -66,7 +67,10 @@ def quantize_model(
     >>> isinstance(layer, nnx.Linear), layer(jnp.ones(64)).shape
     (True, (2,))
     """
-    options = Options.checked(activations, calibration, cache, implementation)
+    given: dict[str, Any] = {"activations": activations, "calibration": calibration, "cache": cache}
+    given["implementation"] = implementation
+    earlier = _ROLES[type(model)].options if type(model) in _ROLES else Options()
+    options = Options.checked(*(getattr(earlier, k) if x is None else x for k, x in given.items()))
     if (framework := _framework_of(model)) is None:
         raise TypeError(
             f"quantize_model takes an NNX, Linen or Equinox module, got {type(model).__name__}; "
@@ -84,7 +88,7 @@ def quantize_model(
     leaves, structure = flatten(
         model if rules is None else quantize_tree(model, rules, trace=trace)
     )
-    if cache is None and not any(is_qarray(leaf.value) for leaf in leaves):
+    if options.cache is None and not any(is_qarray(leaf.value) for leaf in leaves):
         raise ValueError(f"this {type(model).__name__} has no QArray; pass rules, such as 'int8'")
     result = structure.unflatten(leaf.value for leaf in leaves)
     _adopt_submodules(result, framework, options)
@@ -145,11 +149,17 @@ class _Role:
         has_options = self.is_root and self.options
         if self.is_in_a_trace() or not (has_options or _holds_qarrays((args, kwargs))):
             return fn(*args, **kwargs)
+        if self.options.activations is not None and not _holds_qarrays((args, kwargs)):
+            raise ValueError(
+                f"this {self.base.__name__} has activations=, but its weights are floats; pass "
+                "quantized weights, or run the floats in the model that it was made from"
+            )
         names_paths = any(isinstance(x, Rule) for x in self.options.activations or ())
         if not self.is_root and (names_paths or self.options.calibration is not None):
             raise ValueError(
                 f"this {self.base.__name__} is part of a model whose activations= or calibration= "
-                "go by paths from its root; call the model, or use with_qarrays on a function of it"
+                "go by paths from its root, so it cannot run alone; call it from a method of the "
+                "model that needs no values, or give activations= one format"
             )
         return self.options.run(fn, args, kwargs, check)
 
@@ -159,7 +169,7 @@ class _Role:
             raise ValueError(
                 f"this {self.base.__name__} has {self.options.names} from quantize_model, but it "
                 "runs inside another quantized model or wrapped function, whose options hold for "
-                "all of it; give the outer one the same options, or this one none"
+                "all of it; give this one none, or the outer one the same, if it takes them"
             )
         return stand_ins.value is not None
 

@@ -33,7 +33,7 @@ from jaxq._numerics.search import fit_scales, with_table
 from jaxq._numerics.slabs import Cut, Slabs, choose_cut
 from jaxq._qarray import parts, structure
 from jaxq._qarray.layout import Layout
-from jaxq._qarray.leaves import WIDE_FLOATS
+from jaxq._qarray.leaves import WIDE_FLOATS, Leaves
 from jaxq._qarray.qarray import (
     QArray,
     assemble,
@@ -49,6 +49,7 @@ from jaxq._qarray.qarray import (
     transformed,
     transforms_of,
     with_dtype,
+    with_leaves,
     with_transforms,
 )
 from jaxq._qarray.sharding import named_sharding, sharded_as
@@ -81,7 +82,8 @@ def quantize(
         format: A `Format` or its string, such as "int8", "int4-g32" or "mxfp4".
         axis: The axis or axes that a later matmul contracts; blocks run along them.
         like: In place of `format` and `axis`, a QArray of the same shape. The result has its
-            format, blocks, dtype, smoothing and act-order, with new scales.
+            format, blocks, dtype, smoothing and act-order. It keeps its scales where they fit
+            better than new ones, unless an option below chooses the scales or the rounding.
         scaling: How each block's scale is chosen. "range" makes the block fit, and is the default
             except with E8M0 scales. Those default to "floor", the OCP rule, and also take "ceil",
             "rceil" and "even". "mse" searches for the scale with the least error, in any format.
@@ -135,6 +137,8 @@ def _quantize_like(
     if like.shape != x.shape:
         raise ValueError(f"cannot quantize an array of shape {x.shape} like {like!r}")
     (plain, transforms), layout = split(like), layout_of(like)
+    is_default = options.rounding == "nearest_even" and sum(x is not None for x in options) == 1
+    may_keep = is_default and not layout.is_cache
     if layout.is_cache:
         options = options._replace(scaling=activation_scaling(options.scaling, plain.format))
     stored = functools.reduce(
@@ -144,12 +148,41 @@ def _quantize_like(
         stored, plain.format, contracted_axes(like), like.block_shape, options, implementation
     )
 
-    def finish(q: QArray, like: QArray) -> QArray:
+    def finish(stored: jax.Array, q: QArray, like: QArray) -> QArray:
         q = structure.packed_along(with_dtype(q, like.dtype), structure.packed_axis(like))
-        q = with_transforms(q, *transforms_of(like))
-        return relayout(q, is_cache=layout.is_cache, axis_guessed=layout.axis_guessed)
+        q = relayout(q, is_cache=layout.is_cache, axis_guessed=layout.axis_guessed)
+        if may_keep:
+            q = _with_better_scales(stored, q, split(like)[0])
+        return with_transforms(q, *transforms_of(like))
 
-    return sharded_as(named_sharding(x), finish, q, like)
+    return sharded_as(named_sharding(x), finish, stored, q, like)
+
+
+def _with_better_scales(x: jax.Array, new: QArray, old: QArray) -> QArray:
+    """Scales that were searched for suit a slightly changed weight better than new ones do."""
+    kinds = [jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), q) for q in (new, old)]
+    if not x.size or jax.tree.flatten(kinds[0]) != jax.tree.flatten(kinds[1]):
+        return new
+    x, block, stored = lax.stop_gradient(x.astype(jnp.float32)), new.block_shape, leaves_of(old)
+    scales = Scales(stored.scale, stored.zero_point, stored.tensor_scale, stored.table)
+    codes = Coder(new.format, "mse").encode(blocks.to_blocks(x, block), scales.per_block())
+    axis, new, old = structure.packed_axis(new), structure.unpacked(new), structure.unpacked(old)
+    old = with_leaves(old, data=blocks.from_blocks(codes, x.shape).astype(stored.data.dtype))
+    errors = ((to_array(with_dtype(q, jnp.float32)) - x) ** 2 for q in (old, new))
+    loss = blocks.to_blocks(jnp.subtract(*errors), block).sum(range(1, 2 * x.ndim, 2))
+    if stored.tensor_scale is not None or stored.table is not None:  # which the blocks share
+        chosen = jax.tree.map(functools.partial(jnp.where, loss.sum() < 0), old, new)
+    else:
+        keeps = Leaves(blocks.spread(loss < 0, block, x.shape), loss < 0, loss < 0)
+        pairs = leaves_of(old).present.items(), leaves_of(new).present.values()
+        chosen = with_leaves(
+            new,
+            **{
+                name: jnp.where(getattr(keeps, name), a, b)
+                for (name, a), b in zip(*pairs, strict=True)
+            },
+        )
+    return structure.packed_along(chosen, axis)
 
 
 def contracted_axes(q: QArray) -> Shape:

@@ -1,5 +1,6 @@
 """A traced function has a copy of its arguments. This repeats its edits on the caller's own."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -23,27 +24,27 @@ class Containers:
             return is_leaf
 
         jax.tree.leaves(tree, is_leaf=visit)
-        self._before = list(map(_contents, self._nodes))
+        self._before = [(_contents(node), _children(node)) for node in self._nodes]
 
     def changes(self) -> Changes:
         found: Changes = {}
-        for place, (node, before) in enumerate(zip(self._nodes, self._before, strict=True)):
-            after = _contents(node)
+        for place, node in enumerate(self._nodes):
+            (before, children), after = self._before[place], _contents(node)
             new = {key: x for key, x in after.items() if key not in before or x is not before[key]}
-            if not new and len(after) == len(before):
-                continue
-            if not isinstance(node, dict | list):
+            if new or len(after) != len(before):
+                found[place] = new, [key for key in before if key not in after]
+            elif [*map(id, children)] != [*map(id, _children(node))]:
                 raise ValueError(
                     f"the function changed a {type(node).__name__} among its arguments, but it "
                     "only has a copy; return the new value instead"
                 )
-            found[place] = new, [key for key in before if key not in after]
         return found
 
     def apply(self, changes: Changes) -> None:
         """Those of a tree with the same structure."""
         for place, (new, gone) in changes.items():
             node = self._nodes[place]
+            node = node if isinstance(node, dict | list) else vars(node)
             for key in reversed(gone):
                 del node[key]
             for key, x in new.items():
@@ -54,6 +55,20 @@ class Containers:
 
 
 def _contents(node: Any) -> dict[Any, Any]:
-    if isinstance(node, dict):
-        return dict(node)
-    return dict(enumerate(jax.tree.leaves(node, is_leaf=lambda x: x is not node)))
+    if isinstance(node, list):
+        return dict(enumerate(node))
+    return dict(node if isinstance(node, dict) else getattr(node, "__dict__", {}))
+
+
+def _children(node: Any) -> list[Any]:
+    """Only arrays, since a container may make its inner ones anew when it is flattened."""
+    children = jax.tree.leaves(node, is_leaf=lambda x: x is not node)
+    return [x for x in children if isinstance(x, jax.Array)]
+
+
+def hidden_tracers(tree: Any) -> Iterator[tuple[Any, int]]:
+    """Each object that is no pytree but has a traced array as an attribute, and that one's id."""
+    for leaf in jax.tree.leaves(tree, is_leaf=is_nnx_node):
+        if not isinstance(leaf, jax.Array) and not is_nnx_node(leaf):
+            values = jax.tree.leaves([*getattr(leaf, "__dict__", {}).values()])
+            yield from ((leaf, id(x)) for x in values if isinstance(x, jax.core.Tracer))

@@ -153,14 +153,15 @@ def role_of(leaf: Leaf) -> Role:
     module, name = map(_words, _names(leaf, keep_case=True)[-2:])
     if is_declared_state(leaf):
         return Role.STATE
-    if _BIAS.search(name):
-        return Role.BIAS
     # Under a module called "lora", bare arrays are adapters, but a `kernel` is the base layer's.
     is_layer = name in ("kernel", "weight") and names[-2] != "default"
     is_adapter = _ADAPTER.search(_last_words(leaf)) or (
         "lora" in _last_words(leaf).split() and not is_layer
     )
-    if is_adapter or is_flax_instance(leaf.box, "flax.nnx", "LoRAParam"):
+    is_adapter = is_adapter or is_flax_instance(leaf.box, "flax.nnx", "LoRAParam")
+    if _BIAS.search(name) and not (is_adapter and rank > 1):  # its second matrix is often `b`
+        return Role.BIAS
+    if is_adapter:
         return Role.ADAPTER
     # In PyTorch the module's name says what a `weight` is, and its last word counts most.
     label = module if name == "weight" else name

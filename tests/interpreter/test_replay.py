@@ -183,16 +183,21 @@ def test_edits_to_dicts_and_lists_reach_the_caller():
     assert cache["layers"][0] is layer
 
 
-def test_any_other_lost_write_is_an_error():
-    @jax.tree_util.register_dataclass
-    @dataclasses.dataclass
-    class State:
-        last: object
+def test_a_write_to_an_object_is_kept_or_refused():
+    def write(w, state):
+        state.last = X @ w
 
+    def state(registered=True, **options):
+        cls = dataclasses.make_dataclass("State", ["last"], **options)
+        return (jax.tree_util.register_dataclass(cls) if registered else cls)(None)
+
+    q = jaxq.quantize(normal(64, 8), "int8")
+    with_qarrays(write)(q, kept := state())
+    assert_close(kept.last, X @ q)
     with pytest.raises(ValueError, match="changed a State"):
-        with_qarrays(lambda w, s: setattr(s, "last", X @ w))(
-            jaxq.quantize(normal(64, 8), "int8"), State(None)
-        )
+        with_qarrays(write)(q, state(slots=True))
+    with pytest.raises(TypeError, match=r"write is traced.* State, which is no pytree"):
+        with_qarrays(write)(q, state(registered=False))
 
 
 def test_a_mutable_array_is_written():

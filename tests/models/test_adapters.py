@@ -11,6 +11,7 @@ from support import (
     VARIED,
     assert_close,
     assert_same_bits,
+    block_errors,
     normal,
     sampled,
     temporary_bytes,
@@ -89,6 +90,21 @@ def test_neither_pass_forms_the_sum(name, format):
 def test_other_sums_are_floats(fn):
     q = jaxq.quantize(W, "int4-g16", axis=0)
     assert_close(jax.jit(jaxq.with_qarrays(fn))(X, q, *AB), fn(X, jaxq.dequantize(q), *AB))
+    inside, expected = jaxq.with_qarrays(with_gradients(fn)), with_gradients(fn)
+    assert_close(jax.jit(inside)(X, q, *AB), jax.jit(expected)(X, jaxq.dequantize(q), *AB), 1e-2)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda p: X[:, :48] @ (p["proj"] + p["lora"]["a"] @ p["lora"]["b"]).T,
+        lambda p: X[:, :48] @ p["proj"].T + X @ p["lora"]["a"] @ p["lora"]["b"] @ W.T,
+    ],
+)
+def test_a_trace_finds_the_base_and_leaves_the_adapters(fn):
+    tree = {"proj": W, "lora": dict(zip("ab", AB, strict=True))}
+    expected = tree | {"proj": jaxq.quantize(W, "int4-g16", axis=1)}
+    assert_same_bits(jaxq.quantize_tree(tree, "int4-g16", trace=fn), expected)
 
 
 def test_an_adapter_sees_activations_that_are_not_rounded():
@@ -125,9 +141,22 @@ def test_a_sharded_weight_stays_where_it_is(kind):
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("format", sampled([*VARIED, "int4-g16-h16", "lut2-g16", "int8-h16"], 3))
 def test_like_is_as_the_format_and_axis(format, axis):
-    like = jaxq.quantize(jnp.zeros((2, *W.shape), "bfloat16"), format, axis=axis + 1)
+    like = jaxq.quantize(jnp.full((2, *W.shape), jnp.nan, "bfloat16"), format, axis=axis + 1)
     w = jnp.stack([W, 8 * W]).astype("bfloat16")
     assert_same_bits(jaxq.quantize(w, like=like), jaxq.quantize(w, format, axis=axis + 1))
+
+
+@pytest.mark.parametrize("format", sampled(["int4-g16", "lut3-g16", "uint4-g16-asym", "nvfp4"]))
+def test_like_keeps_scales_that_fit_better(format):
+    base = jaxq.quantize(W, format, axis=0, scaling="mse")
+    exact = jaxq.dequantize(base)
+    assert_close(jaxq.dequantize(jaxq.quantize(exact, like=base)), exact, 1e-6)
+    changed = exact.at[:16].multiply(3)
+    errors = (
+        block_errors(changed, q)
+        for q in (jaxq.quantize(changed, like=base), jaxq.quantize(changed, format, axis=0))
+    )
+    assert next(errors).sum() <= next(errors).sum()
 
 
 def test_like_keeps_smoothing_and_act_order():
@@ -140,7 +169,7 @@ def test_like_keeps_smoothing_and_act_order():
 def test_a_tree_is_merged_as_its_base_was():
     tree = {"a": {"kernel": W, "bias": W[0]}, "b": {"kernel": W.T}, "c": {"kernel": W}}
     rules = [jaxq.Rule("a/*", "nvfp4"), jaxq.Rule("b/*", "int4-g16", axis=1)]
-    merged = jax.tree.map(jnp.sin, tree)
+    merged = jax.tree.map(lambda x: 1e3 * jnp.sin(x), tree)
     result = jaxq.quantize_tree(merged, like=jaxq.quantize_tree(tree, rules))
     assert_same_bits(result, jaxq.quantize_tree(merged, rules))
 

@@ -207,9 +207,10 @@ def test_nnx_options_are_kept_or_refused(nnx):
     qlayer = jaxq.quantize_model(layer, FORMAT, activations="int4")
     expected = jaxq.fake_quantize(X, "int4") @ jaxq.dequantize(qlayer.kernel.get_value())
     assert_close(nnx.Sequential(qlayer)(X), expected)
+    assert_close(jaxq.quantize_model(qlayer, implementation="xla")(X), expected)
     assert_close(jaxq.with_qarrays(qlayer, activations="int4")(X), expected)
     for outer in jaxq.with_qarrays(qlayer), jaxq.quantize_model(nnx.Sequential(qlayer)):
-        with pytest.raises(ValueError, match="give the outer one the same options"):
+        with pytest.raises(ValueError, match="or the outer one the same"):
             outer(X)
     assert jaxq.report(qlayer, layer, trace=lambda m: m(X)).rows[1].consumed_by == ("dot_general",)
 
@@ -229,6 +230,22 @@ def test_equinox():
     assert_close(eqx.filter_jit(uses)(qmodel), uses(reference))
     arrays, rest = eqx.partition(qmodel, eqx.is_array)
     assert_stays_packed(lambda arrays: uses(eqx.combine(arrays, rest))[:2], arrays)
+
+
+def test_an_equinox_layer_with_state():
+    import equinox as eqx
+
+    class Counter(eqx.Module):
+        layer: eqx.nn.Linear
+        count: eqx.nn.StateIndex
+
+        def __call__(self, x, state):
+            return self.layer(x), state.set(self.count, state.get(self.count) + 1)
+
+    layer = eqx.nn.Linear(32, 4, key=jax.random.key(0))
+    model, state = eqx.nn.make_with_state(Counter)(layer, eqx.nn.StateIndex(jnp.int32(0)))
+    qmodel = jaxq.quantize_model(model, FORMAT)
+    assert eqx.filter_jit(qmodel)(X[0], qmodel(X[0], state)[1])[1].get(model.count) == 2
 
 
 @pytest.mark.parametrize(
