@@ -22,7 +22,7 @@ const char* CheckOptions(const Options& o) {
   if (!Within(o.instruction_set, 0, 4) || !KernelsFor(InstructionSet(o.instruction_set))) {
     return "this machine does not have the instruction set";
   }
-  if (!Within(o.kind, 0, 3) || !Within(o.bits, 1, 8) || (o.stride != o.bits && o.stride != 8) ||
+  if (!Within(o.kind, 0, 4) || !Within(o.bits, 1, 8) || (o.stride != o.bits && o.stride != 8) ||
       !Within(o.fraction_bits, 0, 8) || !Within(o.twice_center, -256, 256)) {
     return "the element is unknown";
   }
@@ -44,7 +44,7 @@ const char* CheckOptions(const Options& o) {
 
 const char* CheckIntegers(const Operands& a, const Options& o) {
   const auto [batch, rows, inputs] = a.x.shape;
-  if ((Kind(o.kind) != Kind::kSigned && Kind(o.kind) != Kind::kUnsigned) || o.twice_center % 2 ||
+  if (Kind(o.kind) == Kind::kTable || Kind(o.kind) == Kind::kFloat || o.twice_center % 2 ||
       a.offset.size() || o.stream_axis != o.contracted_axis) {
     return "int8 activations need integer weights with no offset, packed along the inputs";
   }
@@ -111,7 +111,11 @@ const char* Check(const Operands& a, const Options& o, Index table_size) {
   if (a.index.size() ? !Is(a.index, {Type::kS32}, batch, 1, 1) : stack != batch) {
     return "each product needs a matrix of its own, or an int32 index";
   }
-  return a.x.type == Type::kS8 || o.x_block ? CheckIntegers(a, o) : nullptr;
+  const bool is_shifted = a.zero_point.size() || o.twice_center;
+  if (Kind(o.kind) == Kind::kTwiceFp4 && (o.bits != 4 || is_shifted || !IsInteger(a, o))) {
+    return "FP4 as integers has 4 bits and no zero point, and needs int8 activations";
+  }
+  return IsInteger(a, o) ? CheckIntegers(a, o) : nullptr;
 }
 
 }  // namespace jaxq

@@ -77,7 +77,7 @@ JAXQ_INLINE void WithValues(const Element& element, Use use) {
       return use(IntegerValues<true>(element));
     case Kind::kUnsigned:
       return use(IntegerValues<false>(element));
-    case Kind::kFloat:
+    default:
       return use(FloatValues(element));
   }
 }
@@ -113,6 +113,13 @@ JAXQ_INLINE void WithConversion(Type type, Use use) {
         return ToFloats((WidenBytes(v) ^ sign) - sign);
       });
   }
+}
+
+// Veltkamp's splitting, which rounds ties to even. It gives NaN from about 2^112.
+JAXQ_INLINE Floats SplitToBfloat16(Floats x) {
+  x = Unfused(x);
+  const Floats large = Unfused(x * 65537.f);
+  return large + (x - large);
 }
 
 // To the nearest bfloat16 or float16, saturating.

@@ -122,33 +122,51 @@ struct Tag {
   using Type = Dot;
 };
 
-template <int Bits, int Count, class Use>
+template <int Bits, int Count, bool Rounds, class Use>
 JAXQ_INLINE void WithFloatDot(const Weight& w, Use use) {
   if (w.element.kind == Kind::kFloat) {
     if constexpr (Bits > 4) {
 #ifdef JAXQ_AVX2
       using Codes = ByteFloatCodes<Bits>;
-      if (Codes::Fits(w.element)) return use(Tag<FloatDot<Codes, Bits, Count>>{});
+      if (Codes::Fits(w.element)) return use(Tag<FloatDot<Codes, Bits, Count, Rounds>>{});
 #endif
-      use(Tag<FloatDot<FloatCodes<Bits>, Bits, Count>>{});
+      use(Tag<FloatDot<FloatCodes<Bits>, Bits, Count, Rounds>>{});
     }
   } else if (w.element.kind == Kind::kUnsigned || w.zero_point.data || w.offset.data || w.center) {
-    use(Tag<FloatDot<SignedCodes<Bits>, Bits, Count, true>>{});
+    use(Tag<FloatDot<SignedCodes<Bits>, Bits, Count, Rounds, true>>{});
   } else if constexpr (Bits <= 4 && kLookupBits == 4) {
-    use(Tag<FloatDot<TableCodes<Bits>, Bits, Count>>{});
+    use(Tag<FloatDot<TableCodes<Bits>, Bits, Count, Rounds>>{});
   } else {
-    use(Tag<FloatDot<SignedCodes<Bits>, Bits, Count>>{});
+    use(Tag<FloatDot<SignedCodes<Bits>, Bits, Count, Rounds>>{});
   }
 }
 
-template <int Count, class Use>
+template <int Count, bool Rounds, class Use>
 JAXQ_INLINE void WithTableDot([[maybe_unused]] const Element& element, Use use) {
 #ifdef JAXQ_AVX2
-  if (ByteTableCodes::Fits(element)) return use(Tag<FloatDot<ByteTableCodes, 4, Count>>{});
-  use(Tag<FloatDot<PlaneTableCodes, 4, Count>>{});
+  const float step = ByteTableCodes::StepOf(element);
+  if (Rounds ? step == 0.5f : step != 0) {
+    return use(Tag<FloatDot<ByteTableCodes, 4, Count, Rounds>>{});
+  }
+  use(Tag<FloatDot<PlaneTableCodes, 4, Count, Rounds>>{});
 #else
-  use(Tag<FloatDot<TableCodes<4>, 4, Count>>{});
+  use(Tag<FloatDot<TableCodes<4>, 4, Count, Rounds>>{});
 #endif
+}
+
+template <bool Rounds, class Use>
+JAXQ_INLINE void WithAnyFloatDot(const Weight& w, Index unit, Use use) {
+  if (w.element.kind == Kind::kTable) {
+    return unit == 32 ? WithTableDot<32, Rounds>(w.element, use)
+                      : WithTableDot<16, Rounds>(w.element, use);
+  }
+  if (w.stride == 4) WithFloatDot<4, 32, Rounds>(w, use);
+  if (w.stride == 8) WithFloatDot<8, 16, Rounds>(w, use);
+  if constexpr (!Rounds) {  // each kernel adds seconds to the build
+    if (w.stride == 2) WithFloatDot<2, 32, Rounds>(w, use);
+    if (w.stride == 3) WithFloatDot<3, 32, Rounds>(w, use);
+    if (w.stride == 6) WithFloatDot<6, 16, Rounds>(w, use);
+  }
 }
 
 // For a task of whole strips and units, in a format that `GemvUnit` accepts.
@@ -158,15 +176,15 @@ void Gemv(const Task& task, const Tile& tile, Strip<Floats>* sums) {
     using Dot = typename decltype(tag)::Type;
     w.channels_are_columns ? GemvAcross<Dot>(task, sums) : GemvAlong<Dot>(task, tile, sums);
   };
-  if (!task.x) return w.stride == 4 ? run(Tag<IntegerDot<4>>{}) : run(Tag<IntegerDot<8>>{});
-  if (w.element.kind == Kind::kTable) {
-    return task.unit == 32 ? WithTableDot<32>(w.element, run) : WithTableDot<16>(w.element, run);
+  if (w.element.kind == Kind::kTwiceFp4) {
+    task.unit == 32 ? run(Tag<IntegerDot<4, 32, true>>{}) : run(Tag<IntegerDot<4, 16, true>>{});
+  } else if (!task.x) {
+    w.stride == 4 ? run(Tag<IntegerDot<4, 32>>{}) : run(Tag<IntegerDot<8, 16>>{});
+  } else if (w.rounding == Type::kF32) {
+    WithAnyFloatDot<false>(w, task.unit, run);
+  } else {
+    WithAnyFloatDot<true>(w, task.unit, run);
   }
-  if (w.stride == 2) WithFloatDot<2, 32>(w, run);
-  if (w.stride == 3) WithFloatDot<3, 32>(w, run);
-  if (w.stride == 4) WithFloatDot<4, 32>(w, run);
-  if (w.stride == 6) WithFloatDot<6, 16>(w, run);
-  if (w.stride == 8) WithFloatDot<8, 16>(w, run);
 }
 
 }  // namespace

@@ -6,16 +6,38 @@
 namespace jaxq {
 namespace {
 
-// A weight goes into DotBytes as its code ^ flip, which is its value + bias.
+// A weight goes into DotBytes as its value + bias. For an integer, that is its code ^ flip.
 struct ByteForm {
   explicit ByteForm(const Element& element) {
     const std::uint32_t sign = 1u << (element.bits - 1);
     const bool wraps = kSignedBytes && element.bits == 8;
     bias = (element.kind == Kind::kSigned ? sign : 0) - (wraps ? sign : 0);
     flip = bias ? sign : 0;
+    if (element.kind == Kind::kTwiceFp4) bias = 12;
   }
   std::uint32_t flip, bias;
 };
+
+// Twice the value of the FP4 code in each byte, plus 12.
+JAXQ_INLINE Words Fp4Bytes(Words codes) {
+  constexpr std::uint32_t kBytes[] = {0x0F0E0D0C, 0x18141210, 0x090A0B0C, 0x00040608};
+  Words table = {};
+  JAXQ_UNROLL for (int lane = 0; lane < kLanes; ++lane) table[lane] = kBytes[lane % 4];
+  return LookupBytes(table, codes);
+}
+
+// FP4's bytes would overflow the 16-bit sums of DotNibbles, so those start without the bias.
+void MoveBiasToHalves([[maybe_unused]] const Weight& w, [[maybe_unused]] const std::int8_t* x,
+                      [[maybe_unused]] Index count, Step& step) {
+  step.halves = 0;
+#ifdef JAXQ_DOTS_BY_PAIRS
+  const std::int32_t bias = ByteForm(w.element).bias, in_high_half = w.stride == 4 ? 4 : 2;
+  std::int32_t sum = 0, high = 0;
+  for (int i = 0; i < count; ++i) sum += x[i], high += i & in_high_half ? x[i] : 0;
+  step.halves = std::uint16_t(bias * (high - sum)) | std::uint32_t(-bias * high) << 16;
+  step.start += bias * sum;
+#endif
+}
 
 // Masks part a word of nibbles into its even and its odd codes, so inputs go in that order too.
 JAXQ_INLINE std::uint64_t EvenBytesFirst(std::uint64_t bytes) {
@@ -68,6 +90,7 @@ void PrepareRows(const Weight& w, const IntegerRows& x, Range rows) {
         step->zero_point = x.zero_point ? x.zero_point[group] : 0;
         step->sum = sum - std::uint32_t(count) * step->zero_point;
         step->start = -zero_point * step->sum;
+        if (w.element.kind == Kind::kTwiceFp4) MoveBiasToHalves(w, row + k, count, *step);
       }
     }
     for (Index k = 0; w.stride == 4 && k < x.stride; k += 8) {
@@ -105,6 +128,9 @@ void UnpackPanel(const Weight& w, const Tile& tile, Strip<Words>* panel) {
       JAXQ_UNROLL for (int v = 0; v < kVectors; ++v) panel[i].v[v] = bytes[v] ^ flip;
     }
   }
+  for (Index i = 0; w.element.kind == Kind::kTwiceFp4 && i < quads; ++i) {
+    JAXQ_UNROLL for (Words& v : panel[i].v) v = Fp4Bytes(v);
+  }
 }
 
 // The sum of each step's bytes, which the activations' zero points multiply.
@@ -124,8 +150,8 @@ void SumSteps(const Weight& w, const Tile& tile, Index step, const Strip<Words>*
   }
 }
 
-// Of the weights. Nibbles also need steps of at most kNibbleStep.
-enum class Width { kNibbles, kSevenBits, kBytes };
+// Of the weights. Nibbles and FP4 also need steps of at most kNibbleStep.
+enum class Width { kNibbles, kFp4, kSevenBits, kBytes };
 
 // `totals` is null if the activations have no zero points.
 template <int Rows, Width kWidth>
@@ -137,7 +163,7 @@ __attribute__((noinline)) void AddIntegerRows(const Task& task, const Tile& tile
   const Index steps = CeilDiv(w.length, size), depth = tile.stream.size(), block = w.block;
   const std::int8_t* x = task.integers.prepared + row * stride + tile.stream.first;
   const Step* step = task.integers.steps + row * steps + tile.stream.first / size;
-  constexpr bool kIsNibbles = kWidth == Width::kNibbles;
+  constexpr bool kIsFp4 = kWidth == Width::kFp4, kIsNibbles = kIsFp4 || kWidth == Width::kNibbles;
   const bool is_shifted = w.zero_point.data || totals;
   const Strip<Floats>* scales = tile.scale;
   Index b = 0, block_end = (tile.first_block + 1) * block - tile.stream.first;
@@ -145,7 +171,9 @@ __attribute__((noinline)) void AddIntegerRows(const Task& task, const Tile& tile
     if (k >= block_end) ++b, block_end += block;
     Words sum[Rows][kVectors];
     JAXQ_UNROLL for (int r = 0; r < Rows; ++r) {
-      JAXQ_UNROLL for (Words& v : sum[r]) v = Words{} + (kIsNibbles ? 0 : step[r * steps].start);
+      const Step& own = step[r * steps];
+      const std::uint32_t start = kIsFp4 ? own.halves : kIsNibbles ? 0 : own.start;
+      JAXQ_UNROLL for (Words& v : sum[r]) v = Words{} + start;
     }
     auto add_quad = [&](Index at) __attribute__((always_inline)) {
       JAXQ_UNROLL for (int r = 0; r < Rows; ++r) {
@@ -162,6 +190,9 @@ __attribute__((noinline)) void AddIntegerRows(const Task& task, const Tile& tile
     const Index end = Least(k + size, RoundUp(depth, 8));
     if (kIsNibbles && __builtin_expect(end - k == kNibbleStep, 1)) {
       JAXQ_UNROLL for (int i = 0; i < kNibbleStep; i += 4) add_quad(k + i);
+      k = end;
+    } else if (kIsFp4 && end - k == kNibbleStep / 2) {  // NVFP4's blocks
+      JAXQ_UNROLL for (int i = 0; i < kNibbleStep / 2; i += 4) add_quad(k + i);
       k = end;
     } else {
       do add_quad(k);
@@ -203,6 +234,7 @@ void AddIntegerTile(const Task& task, const Tile& tile, Strip<Words>* panel, Str
     if (w.element.bits <= 4 && task.integers.step <= kNibbleStep) {
       add = AddIntegerRows<count, Width::kNibbles>;
     }
+    if (w.element.kind == Kind::kTwiceFp4) add = AddIntegerRows<count, Width::kFp4>;
 #endif
     add(task, tile, task.rows.first + first, panel, totals, sums + first);
   });

@@ -85,6 +85,15 @@ void AddTiles(const Task& task, Tile tile, Strip<Floats>* panel, Strip<Floats>* 
   }
 }
 
+bool AreFinite(const Strip<Floats>* sums, Index count) {
+  Floats zeros = {};
+  for (Index i = 0; i < count; ++i) {
+    JAXQ_UNROLL for (const Floats& v : sums[i].v) zeros += v * 0;
+  }
+  for (int lane = 1; lane < kLanes; ++lane) zeros[0] += zeros[lane];
+  return zeros[0] == 0;
+}
+
 // GEMV takes the whole strips and units, and leaves the ragged edges to the tiles.
 void AddGemv(const Task& task, const Tile& tile, Strip<Floats>* panel, Strip<Floats>* sums) {
   const Weight& w = task.weight;
@@ -95,8 +104,13 @@ void AddGemv(const Task& task, const Tile& tile, Strip<Floats>* panel, Strip<Flo
   whole.channels.last = last_codes.channels.last = last_channels.channels.first = channels;
   whole.stream.last = last_codes.stream.first = task.stream.last / task.unit * task.unit;
   Gemv(whole, tile, sums);
+  const Index count = whole.channels.size() / kStrip * task.rows.size();
+  if (task.x && w.rounding != Type::kF32 && !AreFinite(sums, count)) {  // its rounding overflowed
+    std::memset(sums, 0, count * sizeof *sums);
+    AddTiles(whole, tile, panel, sums);
+  }
   AddTiles(last_codes, tile, panel, sums);
-  AddTiles(last_channels, tile, panel, sums + whole.channels.size() / kStrip * task.rows.size());
+  AddTiles(last_channels, tile, panel, sums + count);
 }
 
 void Run(const Task& task, void* scratch) {

@@ -49,7 +49,8 @@ Index GemvUnit(const Operands& a, const Options& o) {
     return (o.block >= inputs || o.block % unit == 0) && (o.group >= inputs || o.group % unit == 0);
   };
   const Kind kind = Kind(o.kind);
-  const Index unit = o.bits > 4 || (kind == Kind::kTable && !suits(32)) ? 16 : 32;
+  const bool is_looked_up = kind == Kind::kTable || kind == Kind::kTwiceFp4;
+  const Index unit = o.bits > 4 || (is_looked_up && !suits(32)) ? 16 : 32;
   if (rows > kGemvRows || o.stream_axis != o.contracted_axis || o.stride != o.bits ||
       !suits(unit)) {
     return 0;
@@ -69,8 +70,10 @@ Index GemvUnit(const Operands& a, const Options& o) {
   if (kind == Kind::kTable || kind == Kind::kFloat) {
     decodes &= !a.zero_point.size() && !a.offset.size() && !o.twice_center;
   }
-  const bool is_exact = Type(o.rounding) == Type::kF32;
-  return decodes && is_exact && AreModerate(Matrix<float>(a.x, 0), batch * rows, inputs) ? unit : 0;
+  if (Type(o.rounding) != Type::kF32) {
+    decodes &= Type(o.rounding) == Type::kBF16 && o.bits % 4 == 0 && !a.offset.size();
+  }
+  return decodes && AreModerate(Matrix<float>(a.x, 0), batch * rows, inputs) ? unit : 0;
 }
 
 // In weights times rows. Decoding costs about two rows.

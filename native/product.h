@@ -27,7 +27,8 @@ constexpr Index SizeOf(Type type) {
   return type == Type::kF16 || type == Type::kBF16 ? 2 : 1;
 }
 
-enum class Kind { kTable, kSigned, kUnsigned, kFloat };
+// Twice an FP4 value is an integer, and kTwiceFp4 is that, for int8 activations only.
+enum class Kind { kTable, kSigned, kUnsigned, kFloat, kTwiceFp4 };
 
 // Which codes of a float element are not finite.
 enum class Specials { kNone, kIeee, kAllOnes, kNegativeZero };
@@ -71,8 +72,11 @@ struct Weight {
 struct Step {
   float scale;
   std::uint32_t zero_point;
-  std::uint32_t sum;    // of the values less their zero point
-  std::uint32_t start;  // what that adds to the product, if the weight stores no zero points
+  union {
+    std::uint32_t sum;     // of the values less their zero point
+    std::uint32_t halves;  // for FP4, which has no zero points: what DotNibbles starts from
+  };
+  std::uint32_t start;  // what is added to the product, if the weight stores no zero points
 };
 
 // Integer activations as given, and as `Kernels::prepare` lays them out.

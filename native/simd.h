@@ -86,11 +86,24 @@ JAXQ_INLINE void Settle([[maybe_unused]] Words& v) {
 #endif
 }
 
+// Keeps a product from being fused with the sums that use it.
+JAXQ_INLINE Floats Unfused(Floats v) {
+#if defined(__AVX2__)
+  asm("" : "+v"(v));
+#elif defined(__aarch64__)
+  asm("" : "+w"(v));
+#elif !defined(__x86_64__) || defined(__FMA__)
+  asm("" : "+m"(v));
+#endif
+  return v;
+}
+
 // Each set defines:
 //   WidenBytes, WidenHalves  zero-extend the first kLanes bytes or 16-bit numbers
 //   FromFloat16              the first kLanes float16 numbers
 //   SplitFloat16             the float16 in the low half of each lane, and that in the high half
 //   Lookup                   table[lane & 15]
+//   LookupBytes              table[byte] for bytes below 16. Every 16 bytes of the table are alike
 //   Interleave, OrderLanes   together, four rows of kStrip bytes become kStrip words, the first
 //                            row lowest. Lane-wise work may come between the two
 //   LoadFourWords            v[i] is word i of each of kLanes rows
@@ -114,6 +127,9 @@ JAXQ_INLINE Floats Lookup(const Floats* table, Words codes) {
   return _mm512_permutexvar_ps((__m512i)codes, table[0]);
 }
 JAXQ_INLINE Floats LookupFast(const Floats* table, Words codes) { return Lookup(table, codes); }
+JAXQ_INLINE Words LookupBytes(Words table, Words codes) {
+  return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)codes);
+}
 
 JAXQ_INLINE void Interleave(Words (&v)[4]) {
   const __m512i r[4] = {(__m512i)v[0], (__m512i)v[1], (__m512i)v[2], (__m512i)v[3]};
@@ -202,6 +218,9 @@ JAXQ_INLINE Floats Lookup(const Floats* table, Words codes) {
   Floats low = LookupFast(table, codes), high = LookupFast(table + 1, codes);
   return _mm256_blendv_ps(low, high, (Floats)(codes << 28));
 }
+JAXQ_INLINE Words LookupBytes(Words table, Words codes) {
+  return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
+}
 
 JAXQ_INLINE void Interleave(Words (&v)[4]) {
   const __m256i r[4] = {(__m256i)v[0], (__m256i)v[1], (__m256i)v[2], (__m256i)v[3]};
@@ -276,6 +295,9 @@ JAXQ_INLINE Floats Lookup(const Floats* table, Words codes) {
   return (Floats)vqtbl4q_u8(bytes, (uint8x16_t)((codes & 15) * 0x04040404 + 0x03020100));
 }
 JAXQ_INLINE Floats LookupFast(const Floats* table, Words codes) { return Lookup(table, codes); }
+JAXQ_INLINE Words LookupBytes(Words table, Words codes) {
+  return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes);
+}
 
 JAXQ_INLINE void Interleave(Words (&v)[4]) {
   uint8x16x2_t low = vzipq_u8((uint8x16_t)v[0], (uint8x16_t)v[1]);
@@ -324,6 +346,12 @@ JAXQ_INLINE Floats Lookup(const Floats* table, Words codes) {
   return Floats{entries[codes[0]], entries[codes[1]], entries[codes[2]], entries[codes[3]]};
 }
 JAXQ_INLINE Floats LookupFast(const Floats* table, Words codes) { return Lookup(table, codes); }
+JAXQ_INLINE Words LookupBytes(Words table, Words codes) {
+  using Bytes = std::uint8_t __attribute__((vector_size(16)));
+  Bytes values{};
+  for (int i = 0; i < 16; ++i) values[i] = ((Bytes)table)[((Bytes)codes)[i] & 15];
+  return (Words)values;
+}
 
 JAXQ_INLINE void Interleave(Words (&v)[4]) {
   std::uint8_t rows[4][16], words[16][4];

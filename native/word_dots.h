@@ -105,7 +105,6 @@ struct ByteTableCodes {
     }
     return 0;
   }
-  static bool Fits(const Element& element) { return StepOf(element); }
   explicit ByteTableCodes(const Element& element) {
     const float step = StepOf(element);
     std::int8_t bytes[32];
@@ -213,12 +212,13 @@ struct ByteFloatCodes {
 
 #endif
 
-// Shifted is for integers that are unsigned, or have zero points or offsets.
-template <class Codes, int Bits, int Count, bool Shifted = false>
+// Shifted is for integers that are unsigned, or have zero points or offsets. With Rounds, each
+// weight is scaled and rounded to bfloat16 first, so the codes' unit must be a power of two.
+template <class Codes, int Bits, int Count, bool Rounds, bool Shifted = false>
 class FloatDot {
  public:
   static constexpr int kCodes = Count, kWords = Bits * Count / 32;
-  static constexpr bool kIgnoresLaneOrder = !Shifted;
+  static constexpr bool kIgnoresLaneOrder = !Shifted && !Rounds;
 
   explicit FloatDot(const Task& task)
       : codes_(task.weight.element), rows_(task.x), length_(task.weight.length) {
@@ -239,7 +239,9 @@ class FloatDot {
     }
     int count = 0;  // two short chains, so that no word waits for the one before
     codes_(Word<Bits>{bits, previous, i}, [&](int j, Floats values) __attribute__((always_inline)) {
-      const Floats product = (Shifted ? values - zero_point : values) * x_[j];
+      if (Shifted) values -= zero_point;
+      const Floats product =
+          (Rounds ? SplitToBfloat16(values * grids.scale->v[v]) : values) * x_[j];
       partial[count % 2] = count < 2 ? product : partial[count % 2] + product;
       ++count;
     });
@@ -247,6 +249,7 @@ class FloatDot {
   }
 
   JAXQ_INLINE Floats Finish(Floats y, Words sum, const UnitGrids& grids, int v) const {
+    if (Rounds) return y + (Floats)sum * codes_.unit;
     y += (Floats)sum * codes_.unit * grids.scale->v[v];
     if (!Shifted || !has_offset_) return y;
     using Quad = float __attribute__((vector_size(16)));
@@ -270,10 +273,10 @@ class FloatDot {
   bool has_zero_point_, has_offset_;
 };
 
-template <int Bits>
+template <int Bits, int Count, bool Fp4 = false>
 class IntegerDot {
  public:
-  static constexpr int kWords = 4, kCodes = 32 * kWords / Bits;
+  static constexpr int kCodes = Count, kWords = Bits * Count / 32;
   static constexpr bool kIgnoresLaneOrder = true;
 
   explicit IntegerDot(const Task& task)
@@ -289,15 +292,19 @@ class IntegerDot {
 
   JAXQ_INLINE Words Add(Words sum, Words bits, Words, int i, const UnitGrids&, int) const {
     auto inputs = [this](int quad) { return Words{} + Load<std::uint32_t>(x_ + 4 * quad); };
-    bits ^= flip_;
-    if constexpr (Bits == 8) return DotBytes<true>(sum, bits, inputs(i));
-    sum = DotNibbles(sum, bits & 0x0F0F0F0F, inputs(2 * i));
-    return DotNibbles(sum, bits >> 4 & 0x0F0F0F0F, inputs(2 * i + 1));
+    if constexpr (Bits == 8) return DotBytes<true>(sum, bits ^ flip_, inputs(i));
+    if (!Fp4) bits ^= flip_;
+    if (Fp4 && i == 0) sum = Words{} + step_.halves;
+    JAXQ_UNROLL for (int odd = 0; odd < 2; ++odd) {
+      const Words codes = bits >> 4 * odd & 0x0F0F0F0F;
+      sum = DotNibbles(sum, Fp4 ? Fp4Bytes(codes) : codes, inputs(2 * i + odd));
+    }
+    return sum;
   }
 
   JAXQ_INLINE Floats Finish(Floats y, Words sum, const UnitGrids& grids, int v) const {
     Words total = (Bits == 4 ? NibbleTotal(sum) : sum) + step_.start;
-    if (__builtin_expect(has_zero_point_, 0)) {
+    if (!Fp4 && __builtin_expect(has_zero_point_, 0)) {
       total -= (Words) __builtin_convertvector(grids.zero_point->v[v], Ints) * step_.sum;
     }
     return y + ToFloats(total) * (grids.scale->v[v] * step_.scale);

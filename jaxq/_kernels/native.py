@@ -37,7 +37,7 @@ _PATH = pathlib.Path(__file__).with_name("native_kernels.so")
 _LEAVES = frozenset({"scale", "zero_point", "offset", "tensor_scale", "table"})
 # The enums of native/product.h.
 _TYPES = ("other", "uint8", "int8", "int32", "float16", "bfloat16", "float32", "e8m0", "e4m3")
-_KINDS = ("table", "signed", "unsigned", "float")
+_KINDS = ("table", "signed", "unsigned", "float", "twice fp4")
 _SPECIALS = ("none", "ieee", "all ones", "negative zero")
 
 
@@ -99,11 +99,15 @@ def _why_not(problem: Problem) -> str | None:
     return library().missing
 
 
+def _is_fp4(q: QArray) -> bool:
+    return bool(element_of(q.format).floating) and element_of(q.format).bits == 4
+
+
 def _why_not_integer(problem: Problem) -> str | None:
     x, w, dims = problem.x, problem.w, problem.op.dims
-    if not low_precision.are_integers(x, w):
-        return "both operands must be integers"
-    if reason := low_precision.NARROW_DOT.why_not(problem) or _why_not(problem):
+    if not low_precision.are_integers(x) or not (low_precision.are_integers(w) or _is_fp4(w)):
+        return "the activations must be integers, and the weight integers or FP4"
+    if reason := low_precision.why_not_by_group(problem) or _why_not(problem):
         return reason
     (rows, x_axis), (matrix, axis) = abstract_stack(x, dims.swapped), abstract_stack(w, dims)
     in_order = list(dims.x_inputs) == sorted(dims.x_inputs)
@@ -198,7 +202,7 @@ def _call(
     sets = library().instruction_sets
     options = Options(
         instruction_set=INSTRUCTION_SETS.index(sets[-1]),
-        **_describe(element),
+        **_describe(element, is_integer=bool(group)),
         twice_center=int(2 * element.center) * layout_of(q).centered,
         stride=8 if packed is None else element.bits,
         stream_axis=stream,
@@ -245,18 +249,20 @@ def _weight_operands(q: QArray, view: View | None) -> list[Any]:
     return [stored.data, stored.scale, stored.zero_point, stored.offset, tensor_scale, index, table]
 
 
-def _describe(element: Element) -> dict[str, int]:
+def _describe(element: Element, is_integer: bool) -> dict[str, int]:
     info, specials = element.floating, "none"
     if info and info.nan_code is not None:
         specials = "all ones" if info.has_negative_zero else "negative zero"
     kind = "float" if info else "signed" if element.signed else "unsigned"
+    if element.learned or _table(element).size > 1:
+        kind = "twice fp4" if is_integer else "table"
     return {
-        "kind": _KINDS.index("table" if element.learned or _table(element).size > 1 else kind),
+        "kind": _KINDS.index(kind),
         "bits": element.bits,
         "mantissa_bits": info.mantissa_bits if info else 0,
         "bias": info.bias if info else 0,
         "specials": _SPECIALS.index("ieee" if info and info.has_inf else specials),
-        "fraction_bits": -int(math.log2(element.unit)),
+        "fraction_bits": 1 if kind == "twice fp4" else -int(math.log2(element.unit)),
     }
 
 

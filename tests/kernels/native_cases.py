@@ -47,7 +47,9 @@ def random_case(seed):
         return choices[rng.integers(len(choices))]
 
     element = list(ELEMENTS.values())[seed % len(ELEMENTS)]
-    is_integer = element.is_integer and element.bits > 1 and pick(False, True)
+    element = ELEMENTS["float4_e2m1fn"] if seed % 12 == 11 else element  # it has more kernels
+    is_fp4 = element.name == "float4_e2m1fn"
+    is_integer = (is_fp4 or (element.is_integer and element.bits > 1)) and pick(False, True)
     length, channels = (pick(1, 7, 33, 64, 100, 129, 256, 577, 1100) for _ in range(2))
     batch, rows = pick(1, 1, 2), pick(1, 1, 1, 2, 2, 3, 5, 8, 13, 17, 40)
     if channels * length < 5000:
@@ -124,7 +126,7 @@ def random_case(seed):
         a[name] = None if a[name] is None else np.ascontiguousarray(a[name].mT)
     options = native.Options(
         instruction_set=0,
-        **native._describe(element),
+        **native._describe(element, is_integer),
         twice_center=int(2 * center),
         stride=stride,
         stream_axis=stream_axis,

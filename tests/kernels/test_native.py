@@ -68,6 +68,31 @@ def test_integer_activations_give_the_xla_result(activations, format):
     assert_close(on_native(rows_first, x.T), xla(rows_first, x.T), 1e-6)
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize(
+    ("activations", "format"),
+    sampled([("int8-g32", "mxfp4"), ("uint8-asym", "mxfp4"), ("int8", "nvfp4")]),
+)
+def test_fp4_meets_integers_in_integer_dots(activations, format, rows):
+    x, w = normal(rows, 200), normal(200, 130, seed=1)
+    x[0, :64], w[:64, :2] = -9, [6, -6]  # the largest sums
+    x = jaxq.quantize(x, activations)
+    for q in jaxq.quantize(w, format, axis=0), jaxq.quantize(w.T, format).T:
+        assert kernels_of(jaxq.matmul, x, q) == {"native_integer"}
+        assert_close(x @ q, (floats(x).astype(np.float64) @ floats(q)).astype("f4"), 1e-6)
+
+
+@pytest.mark.parametrize("size", [1, 1e37])
+@pytest.mark.parametrize(
+    "format", sampled(["int4-g32-bf16", "nvfp4", "int8", "uint4-g32-asym", "nf4-g64", "fp8"])
+)
+def test_a_float32_row_meets_the_bits_of_a_bfloat16_weight(format, size):
+    w, rows = (size * normal(64, 1024)).astype("bfloat16"), np.eye(64, dtype="f4")[:, None]
+    for q in jaxq.quantize(w, format, axis=0), jaxq.quantize(w.T, format).T:
+        each = jax.jit(lambda q: lax.map(lambda x: on_native(x, q)[0], rows))(q)
+        np.testing.assert_array_equal(each, floats(q))
+
+
 @pytest.mark.optimized
 @pytest.mark.parametrize(
     ("format", "dtype"),
