@@ -31,7 +31,7 @@ def main(
         alone = compile_for(each_alone, [runs[e] for e in chosen], [w[e] for e in chosen])
         np.testing.assert_allclose(ragged(), np.concatenate(alone()), atol=1e-2)
         ours, least = race({"ragged": ragged, "alone": alone}, max(rounds // tokens, 9)).values()
-        time, memory = (1.5, 5) if tokens == 2 else (None, None)
+        time, memory = {2: (1.5, 5), 1024: (1.2, None)}.get(tokens, (None, None))
         megabytes = against(ragged.temporary_mb, at_most=memory, unit="")
         table.append((tokens, ours, against(ours / least, at_most=time), megabytes))
     headings = "tokens", "ms", "time / the chosen experts alone", "temporary MB"

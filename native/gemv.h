@@ -160,13 +160,12 @@ JAXQ_INLINE void WithAnyFloatDot(const Weight& w, Index unit, Use use) {
     return unit == 32 ? WithTableDot<32, Rounds>(w.element, use)
                       : WithTableDot<16, Rounds>(w.element, use);
   }
-  if (w.stride == 4) WithFloatDot<4, 32, Rounds>(w, use);
+  if (w.stride == 2) WithFloatDot<2, 32, Rounds>(w, use);
+  if (w.stride == 3) WithFloatDot<3, 32, Rounds>(w, use);
+  if (w.stride == 4 && unit == 16) WithFloatDot<4, 16, Rounds>(w, use);
+  if (w.stride == 4 && unit == 32) WithFloatDot<4, 32, Rounds>(w, use);
+  if (w.stride == 6) WithFloatDot<6, 16, Rounds>(w, use);
   if (w.stride == 8) WithFloatDot<8, 16, Rounds>(w, use);
-  if constexpr (!Rounds) {  // each kernel adds seconds to the build
-    if (w.stride == 2) WithFloatDot<2, 32, Rounds>(w, use);
-    if (w.stride == 3) WithFloatDot<3, 32, Rounds>(w, use);
-    if (w.stride == 6) WithFloatDot<6, 16, Rounds>(w, use);
-  }
 }
 
 // For a task of whole strips and units, in a format that `GemvUnit` accepts.
@@ -178,8 +177,10 @@ void Gemv(const Task& task, const Tile& tile, Strip<Floats>* sums) {
   };
   if (w.element.kind == Kind::kTwiceFp4) {
     task.unit == 32 ? run(Tag<IntegerDot<4, 32, true>>{}) : run(Tag<IntegerDot<4, 16, true>>{});
+  } else if (!task.x && w.stride == 4) {
+    task.unit == 32 ? run(Tag<IntegerDot<4, 32>>{}) : run(Tag<IntegerDot<4, 16>>{});
   } else if (!task.x) {
-    w.stride == 4 ? run(Tag<IntegerDot<4, 32>>{}) : run(Tag<IntegerDot<8, 16>>{});
+    run(Tag<IntegerDot<8, 16>>{});
   } else if (w.rounding == Type::kF32) {
     WithAnyFloatDot<false>(w, task.unit, run);
   } else {

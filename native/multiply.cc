@@ -112,7 +112,10 @@ class IntegerInputs {
 
 void Multiply(const Operands& a, const Options& o, const float* table, const Pool& pool) {
   const Kernels& kernels = *KernelsFor(InstructionSet(o.instruction_set));
-  const Index batch = a.x.shape[0], rows = a.x.shape[1], inputs = a.x.shape[2];
+  const std::vector<Run> runs = RunsOf(a);
+  const Index inputs = a.x.shape[2];
+  Index longest = 0;
+  for (const Run& run : runs) longest = std::max(longest, run.computed.size());
   const Index outputs = a.y.shape[2], threads = std::max<Index>(pool.threads, 1);
   Task common = CommonPart(a, o, table);
   const Cuts cuts = CutsFor(a, o, common.depth, threads);
@@ -123,10 +126,10 @@ void Multiply(const Operands& a, const Options& o, const float* table, const Poo
   if (is_integer) common.integers = integers.emplace(a, o, common, kernels, pool, workers).get();
 
   const Memory partial_sums((cuts.parts - 1) * a.y.size() * sizeof(float));
-  auto task_for = [&](Index b, Index part, Range band, Range columns) {
+  auto task_for = [&](Index part, Range rows, Range columns) {
     Task task = common;
     const Range in = Piece(inputs, task.unit ? 32 : task.depth, cuts.parts, part);
-    task.rows = {b * rows + band.first, b * rows + band.last};
+    task.rows = rows;
     task.stream = task.contracts_stream ? in : columns;
     task.channels = task.contracts_stream ? columns : in;
     task.x = is_integer ? nullptr : Matrix<float>(a.x, 0);
@@ -135,20 +138,24 @@ void Multiply(const Operands& a, const Options& o, const float* table, const Poo
   };
   const Index widest = CeilDiv(CeilDiv(outputs, kAlignment), cuts.columns) * kAlignment;
   const Index scratch_bytes = RoundUp(
-      kernels.scratch_bytes(task_for(0, 0, {0, CeilDiv(rows, cuts.bands)}, {0, widest})), 4096);
+      kernels.scratch_bytes(task_for(0, {0, CeilDiv(longest, cuts.bands)}, {0, widest})), 4096);
   const Memory scratch(workers * scratch_bytes);
 
-  ParallelFor(pool, workers, batch * per_product, [&](Index i, Index worker) {
-    const Index b = i / per_product, column = i % cuts.columns;
+  ParallelFor(pool, workers, runs.size() * per_product, [&](Index i, Index worker) {
+    const Run& run = runs[i / per_product];
+    const Index b = run.batch, column = i % cuts.columns;
     const Index part = i / cuts.columns % cuts.parts;
     const Index band = i % per_product / (cuts.columns * cuts.parts);
     const Range columns = Piece(outputs, kAlignment, cuts.columns, column);
-    Task task = task_for(b, part, Piece(rows, 1, cuts.bands, band), columns);
+    const Range rows = Piece(run.computed.size(), 1, cuts.bands, band);
+    if (!rows.size()) return;
+    const Index first = run.computed.first + rows.first, last = run.computed.first + rows.last;
+    const Index end = last == run.computed.last ? run.end : last;
+    Task task = task_for(part, {first, last}, columns);
+    auto result = [&](Index row) { return task.y + row * outputs + columns.first; };
     const Index matrix = a.index.size() ? *Matrix<std::int32_t>(a.index, b) : b;
     if (matrix < 0 || matrix >= a.codes.shape[0]) {
-      for (Index r = task.rows.first; r < task.rows.last; ++r) {
-        std::fill_n(task.y + r * outputs + columns.first, columns.size(), NAN);
-      }
+      for (Index r = first; r < end; ++r) std::fill_n(result(r), columns.size(), NAN);
       return;
     }
     Weight& w = task.weight;
@@ -159,6 +166,7 @@ void Multiply(const Operands& a, const Options& o, const float* table, const Poo
     if (a.tensor_scale.size()) w.factor *= *Matrix<float>(a.tensor_scale, b);
     if (a.table.size()) w.element.SetTable(Matrix<float>(a.table, b));
     kernels.run(task, scratch.as<char>() + worker * scratch_bytes);
+    for (Index r = last; r < end; ++r) std::copy_n(result(last - 1), columns.size(), result(r));
   });
 
   float* y = Matrix<float>(a.y, 0);

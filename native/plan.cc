@@ -49,8 +49,7 @@ Index GemvUnit(const Operands& a, const Options& o) {
     return (o.block >= inputs || o.block % unit == 0) && (o.group >= inputs || o.group % unit == 0);
   };
   const Kind kind = Kind(o.kind);
-  const bool is_looked_up = kind == Kind::kTable || kind == Kind::kTwiceFp4;
-  const Index unit = o.bits > 4 || (is_looked_up && !suits(32)) ? 16 : 32;
+  const Index unit = o.bits > 4 || (o.bits == 4 && !suits(32)) ? 16 : 32;
   if (rows > kGemvRows || o.stream_axis != o.contracted_axis || o.stride != o.bits ||
       !suits(unit)) {
     return 0;
@@ -71,7 +70,7 @@ Index GemvUnit(const Operands& a, const Options& o) {
     decodes &= !a.zero_point.size() && !a.offset.size() && !o.twice_center;
   }
   if (Type(o.rounding) != Type::kF32) {
-    decodes &= Type(o.rounding) == Type::kBF16 && o.bits % 4 == 0 && !a.offset.size();
+    decodes &= Type(o.rounding) == Type::kBF16 && !a.offset.size();
   }
   return decodes && AreModerate(Matrix<float>(a.x, 0), batch * rows, inputs) ? unit : 0;
 }
@@ -79,7 +78,41 @@ Index GemvUnit(const Operands& a, const Options& o) {
 // In weights times rows. Decoding costs about two rows.
 Index WorkOf(const Operands& a) { return a.x.shape[2] * a.y.shape[2] * (a.x.shape[1] + 2); }
 
+// Whether product `b` has the same weight as the one before.
+bool Repeats(const Operands& a, Index b) {
+  for (const Array* each : {&a.index, &a.tensor_scale, &a.table}) {
+    const Index bytes = each->shape[2] * SizeOf(each->type);
+    if (each->size() && std::memcmp(Matrix<char>(*each, b), Matrix<char>(*each, b - 1), bytes)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool IsZero(const Array& x, Index row) {
+  const float* first = Matrix<float>(x, 0) + row * x.shape[2];
+  return std::all_of(first, first + x.shape[2], [](float value) { return value == 0; });
+}
+
 }  // namespace
+
+std::vector<Run> RunsOf(const Operands& a) {
+  const Index batch = a.x.shape[0], rows = a.x.shape[1];
+  const bool is_ragged = a.index.size() && batch > 1;
+  std::vector<Run> runs;
+  for (Index b = 0; b < batch; ++b) {
+    const bool joins = is_ragged && b && Repeats(a, b);
+    if (!joins || runs.back().computed.size() + rows > kMostRows)
+      runs.push_back({b, {b * rows, 0}, 0});
+    runs.back().end = runs.back().computed.last = (b + 1) * rows;
+  }
+  for (Run& run : runs) {
+    Range& own = run.computed;
+    if (!is_ragged || a.x.type != Type::kF32 || !IsZero(a.x, own.last - 1)) continue;
+    while (own.size() > 1 && IsZero(a.x, own.last - 2)) --own.last;
+  }
+  return runs;
+}
 
 Task CommonPart(const Operands& a, const Options& o, const float* table) {
   Task task{};

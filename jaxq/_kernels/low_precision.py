@@ -49,11 +49,7 @@ def _why_not_narrow(problem: Problem) -> str | None:
         return "the elements fit neither int8 nor FP8"
     if not are_integers(x, w) and not problem.has_dtypes(*map(_float8_dtype, (x, w))):
         return f"{problem.platform} lacks this kind of FP8"
-    return why_not_by_group(problem)
-
-
-def why_not_by_group(problem: Problem) -> str | None:
-    groups = _groups(problem.x, problem.w, problem.op.dims)
+    groups = _groups(x, w, problem.op.dims)
     if groups and problem.on_accelerator:
         return "a loop over groups would write the whole result at each step"
     if len(groups) > 1 or any(size % 8 or size < _SHORTEST_GROUP for _, _, size in groups):

@@ -15,6 +15,7 @@ from jaxq._formats.element import Element
 from jaxq._formats.format import Format, element_of, has_e8m0_scale
 from jaxq._kernels import low_precision
 from jaxq._kernels.operations import (
+    Dimensions,
     Kernel,
     Problem,
     abstract_stack,
@@ -107,22 +108,37 @@ def _why_not_integer(problem: Problem) -> str | None:
     x, w, dims = problem.x, problem.w, problem.op.dims
     if not low_precision.are_integers(x) or not (low_precision.are_integers(w) or _is_fp4(w)):
         return "the activations must be integers, and the weight integers or FP4"
-    if reason := low_precision.why_not_by_group(problem) or _why_not(problem):
+    if reason := _why_not(problem):
         return reason
+    x, w = jax.eval_shape(lambda x, w: (_mergeable(x, dims.swapped), _mergeable(w, dims)), x, w)
     (rows, x_axis), (matrix, axis) = abstract_stack(x, dims.swapped), abstract_stack(w, dims)
     in_order = list(dims.x_inputs) == sorted(dims.x_inputs)
-    if rows is None or matrix is None or not in_order or _group(rows, x_axis, matrix, axis) % 8:
+    if rows is None or matrix is None or not in_order:
         return "the blocks must survive flattening the contracted axes"
+    if (group := _group(rows, x_axis, matrix, axis)) % 8 or group < 16:
+        return "groups must be multiples of 8 from 16"
     if structure.packed_axis(matrix) not in (None, matrix.ndim - 2 + axis):
         return "the codes must be packed along the contracted axis"
     return None
 
 
-def _run(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
-    dims, rounding = problem.op.dims, w.dtype.name if problem.rounds_weight else "float32"
-    view = problem.view if keeps_axis_order(w, dims) else None
+def _mergeable(q: QArray, dims: Dimensions) -> QArray:
+    """Axes merge only if the inner one has no short block, as heads of 80 have in groups of 32."""
+    if abstract_stack(q, dims)[0] is not None:
+        return q
+    blocked = (a for a in range(q.ndim) if q.block_shape[a] < q.shape[a])
+    return structure.with_extents(q, {a: math.gcd(q.block_shape[a], q.shape[a]) for a in blocked})
+
+
+def _view(problem: Problem, given: QArray, w: QArray) -> View | None:
+    return problem.view if w is given and keeps_axis_order(w, problem.op.dims) else None
+
+
+def _run(problem: Problem, x: jax.Array, given: QArray) -> jax.Array:
+    dims, w = problem.op.dims, _mergeable(given, problem.op.dims)
     if abstract_stack(w, dims)[0] is None:  # with a scale for every entry, any axes can be merged
-        w, view = structure.split_blocks(w, range(w.ndim)), None
+        w = structure.split_blocks(w, range(w.ndim))
+    view, rounding = _view(problem, given, w), w.dtype.name if problem.rounds_weight else "float32"
 
     def form(rows: jax.Array, matrices: QArray, axis: int) -> jax.Array:
         y = _call([_three_axes(rows), None, None], matrices, axis, view, rounding)
@@ -131,23 +147,24 @@ def _run(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
     return as_matrices(form, x.astype(jnp.float32), w, dims)
 
 
-def _run_integer(problem: Problem, x: QArray, w: QArray) -> jax.Array:
+def _run_integer(problem: Problem, x: QArray, given: QArray) -> jax.Array:
     dims = problem.op.dims
-    (rows, x_axis), (matrices, axis) = as_stack(x, dims.swapped), as_stack(w, dims)
+    merged, w = _mergeable(x, dims.swapped), _mergeable(given, dims)
+    (rows, x_axis), (matrices, axis) = as_stack(merged, dims.swapped), as_stack(w, dims)
     assert rows is not None and matrices is not None
     group = _group(rows, x_axis, matrices, axis)
     if x_axis == 0:
         rows = rows.transpose(*range(rows.ndim - 2), -1, -2)
     is_int8 = dataclasses.replace(x.format, block=(0, 1)) == Format.parse("int8")
     x_block = 0
-    if problem.unrounded is not None and is_int8 and x.format.block[1] == 1:
+    if problem.unrounded is not None and is_int8 and x.format.block[1] == 1 and merged is x:
         # The kernel quantizes them itself, which saves XLA two loops to compile and to run.
         floats = problem.unrounded.transpose(*dims.x_batch, *dims.x_free(x.ndim), *dims.x_inputs)
         operands = [f32.widen(floats).reshape(rows.shape), None, None]
         x_block = min(rows.block_shape[-1], rows.shape[-1])
     else:
         operands = _values_and_grids(rows, group)
-    view = problem.view if keeps_axis_order(w, dims) else None
+    view = _view(problem, given, w)
     y = _call(jax.tree.map(_three_axes, operands), matrices, axis, view, "float32", group, x_block)
     return y.reshape(problem.op.result_shape(x.shape, w.shape))
 

@@ -297,7 +297,7 @@ def gather(
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     partial = [a for a, size in enumerate(slice_sizes) if size != q.shape[a]]
     indexed = {*numbers.start_index_map, *dropped, *partial}
-    q = without_order(q)
+    q = q if indexed.isdisjoint(order_axes(q)) else without_order(q)
     term = None if numbers.operand_batching_dims else low_rank_of(q)
     q = split_blocks(without(q, term), sorted(indexed))
 

@@ -190,17 +190,21 @@ class ActOrder(Transform):
         return self._take(x, lambda _: self._merged(self.order))
 
     def on_inputs(self, op: Product, x_shape: Shape, ndim: int) -> Self | None:
-        """Only if all of the weight's outputs share one order."""
+        """Only if all of a matrix's outputs share one order."""
         lengths = [self.order.shape[a] for a in self.axes]
         met = [op.input_axis(a + ndim) for a in self.axes]
         axes = tuple(a - len(x_shape) for a in met if a is not None)
-        if [x_shape[a] for a in axes] != lengths or self.order.size != math.prod(lengths):
+        if [x_shape[a] for a in axes] != lengths:
             return None
+        if self.order.size != math.prod(lengths):  # as in a stack of experts
+            each = op.on_input_axes(self.order, len(x_shape))
+            return None if each is None else type(self)(each, axes)
         order = self._merged(self.order).reshape(*lengths, *[1] * (len(x_shape) - len(axes)))
         return type(self)(jnp.moveaxis(order, range(len(axes)), axes), axes)
 
     def apply(self, x: jax.Array) -> jax.Array:
-        if len(self.axes) == 1:  # faster than an index for each entry
+        is_one_list = len(self.axes) == 1 and self.order.size == x.shape[self.axes[0]]
+        if is_one_list:  # faster than an index for each entry
             return jnp.take(x, self.order.ravel(), self.axes[0], mode="clip")
         return self.to_stored(x)
 

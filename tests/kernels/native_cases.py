@@ -51,7 +51,7 @@ def random_case(seed):
     is_fp4 = element.name == "float4_e2m1fn"
     is_integer = (is_fp4 or (element.is_integer and element.bits > 1)) and pick(False, True)
     length, channels = (pick(1, 7, 33, 64, 100, 129, 256, 577, 1100) for _ in range(2))
-    batch, rows = pick(1, 1, 2), pick(1, 1, 1, 2, 2, 3, 5, 8, 13, 17, 40)
+    batch, rows = pick(1, 1, 2, 4), pick(1, 1, 1, 2, 2, 3, 5, 8, 13, 17, 40)
     if channels * length < 5000:
         rows = pick(rows, rows, 300)
     block = pick(16, 32, 48, 128, 2000) if is_integer else pick(1, 5, 16, 32, 32, 48, 128, 2000)
@@ -75,6 +75,8 @@ def random_case(seed):
     scale = (2 ** rng.uniform(-9, -1, grid)).astype(scale_type)
     a["scale"] = scale.view("u1") if scale.itemsize == 1 else scale
     a["index"] = None if stack == batch else rng.integers(-1, stack + 1, (batch, 1, 1), "i4")
+    if batch == 4 and stack != batch:  # as a ragged dot gives them
+        a["index"].sort(0)
     index = np.arange(batch) if a["index"] is None else a["index"].ravel()
     scale, rounding = scale.astype("f4")[index % stack], "float32"
     w = w[index % stack]
@@ -84,7 +86,7 @@ def random_case(seed):
             a["table"] = np.rint(a["table"] / abs(a["table"]).max() * 127) * np.float32(3 / 256)
         w = np.take_along_axis(a["table"], codes[index % stack].astype(int), -1)
     if pick(False, True):
-        a["tensor_scale"] = rng.uniform(0.5, 2, (batch, 1, 1)).astype("f4")
+        a["tensor_scale"] = rng.choice(rng.uniform(0.5, 2, 2), (batch, 1, 1)).astype("f4")
         scale *= a["tensor_scale"]
     w = (w * spread(scale)).astype("f4")
     magnitude = abs(w)
@@ -102,6 +104,7 @@ def random_case(seed):
     x_block = 0
     shape = batch, rows, length if contracts_stream else channels
     x = a["x"] = rng.normal(size=shape).astype("f4")
+    x[1::2, pick(0, rows // 2, rows) :] = 0  # padding
     if is_integer:
         group = pick(block, block, 16, 8)
         groups, columns = (batch, rows, -(-length // group)), np.arange(length) // group

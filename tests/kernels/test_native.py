@@ -18,6 +18,7 @@ from support import (
     needs_native,
     normal,
     sampled,
+    temporary_bytes,
 )
 
 import jaxq
@@ -82,9 +83,40 @@ def test_fp4_meets_integers_in_integer_dots(activations, format, rows):
         assert_close(x @ q, (floats(x).astype(np.float64) @ floats(q)).astype("f4"), 1e-6)
 
 
+@pytest.mark.parametrize("activations", [None, "int8-g32"])
+def test_short_blocks_within_heads_stay_packed(activations):
+    x, q = normal(2, 3, 80), jaxq.quantize(normal(3, 80, 512, seed=1), "int4-g32", axis=(0, 1))
+    run = jaxq.with_qarrays(jnp.tensordot, activations=activations)
+    rounded = floats(jaxq.quantize(x, activations, axis=(1, 2))) if activations else x
+    assert_close(jax.jit(run)(x, q), np.tensordot(rounded, floats(q)))
+    assert kernels_of(run, x, q) == {"native_integer" if activations else "native"}
+    assert temporary_bytes(run, x, q) < q.size
+
+
+def test_experts_with_an_act_order_of_their_own_stay_packed():
+    def expert(seed):
+        groups = np.random.default_rng(seed).permutation(64) // 32
+        codes = np.rint(normal(64, 512, seed=seed)).astype("int8")
+        scale = abs(normal(2, 512, seed=seed))
+        return jaxq.QArray.from_parts(codes, scale, "int4-g32", axis=0, group_index=groups)
+
+    q, x = jaxq.rearrange(jnp.stack)([*map(expert, range(3))]), normal(5, 64)
+    sizes = np.int32([2, 0, 3])
+
+    def both_passes(fn):
+        return jax.value_and_grad(lambda x, w: jnp.sin(fn(x, w, sizes) / 9).sum())
+
+    run = both_passes(jaxq.with_qarrays(lax.ragged_dot))
+    assert_close(jax.jit(run)(x, q), both_passes(lax.ragged_dot)(x, floats(q)), 1e-4)
+    assert temporary_bytes(run, x, q) < 2 * q.size
+
+
 @pytest.mark.parametrize("size", [1, 1e37])
 @pytest.mark.parametrize(
-    "format", sampled(["int4-g32-bf16", "nvfp4", "int8", "uint4-g32-asym", "nf4-g64", "fp8"])
+    "format",
+    sampled(
+        ["int4-g32-bf16", "nvfp4", "int8", "uint4-g32-asym", "nf4-g64", "fp8", "int3-g32", "mxfp6"]
+    ),
 )
 def test_a_float32_row_meets_the_bits_of_a_bfloat16_weight(format, size):
     w, rows = (size * normal(64, 1024)).astype("bfloat16"), np.eye(64, dtype="f4")[:, None]
