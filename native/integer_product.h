@@ -150,8 +150,25 @@ void SumSteps(const Weight& w, const Tile& tile, Index step, const Strip<Words>*
   }
 }
 
+#ifdef JAXQ_AVX2
+// Takes 128 from each byte, for DotSignedBytes, unless one would be -128.
+bool MakeSigned(const Tile& tile, Strip<Words>* panel) {
+  using Bytes = std::uint8_t __attribute__((vector_size(sizeof(Words))));
+  const Index quads = 2 * CeilDiv(tile.stream.size(), 8);
+  Words zeros = {};
+  for (Index i = 0; i < quads; ++i) {
+    JAXQ_UNROLL for (Words v : panel[i].v) zeros |= (Words)((Bytes)v == 0);
+  }
+  if (_mm256_movemask_epi8((__m256i)zeros)) return false;
+  for (Index i = 0; i < quads; ++i) {
+    JAXQ_UNROLL for (Words& v : panel[i].v) v ^= 0x80808080;
+  }
+  return true;
+}
+#endif
+
 // Of the weights. Nibbles and FP4 also need steps of at most kNibbleStep.
-enum class Width { kNibbles, kFp4, kSevenBits, kBytes };
+enum class Width { kNibbles, kFp4, kSevenBits, kBytes, kSignedBytes };
 
 // `totals` is null if the activations have no zero points.
 template <int Rows, Width kWidth>
@@ -172,13 +189,22 @@ __attribute__((noinline)) void AddIntegerRows(const Task& task, const Tile& tile
     Words sum[Rows][kVectors];
     JAXQ_UNROLL for (int r = 0; r < Rows; ++r) {
       const Step& own = step[r * steps];
-      const std::uint32_t start = kIsFp4 ? own.halves : kIsNibbles ? 0 : own.start;
+      std::uint32_t start = kIsFp4 ? own.halves : kIsNibbles ? 0 : own.start;
+      if (kWidth == Width::kSignedBytes) {
+        start += 128 * (own.sum + std::uint32_t(Least(size, depth - k)) * own.zero_point);
+      }
       JAXQ_UNROLL for (Words& v : sum[r]) v = Words{} + start;
     }
     auto add_quad = [&](Index at) __attribute__((always_inline)) {
       JAXQ_UNROLL for (int r = 0; r < Rows; ++r) {
         const Words inputs = Words{} + Load<std::uint32_t>(x + r * stride + at);
         JAXQ_UNROLL for (int v = 0; v < kVectors; ++v) {
+#ifdef JAXQ_AVX2
+          if constexpr (kWidth == Width::kSignedBytes) {
+            sum[r][v] = DotSignedBytes(sum[r][v], panel->v[v], inputs);
+            continue;
+          }
+#endif
           sum[r][v] = kIsNibbles
                           ? DotNibbles(sum[r][v], panel->v[v], inputs)
                           : DotBytes<kWidth == Width::kBytes>(sum[r][v], panel->v[v], inputs);
@@ -227,6 +253,9 @@ void AddIntegerTile(const Task& task, const Tile& tile, Strip<Words>* panel, Str
   UnpackPanel(w, tile, panel);
   Strip<Words>* totals = task.integers.zero_point ? panel + task.depth / 4 : nullptr;
   if (totals) SumSteps(w, tile, task.integers.step, panel, totals);
+#ifdef JAXQ_AVX2
+  const bool is_signed = w.element.bits == 8 && MakeSigned(tile, panel);
+#endif
   ForRowBlocks<kIntegerRows>(task.rows.size(), [&](auto count, Index first) {
     auto add = AddIntegerRows<count, Width::kSevenBits>;
 #ifdef JAXQ_DOTS_BY_PAIRS  // on the others, every width costs the same
@@ -235,6 +264,9 @@ void AddIntegerTile(const Task& task, const Tile& tile, Strip<Words>* panel, Str
       add = AddIntegerRows<count, Width::kNibbles>;
     }
     if (w.element.kind == Kind::kTwiceFp4) add = AddIntegerRows<count, Width::kFp4>;
+#endif
+#ifdef JAXQ_AVX2
+    if (is_signed) add = AddIntegerRows<count, Width::kSignedBytes>;
 #endif
     add(task, tile, task.rows.first + first, panel, totals, sums + first);
   });

@@ -271,6 +271,12 @@ JAXQ_INLINE Words NibbleTotal(Words sum) {
   return (Words)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1));
 }
 
+// As DotBytes, on signed weights above -128. Giving them the inputs' signs halves the multiplies.
+JAXQ_INLINE Words DotSignedBytes(Words sum, Words w, Words x) {
+  const Words magnitudes = (Words)_mm256_abs_epi8((__m256i)x);
+  return sum + NibbleTotal(DotPairs(magnitudes, (Words)_mm256_sign_epi8((__m256i)w, (__m256i)x)));
+}
+
 #elif defined(JAXQ_NEON)
 
 constexpr bool kSignedBytes = true;

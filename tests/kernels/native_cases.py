@@ -63,6 +63,8 @@ def random_case(seed):
 
     values = values_of(element)
     codes = rng.choice(np.flatnonzero(np.isfinite(values)), (stack, channels, length)).astype("u1")
+    if is_integer and element.bits == 8 and pick(False, True):  # as a symmetric format has them
+        codes[codes == element.lowest % 256] = 1
     codes[0, 0, 0] = pick(0, *np.flatnonzero(~np.isfinite(values)))
     a = dict.fromkeys(OPERANDS.split())
     center = pick(0, element.center) if element.is_integer else 0
