@@ -86,7 +86,7 @@ class Options(NamedTuple):
     x_block: int
 
 
-def _why_not(problem: Problem) -> str | None:
+def why_not(problem: Problem) -> str | None:
     if problem.exported:
         return "jax.export must stay portable, and this is a custom call"
     if reason := problem.why_not_local:
@@ -108,7 +108,7 @@ def _why_not_integer(problem: Problem) -> str | None:
     x, w, dims = problem.x, problem.w, problem.op.dims
     if not low_precision.are_integers(x) or not (low_precision.are_integers(w) or _is_fp4(w)):
         return "the activations must be integers, and the weight integers or FP4"
-    if reason := _why_not(problem):
+    if reason := why_not(problem):
         return reason
     x, w = jax.eval_shape(lambda x, w: (_mergeable(x, dims.swapped), _mergeable(w, dims)), x, w)
     (rows, x_axis), (matrix, axis) = abstract_stack(x, dims.swapped), abstract_stack(w, dims)
@@ -141,7 +141,7 @@ def _run(problem: Problem, x: jax.Array, given: QArray) -> jax.Array:
     view, rounding = _view(problem, given, w), w.dtype.name if problem.rounds_weight else "float32"
 
     def form(rows: jax.Array, matrices: QArray, axis: int) -> jax.Array:
-        y = _call([_three_axes(rows), None, None], matrices, axis, view, rounding)
+        y = call([_three_axes(rows), None, None], matrices, axis, view, rounding)
         return y.reshape(*rows.shape[:-1], -1)
 
     return as_matrices(form, x.astype(jnp.float32), w, dims)
@@ -165,11 +165,11 @@ def _run_integer(problem: Problem, x: QArray, given: QArray) -> jax.Array:
     else:
         operands = _values_and_grids(rows, group)
     view = _view(problem, given, w)
-    y = _call(jax.tree.map(_three_axes, operands), matrices, axis, view, "float32", group, x_block)
+    y = call(jax.tree.map(_three_axes, operands), matrices, axis, view, "float32", group, x_block)
     return y.reshape(problem.op.result_shape(x.shape, w.shape))
 
 
-NATIVE = Kernel("native", (None, "native"), ("cpu",), _LEAVES, _why_not, _run)
+NATIVE = Kernel("native", (None, "native"), ("cpu",), _LEAVES, why_not, _run)
 NATIVE_INTEGER = Kernel(
     "native_integer",
     (None, "native"),
@@ -201,7 +201,7 @@ def _three_axes(x: jax.Array) -> jax.Array:
     return x.reshape(-1, *x.shape[-2:])
 
 
-def _call(
+def call(
     x: list[Any],
     q: QArray,
     axis: int,
@@ -240,8 +240,8 @@ def custom_call(
 ) -> jax.Array:
     """Absent operands are None, and are left out, as each one costs time at every call."""
     present = sum(1 << i for i, x in enumerate(operands) if x is not None)
-    call: Any = jax.ffi.ffi_call(TARGET, result)
-    return call(
+    handler: Any = jax.ffi.ffi_call(TARGET, result)
+    return handler(
         *jax.tree.leaves(operands), options=np.array([*options, present], np.int64), table=table
     )
 

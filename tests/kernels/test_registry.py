@@ -103,7 +103,7 @@ def test_a_kernel_is_not_given_a_leaf_that_it_does_not_declare(cases):
             for side in ["w", "x"][: 1 + kernel.quantized_input]:
                 q = with_leaves(getattr(problem, side), input_scale=shape_of(normal(1, 1)))
                 assert "input_scale" in why_not(anywhere, problem._replace(**{side: q}))
-    assert len(taken) == len(KERNELS) - 2 - 2 * bool(library().missing)
+    assert len(taken) == len(KERNELS) - 2 - 3 * bool(library().missing)
 
 
 def test_the_portable_kernel_reads_every_leaf():

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, assert_stays_packed, kernels_of, normal, sampled
+from support import assert_close, assert_stays_packed, kernels_of, needs_native, normal, sampled
 
 import jaxq
 
@@ -47,11 +47,38 @@ def test_integers_are_convolved_as_integers(name, weights, activations):
     apply, params = setup(name)
     q, run = quantized(apply, params, weights), jaxq.with_qarrays(apply, activations=activations)
     rounded = rounded_by_group(name, activations, (1, 2, 3))
-    assert_close(jax.jit(run)(q, X), apply(jaxq.dequantize(q), rounded))
+    in_xla = jaxq.with_qarrays(apply, activations=activations, implementation="xla")
+    for fn in run, in_xla:
+        assert_close(jax.jit(fn)(q, X), apply(jaxq.dequantize(q), rounded))
     platform = "tpu" if name == "depthwise" else "cpu"
-    text = jax.jit(run).trace(q, X).lower(lowering_platforms=(platform,)).as_text()
+    text = jax.jit(in_xla).trace(q, X).lower(lowering_platforms=(platform,)).as_text()
     convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
     assert convolutions and all("xi8>, tensor" in line for line in convolutions)
+
+
+@needs_native
+@pytest.mark.parametrize("seed", sampled(range(40), 8))
+def test_any_dense_convolution_runs_in_the_native_kernels(seed):
+    rng = np.random.default_rng(seed)
+    rank = 1 + seed % 3
+    window = rng.integers(1, 4, rank) if seed % 5 else np.ones(rank, int)
+    features = 128 if window.max() == 1 else 5
+    lhs, rhs, out = (tuple(rng.permutation(rank + 2).tolist()) for _ in range(3))
+    x = np.transpose(1 + normal(2, features, *[7] * rank), np.argsort(lhs))
+    w = np.transpose(normal(6, features, *window, seed=1), np.argsort(rhs))
+    strides, spacing, dilation = (rng.integers(1, 3, rank).tolist() for _ in range(3))
+    padding = [tuple(ends) for ends in rng.integers(-1, 3, (rank, 2)).tolist()]
+
+    def convolve(x, w):
+        numbers = jax.lax.ConvDimensionNumbers(lhs, rhs, out)
+        return jax.lax.conv_general_dilated(x, w, strides, padding, spacing, dilation, numbers)
+
+    activations = rng.choice(["int8", "uint8-asym", "int4-asym"]).item()
+    q = jaxq.quantize(w, rng.choice(["int8", "uint4-asym", "int3-tensor"]).item(), axis=rhs[1:])
+    run = jaxq.with_qarrays(convolve, activations=activations)
+    expected = convolve(jaxq.fake_quantize(x, activations, axis=lhs[1:]), jaxq.dequantize(q))
+    assert kernels_of(run, x, q) == {"native_conv"}
+    assert_close(jax.jit(run)(x, q), expected)
 
 
 @pytest.mark.parametrize(("format", "axis"), sampled([("int8-g3", 3), ("fp8", (1, 2, 3))]))
