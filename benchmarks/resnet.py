@@ -128,7 +128,13 @@ def main(
         quality = against(decibels[name], at_least=least if "jaxq" in name else None, unit="")
         agreement = f"{(y.argmax(1) == exact.argmax(1)).mean():.0%}"
         rows.append(
-            (name, quality, agreement, times[name], against(times[name] / times["float32"]))
+            (
+                name,
+                quality,
+                agreement,
+                times[name],
+                against(times[name] / times["float32"], at_most=0.4 if "jaxq" in name else None),
+            )
         )
     headings = "W8A8", "logits' SQNR, dB", "same top class", "ms", "time / float32"
     print_table(f"ResNet-18 on {count} crops", headings, rows)
