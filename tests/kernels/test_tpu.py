@@ -5,6 +5,7 @@ import functools
 import inspect
 import re
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -200,6 +201,21 @@ def test_arrays_of_types_that_a_tpu_lacks_are_made_on_the_cpu(monkeypatch):
     for array in (fp4.values, fp4.scale, *hipdnn.BlockScaleQuantize(32)(x, "mxfp8")):
         assert array.devices() == {host}
     assert fp8.values.devices() == fp8.scale.devices() == {tpu}
+
+
+@pytest.mark.parametrize("format", sampled(["mxfp4", "int4-g32"]))
+def test_a_quantized_model_with_adapters_and_a_cache(format):
+    model, x = nn.MultiHeadDotProductAttention(2, decode=True), jnp.ones((1, 4, 64), jnp.bfloat16)
+    qmodel, variables = jaxq.quantize_model(model, cache=format), model.init(jax.random.key(0), x)
+
+    def run(variables, a):
+        w = jaxq.quantize(a @ a.T, format)
+        adapted = jaxq.with_qarrays(lambda w, a: (x @ (w + a @ a.T)).sum())
+        step = qmodel.apply(jaxq.quantize_tree(variables, format), x[:, :1], mutable="cache")
+        keys = jaxq.quantize_cache(x, format, sample=x)
+        return step, keys, jax.grad(adapted, 1)(w, a), jaxq.quantize(a @ a.T, like=w)
+
+    assert not outside_the_table(tpu_module(run, variables, normal(64, 2)))
 
 
 def test_no_function_is_left_out():
