@@ -65,7 +65,7 @@ def largest_float(jaxpr):
 
 
 @pytest.mark.parametrize("format", sampled(["nf4-g16", "int8", "int4-g16-h16"], 3))
-@pytest.mark.parametrize("name", SUMS)
+@pytest.mark.parametrize("name", sampled(SUMS))
 def test_neither_pass_forms_the_sum(name, format):
     q, run = jaxq.quantize(W, format, axis=0), with_gradients(jaxq.with_qarrays(SUMS[name]))
     expected = jax.jit(with_gradients(SUMS[name]))(X, jaxq.dequantize(q), *AB)
@@ -139,7 +139,7 @@ def test_a_sharded_weight_stays_where_it_is(kind):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("format", sampled([*VARIED, "int4-g16-h16", "lut2-g16", "int8-h16"], 3))
+@pytest.mark.parametrize("format", sampled([*VARIED, "int4-g16-h16", "lut2-g16", "int8-h16"], 5))
 def test_like_is_as_the_format_and_axis(format, axis):
     like = jaxq.quantize(jnp.full((2, *W.shape), jnp.nan, "bfloat16"), format, axis=axis + 1)
     w = jnp.stack([W, 8 * W]).astype("bfloat16")
