@@ -61,10 +61,10 @@ def quantize_model(
         cache: Likewise. The keys and values that an `init_cache` method returns are narrow too.
         implementation: Likewise.
 
-    >>> import jax.numpy as jnp, jaxq
-    >>> from flax import nnx
-    >>> layer = jaxq.quantize_model(nnx.Linear(64, 2, rngs=nnx.Rngs(0)), "int4-g32")
-    >>> isinstance(layer, nnx.Linear), layer(jnp.ones(64)).shape
+    >>> import flax.linen as nn, jax, jax.numpy as jnp, jaxq
+    >>> layer, x = jaxq.quantize_model(nn.Dense(2)), jnp.ones(64)
+    >>> variables = jaxq.quantize_tree(layer.init(jax.random.key(0), x), "int4-g32")
+    >>> isinstance(layer, nn.Dense), layer.apply(variables, x).shape
     (True, (2,))
     """
     given: dict[str, Any] = {"activations": activations, "calibration": calibration, "cache": cache}
