@@ -21,7 +21,7 @@ from jaxq._qarray.leaves import WIDE_FLOATS
 # The axes along which a traced value is known to be constant, as a broadcast mask is.
 Uniform = frozenset[int]
 
-_UPDATES = ("dynamic_update_slice", "scatter")
+UPDATES = ("dynamic_update_slice", "scatter")
 _JOINS = ("select_n", "concatenate", "pad")
 _ELEMENTWISE = {
     *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "not", "select_n"),
@@ -128,7 +128,7 @@ class CacheFlow:
         stored = {
             position: each
             for position, each in self._candidates.items()
-            if each.eqn.primitive.name in _UPDATES or position in self._kept
+            if each.eqn.primitive.name in UPDATES or position in self._kept
         }
         # RoPE also builds keys in parts, but along their features, and before they are stored.
         in_rows = frozenset[Any]().union(*(c.holds for c in stored.values() if c.axis == -1))
@@ -175,7 +175,7 @@ class CacheFlow:
             self._marked.add(position)
             self.writes[position] = Write((operands[0].uniform,))
             return [operands[0]._replace(source=_Source.STORED)]
-        is_write = name.startswith((*_UPDATES, *_JOINS))
+        is_write = name.startswith((*UPDATES, *_JOINS))
         if is_write and result_of(eqn).dtype.name in WIDE_FLOATS:
             return [self._write(eqn, position, operands)]
         if (row := REARRANGEMENTS.get(name)) and eqn.outvars:
@@ -207,7 +207,7 @@ class CacheFlow:
         whole = [a for a in _whole_axes(eqn, operands) if shape[a] != 1]
         takes_rows = len(shape) - 1 in whole
         is_buffer = (takes_rows and (source is not _Source.COMPUTED or name == "pad")) or (
-            name in _UPDATES and source is _Source.STORED
+            name in UPDATES and source is _Source.STORED
         )
         if is_buffer and whole and len(shape) > 1:
             self._candidates[position] = _Candidate(eqn, target, max(whole) - len(shape), y.holds)
@@ -219,7 +219,7 @@ _EXPS = ("exp", "exp2")
 
 def window_axes(eqn: Equation) -> dict[int, int] | None:
     """For an update, the axis of the new entries that runs along each axis of the array."""
-    if eqn.primitive.name not in _UPDATES:
+    if eqn.primitive.name not in UPDATES:
         return None
     axes, numbers = range(result_of(eqn).ndim), eqn.params.get("dimension_numbers")
     if numbers is None:

@@ -12,7 +12,7 @@ from jax import lax
 
 from jaxq import _jax_internals as internals
 from jaxq._interpreter import low_rank, primitives
-from jaxq._interpreter.cache_flow import Write, cache_p
+from jaxq._interpreter.cache_flow import UPDATES, Write, cache_p
 from jaxq._interpreter.facts import Facts
 from jaxq._interpreter.primitives import Rearrangement, with_traced_shardings
 from jaxq._interpreter.sites import PRODUCTS, FloatOp, Handler, Phase, Site
@@ -62,7 +62,7 @@ def _write_or_floats(eqn: Equation, scope: Scope, *operands: Any) -> Any:
     operands = _with_new_cache(eqn, known, operands, scope)
     if not is_write(eqn, operands):
         return on_floats(eqn, scope, *operands)
-    is_update = eqn.primitive.name in ("dynamic_update_slice", "scatter")
+    is_update = eqn.primitive.name in UPDATES
     if known.is_kept or (is_update and operands[0].is_made):
         return write(eqn, operands, known.uniform)
     # The result is only read, and not stored, so nothing is rounded.

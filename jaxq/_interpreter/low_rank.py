@@ -105,11 +105,6 @@ def find_sums(jaxpr: AnyJaxpr, are_weights: Sequence[bool]) -> Sums:
     return Sums(steps, steps & readers)
 
 
-def _dimensions(eqn: Equation) -> Dimensions:
-    contracted, batch = eqn.params["dimension_numbers"]
-    return Dimensions(*map(tuple, (*contracted, *batch)))
-
-
 def _is_low_rank(eqn: Equation) -> bool:
     """Whether the factors are smaller than their product."""
     sizes = operand_of(eqn, 0).size, operand_of(eqn, 1).size, result_of(eqn).size
@@ -123,7 +118,7 @@ def apply(eqn: Equation, operands: Sequence[Any], is_reader: bool) -> Any:
         operands = [x.floats() if is_weight(x) else x for x in operands]
         if is_reader:
             return _product(eqn, *operands)
-        return _factors(_dimensions(eqn), *formed(eqn, operands))
+        return _factors(Dimensions.of(eqn.params["dimension_numbers"]), *formed(eqn, operands))
     if not any(isinstance(x, Factors) for x in operands):
         return None
     return _STEPS[eqn.primitive.name](eqn, *operands)
@@ -141,7 +136,7 @@ def formed(eqn: Equation, operands: Sequence[Any]) -> list[Any]:
 
 
 def _product(eqn: Equation, a: Any, b: Any) -> Any:
-    dims, y = _dimensions(eqn), result_of(eqn)
+    dims, y = Dimensions.of(eqn.params["dimension_numbers"]), result_of(eqn)
     if not isinstance(a, Factors) and not isinstance(b, Factors):
         return None
     swaps = not isinstance(b, Factors)

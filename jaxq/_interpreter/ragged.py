@@ -23,8 +23,7 @@ _MOST_TILES = 8  # in one product, since a kernel that cannot read them in place
 def as_dots(eqn: Equation) -> Callable[..., jax.Array] | None:
     """A function of its operands, or None if it sums over the ragged axis or has no fixed size."""
     numbers = eqn.params["ragged_dot_dimension_numbers"]
-    contracted, batch = numbers.dot_dimension_numbers
-    dims, (ragged,) = Dimensions(*map(tuple, (*contracted, *batch))), numbers.lhs_ragged_dimensions
+    dims, (ragged,) = Dimensions.of(numbers.dot_dimension_numbers), numbers.lhs_ragged_dimensions
     op = Dot(dims, eqn.params["precision"], result_of(eqn).dtype)
     if ragged in dims.x_batch:
         return lambda x, w, _: op.on_floats(x, w)

@@ -67,8 +67,7 @@ class Site(NamedTuple):
 
 
 def _dot_site(eqn: Equation, side: int, *_: Any) -> Site | None:
-    contracted, batch = eqn.params["dimension_numbers"]
-    dims = Dimensions(*map(tuple, (*contracted, *batch)))
+    dims = Dimensions.of(eqn.params["dimension_numbers"])
     dims = dims if side else dims.swapped
     op = Dot(dims, eqn.params["precision"], result_of(eqn).dtype)
     return Site(eqn, op, dims.w_contracted, dims.w_batch)

@@ -43,9 +43,9 @@ def _matrix(op: Conv, w: QArray) -> tuple[QArray, int]:
     dims = Dimensions((), tuple(a for a in range(w.ndim) if a != outputs))
     matrix, axis = as_stack(w, dims)
     assert matrix is not None
-    return matrix if structure.packed_axis(matrix) in (None, axis) else structure.unpacked(
-        matrix
-    ), axis
+    if structure.packed_axis(matrix) not in (None, axis):
+        matrix = structure.unpacked(matrix)
+    return matrix, axis
 
 
 def _patches(op: Conv, x: jax.Array, fill: jax.Array | None, window: list[int]) -> jax.Array:

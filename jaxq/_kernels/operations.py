@@ -30,6 +30,11 @@ class Dimensions(NamedTuple):
     x_batch: Axes = ()
     w_batch: Axes = ()
 
+    @classmethod
+    def of(cls, numbers: lax.DotDimensionNumbers) -> "Dimensions":
+        contracted, batch = numbers
+        return cls(*map(tuple, (*contracted, *batch)))
+
     @property
     def numbers(self) -> tuple[tuple[Axes, Axes], tuple[Axes, Axes]]:
         return (self.x_contracted, self.w_contracted), (self.x_batch, self.w_batch)

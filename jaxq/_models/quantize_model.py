@@ -236,15 +236,19 @@ def _unbound(member: Any) -> Callable[..., Any]:
     return functools.wraps(member, updated=())(function)
 
 
+def _traced_if_possible(run: Any, fn: Any, args: Any, kwargs: Any, check: _Check) -> Any:
+    try:
+        return run(fn, args, kwargs, check)
+    except _NEEDS_VALUES:  # as a Python loop that stops at a token does; it calls other methods
+        if stand_ins.value is not None:
+            raise
+        return fn(*args, **kwargs)
+
+
 def _method(role: _Role, name: str, fn: Any, run: Any = None) -> Callable[..., Any]:
     @functools.wraps(fn)
     def method(*args: Any, **kwargs: Any) -> Any:
-        try:
-            result = (run or role.call)(fn, args, kwargs, role.check_for(name))
-        except _NEEDS_VALUES:  # as a Python loop that stops at a token does; it calls other methods
-            if stand_ins.value is not None:
-                raise
-            result = fn(*args, **kwargs)
+        result = _traced_if_possible(run or role.call, fn, args, kwargs, role.check_for(name))
         if name == "init_cache" and role.options.cache:
             _narrow_cache_variables(args[0], role.options)
             return with_narrow_keys_and_values(result, role.options.cache)
@@ -306,12 +310,7 @@ def _linen_members(role: _Role) -> dict[str, Any]:
     def apply(self: Any, variables: Any, *args: Any, **kwargs: Any) -> Any:
         method = kwargs.get("method") or "__call__"
         check = role.check_for(getattr(method, "__name__", method))
-        try:
-            return role.call(base.apply, (self, variables, *args), kwargs, check)
-        except _NEEDS_VALUES:
-            if stand_ins.value is not None:
-                raise
-            return base.apply(self, variables, *args, **kwargs)
+        return _traced_if_possible(role.call, base.apply, (self, variables, *args), kwargs, check)
 
     def param(self: Any, name: str, *args: Any, **kwargs: Any) -> Any:
         """`setup` runs outside any method, and would check the codes' shape."""
