@@ -59,7 +59,8 @@ def use_instruction_set(name):
     if found.missing or name not in (None, *found.instruction_sets):
         sys.exit(found.missing or f"this machine has only {', '.join(found.instruction_sets)}")
     name = name or found.instruction_sets[-1]
-    native.library = lambda: native.Library((name,))
+    if name != found.instruction_sets[-1]:
+        native.library = lambda: native.Library((name,))
     return name
 
 

@@ -220,3 +220,8 @@ def add_function(ctx: Any, name: str, types: Sequence[Any]) -> tuple[Any, Any]:
         cached_primitive_lowerings={},
     )
     return function, ctx.replace(module_context=concrete, dim_var_values=(), const_lowering={})
+
+
+def is_staging() -> bool:
+    """Whether what is bound now goes into a jaxpr, rather than running."""
+    return isinstance(jax.lax.iota("int32", 1), jax.core.Tracer)

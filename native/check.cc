@@ -39,13 +39,17 @@ const char* CheckOptions(const Options& o) {
       !Within(o.rounding, Index(Type::kF16), Index(Type::kF32))) {
     return "the type of the scales or of the weight is unknown";
   }
+  if (!Within(o.bfloat16_dots, 0, 1) || (o.bfloat16_dots && (o.group || o.x_block))) {
+    return "BF16 dots are only for float activations";
+  }
   return nullptr;
 }
 
 const char* CheckIntegers(const Operands& a, const Options& o) {
   const auto [batch, rows, inputs] = a.x.shape;
-  if (Kind(o.kind) == Kind::kTable || Kind(o.kind) == Kind::kFloat || o.twice_center % 2 ||
-      a.offset.size() || o.stream_axis != o.contracted_axis) {
+  const bool is_plain = o.bits <= 4 && !a.zero_point.size() && !o.twice_center;
+  if ((Kind(o.kind) == Kind::kTable && !is_plain) || Kind(o.kind) == Kind::kFloat ||
+      o.twice_center % 2 || a.offset.size() || o.stream_axis != o.contracted_axis) {
     return "int8 activations need integer weights with no offset, packed along the inputs";
   }
   if (!Within(o.group, 1, kLongest) || o.group % 8 || (o.block < inputs && o.block % o.group)) {
@@ -105,14 +109,15 @@ const char* Check(const Operands& a, const Options& o, Index table_size) {
   }
   const bool has_table =
       a.table.size() ? Is(a.table, {Type::kF32}, batch, 1, 1 << o.bits) : table_size == 1 << o.bits;
-  if (Kind(o.kind) == Kind::kTable ? !has_table : a.table.size()) {
+  const bool is_fp4 = Kind(o.kind) == Kind::kTwiceFp4;
+  if (Kind(o.kind) == Kind::kTable ? !has_table : a.table.size() || (is_fp4 && !has_table)) {
     return "the table must have an entry for each code";
   }
   if (a.index.size() ? !Is(a.index, {Type::kS32}, batch, 1, 1) : stack != batch) {
     return "each product needs a matrix of its own, or an int32 index";
   }
   const bool is_shifted = a.zero_point.size() || o.twice_center;
-  if (Kind(o.kind) == Kind::kTwiceFp4 && (o.bits != 4 || is_shifted || !IsInteger(a, o))) {
+  if (is_fp4 && (o.bits != 4 || is_shifted || !IsInteger(a, o))) {
     return "FP4 as integers has 4 bits and no zero point, and needs int8 activations";
   }
   return IsInteger(a, o) ? CheckIntegers(a, o) : nullptr;

@@ -1,4 +1,4 @@
-// The custom call, and the library's two exports.
+// The custom call, and the library's exports.
 #include "xla/ffi/api/ffi.h"
 
 #include <algorithm>
@@ -55,27 +55,37 @@ Pool PoolOf(ffi::ThreadPool& threads) {
           [&threads](std::function<void()> job) { threads.Schedule(std::move(job)); }};
 }
 
-ffi::Error Compute(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::Result<ffi::AnyBuffer> y,
+// `numbers` are the options, and then for each product a bit for each input that is given.
+// Activations are given only for the first.
+ffi::Error Compute(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::RemainingRets results,
                    ffi::Span<const std::int64_t> numbers, ffi::Span<const float> table) {
-  Operands a{};
-  Array* inputs[] = {&a.x,          &a.x_scale, &a.x_zero_point, &a.codes, &a.scale,
-                     &a.zero_point, &a.offset,  &a.tensor_scale, &a.index, &a.table};
   Options options;
-  if (numbers.size() * sizeof(Index) != sizeof options + sizeof(Index)) {
+  constexpr std::size_t kOptions = sizeof options / sizeof(Index), kActivations = 3;
+  if (!results.size() || numbers.size() != kOptions + results.size()) {
     return Refusal("the library is from another version of jaxq; install jaxq again");
   }
   std::memcpy(&options, numbers.begin(), sizeof options);
-  bool fits = Read(*y, a.y);
-  const Index present = numbers[numbers.size() - 1];  // a bit for each input
-  for (std::size_t i = 0, given = 0; i < std::size(inputs); ++i) {
-    if (!(present >> i & 1)) continue;
-    auto buffer = args.get<ffi::AnyBuffer>(given++);
-    fits = fits && buffer.has_value() && Read(*buffer, *inputs[i]);
-  }
-  if (!fits) return Refusal("every operand must be an array with three axes or more");
-  if (const char* fault = Check(a, options, table.size())) return Refusal(fault);
+  if (options.bfloat16_dots && !HasFastBfloat16Dots())
+    return Refusal("this machine has no BF16 dots");
   try {
-    Multiply(a, options, table.begin(), PoolOf(threads));
+    std::vector<Operands> products(results.size());
+    for (std::size_t p = 0, given = 0; p < products.size(); ++p) {
+      Operands& a = products[p];
+      a.x = products[0].x, a.x_scale = products[0].x_scale;
+      a.x_zero_point = products[0].x_zero_point;
+      Array* inputs[] = {&a.x,          &a.x_scale, &a.x_zero_point, &a.codes, &a.scale,
+                         &a.zero_point, &a.offset,  &a.tensor_scale, &a.index, &a.table};
+      auto y = results.get<ffi::AnyBuffer>(p);
+      bool fits = y.has_value() && Read(**y, a.y);
+      for (std::size_t i = p ? kActivations : 0; i < std::size(inputs); ++i) {
+        if (!(numbers[kOptions + p] >> i & 1)) continue;
+        auto buffer = args.get<ffi::AnyBuffer>(given++);
+        fits = fits && buffer.has_value() && Read(*buffer, *inputs[i]);
+      }
+      if (!fits) return Refusal("every operand must be an array with three axes or more");
+      if (const char* fault = Check(a, options, table.size())) return Refusal(fault);
+    }
+    Multiply(products, options, table.begin(), PoolOf(threads));
   } catch (const std::bad_alloc&) {
     return {ffi::ErrorCode::kResourceExhausted, "jaxq's native product ran out of memory"};
   }
@@ -84,11 +94,11 @@ ffi::Error Compute(ffi::ThreadPool threads, ffi::RemainingArgs args, ffi::Result
 
 // XLA carries on in the thread that completes a future.
 ffi::Future ComputeAndMove(ffi::ThreadPool threads, ffi::RemainingArgs args,
-                           ffi::Result<ffi::AnyBuffer> y, ffi::Span<const std::int64_t> numbers,
+                           ffi::RemainingRets results, ffi::Span<const std::int64_t> numbers,
                            ffi::Span<const float> table) {
   ffi::Promise promise;
   ffi::Future future(promise);
-  if (ffi::Error error = Compute(threads, args, y, numbers, table); error.failure()) {
+  if (ffi::Error error = Compute(threads, args, results, numbers, table); error.failure()) {
     promise.SetError(std::move(error));
   } else {
     MoveToPool(PoolOf(threads), [promise]() mutable { promise.SetAvailable(); });
@@ -100,7 +110,7 @@ auto Signature() {
   return ffi::Ffi::Bind()
       .Ctx<ffi::ThreadPool>()
       .RemainingArgs()
-      .Ret<ffi::AnyBuffer>()
+      .RemainingRets()
       .Attr<ffi::Span<const std::int64_t>>("options")
       .Attr<ffi::Span<const float>>("table");
 }
@@ -120,5 +130,7 @@ extern "C" XLA_FFI_Error* jaxq_product(XLA_FFI_CallFrame* call) {
 extern "C" int jaxq_supports(int set) {
   return jaxq::KernelsFor(jaxq::InstructionSet(set)) != nullptr;
 }
+
+extern "C" int jaxq_has_fast_bfloat16_dots() { return jaxq::HasFastBfloat16Dots(); }
 
 #pragma GCC visibility pop

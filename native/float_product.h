@@ -2,6 +2,7 @@
 #pragma once
 
 #include "tile.h"
+#include "word_codes.h"
 
 namespace jaxq {
 namespace {
@@ -38,11 +39,51 @@ JAXQ_INLINE void WithDecoder(const Weight& w, Use use) {
   });
 }
 
+// For blocks of whole words. It fills the panel up to a whole word.
+template <int Bits, class Codes>
+void DecodeWords(const Weight& w, const Tile& tile, const Codes codes, Strip<Floats>* panel) {
+  constexpr int kPerWord = 32 / Bits;
+  Index end = (tile.first_block + 1) * w.block - tile.stream.first;
+  for (Index k = 0, b = 0; k < tile.stream.size(); k += kPerWord) {
+    if (k >= end) ++b, end += w.block;
+    JAXQ_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Floats scale = tile.scale[b].v[v];
+      codes(Word<Bits>{tile.words[k / kPerWord].v[v], {}, 0},
+            [&](int j, Floats values) __attribute__((always_inline)) {
+              panel[k + j].v[v] = values * codes.unit * scale;
+            });
+    }
+  }
+}
+
+// For the elements that are much faster to decode a word at a time.
+bool DecodeByWord([[maybe_unused]] const Weight& w, [[maybe_unused]] const Tile& tile,
+                  [[maybe_unused]] Strip<Floats>* panel) {
+#ifdef JAXQ_AVX2
+  const Element& element = w.element;
+  const bool is_plain = !w.zero_point.data && !w.offset.data && !w.center;
+  if (!is_plain || w.stride != element.bits || (w.block % 8 && w.block < w.length)) return false;
+  if (element.kind == Kind::kTable && element.bits == 4) {
+    element.step ? DecodeWords<4>(w, tile, ByteTableCodes(element), panel)
+                 : DecodeWords<4>(w, tile, PlaneTableCodes(element), panel);
+    return true;
+  }
+  if (element.kind == Kind::kFloat && element.bits == 8 && element.specials == Specials::kAllOnes &&
+      ByteFloatCodes<8>::Fits(element)) {
+    DecodeWords<8>(w, tile, ByteFloatCodes<8>(element), panel);
+    return true;
+  }
+#endif
+  return false;
+}
+
 void DecodePanel(const Weight& w, const Tile& tile, Strip<Floats>* panel) {
-  WithDecoder(w, [&](auto values, auto shifted) {
-    Decode<shifted>(w, tile, values,
-                    [=](Index k, int v, Floats weight) { panel[k].v[v] = weight; });
-  });
+  if (!DecodeByWord(w, tile, panel)) {
+    WithDecoder(w, [&](auto values, auto shifted) {
+      Decode<shifted>(w, tile, values,
+                      [=](Index k, int v, Floats weight) { panel[k].v[v] = weight; });
+    });
+  }
   auto round = [panel, depth = tile.stream.size()](Type type) __attribute__((always_inline)) {
     for (Index k = 0; k < depth; ++k) {
       JAXQ_UNROLL for (Floats& v : panel[k].v) v = Rounded(v, type);
@@ -68,16 +109,23 @@ JAXQ_INLINE void ForRowBlocks(Index count, Use use) {
   }
 }
 
-template <int Rows>
-__attribute__((noinline)) void AddRows(const Strip<Floats>* panel, Index depth, const float* x,
+JAXQ_INLINE Floats Add(Floats sum, Floats w, float x) { return sum + w * x; }
+JAXQ_INLINE Floats Add(Floats sum, Floats w, std::uint32_t pair) {
+  return DotBfloat16(sum, (Words)w, Words{} + pair);
+}
+
+// An input is a float, or a pair of bfloat16, as the panel's entries then are.
+template <int Rows, class Input>
+__attribute__((noinline)) void AddRows(const Strip<Floats>* panel, Index depth, const Input* x,
                                        Index stride, Strip<Floats>* sums) {
   Floats sum[Rows][kVectors] = {};
   for (Index line = 0; line < depth; line += 16) {
     JAXQ_UNROLL for (int r = 0; r < Rows; ++r) __builtin_prefetch(x + (Rows + r) * stride + line);
     for (Index k = line, last = Least(line + 16, depth); k < last; ++k) {
       JAXQ_UNROLL for (int r = 0; r < Rows; ++r) {
-        JAXQ_UNROLL for (int v = 0; v < kVectors; ++v) sum[r][v] +=
-            panel[k].v[v] * x[r * stride + k];
+        JAXQ_UNROLL for (int v = 0; v < kVectors; ++v) {
+          sum[r][v] = Add(sum[r][v], panel[k].v[v], x[r * stride + k]);
+        }
       }
     }
   }
@@ -86,31 +134,40 @@ __attribute__((noinline)) void AddRows(const Strip<Floats>* panel, Index depth, 
   }
 }
 
-void AddPanel(const Strip<Floats>* panel, Index depth, const float* x, Index rows, Index stride,
+// The panel meets the inputs from `first` on, in rows of `length`. It is overwritten.
+void AddPanel(const Task& task, Strip<Floats>* panel, Index depth, Index first, Index length,
               Strip<Floats>* sums) {
-  ForRowBlocks<kFloatRows>(rows, [=](auto count, Index first) {
-    AddRows<count>(panel, depth, x + first * stride, stride, sums + first);
-  });
+  auto add = [&](const auto* x, Index count, Index stride) {
+    ForRowBlocks<kFloatRows>(task.rows.size(), [=, &task](auto rows, Index row) {
+      AddRows<rows>(panel, count, x + (task.rows.first + row) * stride, stride, sums + row);
+    });
+  };
+  if constexpr (kHasBfloat16Dots) {
+    for (Index k = 0; task.pairs && k < depth; k += 2) {
+      JAXQ_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Words high = k + 1 < depth ? (Words)panel[k + 1].v[v] & 0xFFFF0000 : Words{};
+        panel[k / 2].v[v] = (Floats)((Words)panel[k].v[v] >> 16 | high);
+      }
+    }
+    if (task.pairs) return add(task.pairs + first / 2, CeilDiv(depth, 2), CeilDiv(length, 2));
+  }
+  add(task.x + first, depth, length);
 }
 
 // `sums` is [strips of outputs][rows], from the tile's first output.
 void AddFloatTile(const Task& task, const Tile& tile, Strip<Floats>* panel, Strip<Floats>* sums) {
   const Weight& w = task.weight;
-  const Index rows = task.rows.size(), depth = tile.stream.size();
-  if (task.contracts_stream) {
-    const float* x = task.x + task.rows.first * w.length + tile.stream.first;
-    DecodePanel(w, tile, panel);
-    return AddPanel(panel, depth, x, rows, w.length, sums);
-  }
-  // The channels are contracted, as in a backward pass, so the panel is transposed.
+  const Index depth = tile.stream.size();
   DecodePanel(w, tile, panel);
+  if (task.contracts_stream) return AddPanel(task, panel, depth, tile.stream.first, w.length, sums);
+  // The channels are contracted, as in a backward pass, so the panel is transposed.
   std::memset(panel + depth, 0, (RoundUp(depth, kStrip) - depth) * sizeof *panel);
-  const float* x = task.x + task.rows.first * w.channels + tile.channel;
-  for (Index k = 0; k < depth; k += kStrip, sums += rows) {
+  for (Index k = 0; k < depth; k += kStrip, sums += task.rows.size()) {
     Strip<Floats> square[kStrip];
     LoadTransposed(square, kStrip,
                    [=](int i, Index c) { return (Words)panel[k + i].v[c / kLanes]; });
-    AddPanel(square, Least(kStrip, w.channels - tile.channel), x, rows, w.channels, sums);
+    AddPanel(task, square, Least(kStrip, w.channels - tile.channel), tile.channel, w.channels,
+             sums);
   }
 }
 

@@ -41,10 +41,12 @@ JAXQ_INLINE void AddUnitOfColumns(const Dot& dot, const std::uint8_t* codes, Ind
 template <class Dot>
 JAXQ_INLINE Words UnitOfRows(const Dot& dot, const std::uint8_t* codes, Index pitch,
                              const UnitGrids& grids, int v) {
-  Words words[4], sum = {};
+  Words words[4], previous = {}, sum = {};
   LoadFourWords(codes, pitch, words);
   JAXQ_UNROLL for (int i = 0; i < Dot::kWords; ++i) {
-    sum = dot.Add(sum, words[i], words[i ? i - 1 : 0], i, grids, v);
+    if (i == 4) LoadFourWords(codes + 4 * (Dot::kWords - 4), pitch, words);  // the unit's last four
+    const Words word = words[i < 4 ? i : i + 4 - Dot::kWords];
+    sum = dot.Add(sum, word, previous, i, grids, v), previous = word;
     Settle(sum);
   }
   return sum;
@@ -144,8 +146,7 @@ JAXQ_INLINE void WithFloatDot(const Weight& w, Use use) {
 template <int Count, bool Rounds, class Use>
 JAXQ_INLINE void WithTableDot([[maybe_unused]] const Element& element, Use use) {
 #ifdef JAXQ_AVX2
-  const float step = ByteTableCodes::StepOf(element);
-  if (Rounds ? step == 0.5f : step != 0) {
+  if (Rounds ? element.step == 0.5f : element.step != 0) {
     return use(Tag<FloatDot<ByteTableCodes, 4, Count, Rounds>>{});
   }
   use(Tag<FloatDot<PlaneTableCodes, 4, Count, Rounds>>{});
@@ -164,7 +165,9 @@ JAXQ_INLINE void WithAnyFloatDot(const Weight& w, Index unit, Use use) {
   if (w.stride == 3) WithFloatDot<3, 32, Rounds>(w, use);
   if (w.stride == 4 && unit == 16) WithFloatDot<4, 16, Rounds>(w, use);
   if (w.stride == 4 && unit == 32) WithFloatDot<4, 32, Rounds>(w, use);
+  if (w.stride == 5) use(Tag<FloatDot<SignedCodes<5>, 5, 32, Rounds, true>>{});
   if (w.stride == 6) WithFloatDot<6, 16, Rounds>(w, use);
+  if (w.stride == 7) use(Tag<FloatDot<SignedCodes<7>, 7, 32, Rounds, true>>{});
   if (w.stride == 8) WithFloatDot<8, 16, Rounds>(w, use);
 }
 
@@ -175,10 +178,15 @@ void Gemv(const Task& task, const Tile& tile, Strip<Floats>* sums) {
     using Dot = typename decltype(tag)::Type;
     w.channels_are_columns ? GemvAcross<Dot>(task, sums) : GemvAlong<Dot>(task, tile, sums);
   };
+  auto on_nibbles = [&](auto kind) {
+    task.unit == 32 ? run(Tag<IntegerDot<4, 32, kind>>{}) : run(Tag<IntegerDot<4, 16, kind>>{});
+  };
   if (w.element.kind == Kind::kTwiceFp4) {
-    task.unit == 32 ? run(Tag<IntegerDot<4, 32, true>>{}) : run(Tag<IntegerDot<4, 16, true>>{});
+    on_nibbles(std::integral_constant<Kind, Kind::kTwiceFp4>{});
+  } else if (!task.x && w.element.kind == Kind::kTable) {
+    on_nibbles(std::integral_constant<Kind, Kind::kTable>{});
   } else if (!task.x && w.stride == 4) {
-    task.unit == 32 ? run(Tag<IntegerDot<4, 32>>{}) : run(Tag<IntegerDot<4, 16>>{});
+    on_nibbles(std::integral_constant<Kind, Kind::kSigned>{});
   } else if (!task.x) {
     run(Tag<IntegerDot<8, 16>>{});
   } else if (w.rounding == Type::kF32) {

@@ -14,16 +14,17 @@ struct ByteForm {
     bias = (element.kind == Kind::kSigned ? sign : 0) - (wraps ? sign : 0);
     flip = bias ? sign : 0;
     if (element.kind == Kind::kTwiceFp4) bias = 12;
+    if (element.kind == Kind::kTable) bias = kSignedBytes ? 0 : 128;
   }
   std::uint32_t flip, bias;
 };
 
-// Twice the value of the FP4 code in each byte, plus 12.
-JAXQ_INLINE Words Fp4Bytes(Words codes) {
-  constexpr std::uint32_t kBytes[] = {0x0F0E0D0C, 0x18141210, 0x090A0B0C, 0x00040608};
-  Words table = {};
-  JAXQ_UNROLL for (int lane = 0; lane < kLanes; ++lane) table[lane] = kBytes[lane % 4];
-  return LookupBytes(table, codes);
+bool IsTable(const Element& element) {
+  return element.kind == Kind::kTable || element.kind == Kind::kTwiceFp4;
+}
+
+JAXQ_INLINE Words BiasedTable(const Element& element) {
+  return (Words)((Bytes)Repeated(element.bytes) + std::uint8_t(ByteForm(element).bias));
 }
 
 // FP4's bytes would overflow the 16-bit sums of DotNibbles, so those start without the bias.
@@ -128,8 +129,10 @@ void UnpackPanel(const Weight& w, const Tile& tile, Strip<Words>* panel) {
       JAXQ_UNROLL for (int v = 0; v < kVectors; ++v) panel[i].v[v] = bytes[v] ^ flip;
     }
   }
-  for (Index i = 0; w.element.kind == Kind::kTwiceFp4 && i < quads; ++i) {
-    JAXQ_UNROLL for (Words& v : panel[i].v) v = Fp4Bytes(v);
+  if (!IsTable(w.element)) return;
+  const Words table = BiasedTable(w.element);
+  for (Index i = 0; i < quads; ++i) {
+    JAXQ_UNROLL for (Words& v : panel[i].v) v = LookupBytes(table, v);
   }
 }
 
@@ -150,22 +153,21 @@ void SumSteps(const Weight& w, const Tile& tile, Index step, const Strip<Words>*
   }
 }
 
-#ifdef JAXQ_AVX2
 // Takes 128 from each byte, for DotSignedBytes, unless one would be -128.
 bool MakeSigned(const Tile& tile, Strip<Words>* panel) {
-  using Bytes = std::uint8_t __attribute__((vector_size(sizeof(Words))));
   const Index quads = 2 * CeilDiv(tile.stream.size(), 8);
   Words zeros = {};
   for (Index i = 0; i < quads; ++i) {
     JAXQ_UNROLL for (Words v : panel[i].v) zeros |= (Words)((Bytes)v == 0);
   }
-  if (_mm256_movemask_epi8((__m256i)zeros)) return false;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (zeros[lane]) return false;
+  }
   for (Index i = 0; i < quads; ++i) {
     JAXQ_UNROLL for (Words& v : panel[i].v) v ^= 0x80808080;
   }
   return true;
 }
-#endif
 
 // Of the weights. Nibbles and FP4 also need steps of at most kNibbleStep.
 enum class Width { kNibbles, kFp4, kSevenBits, kBytes, kSignedBytes };
@@ -199,12 +201,10 @@ __attribute__((noinline)) void AddIntegerRows(const Task& task, const Tile& tile
       JAXQ_UNROLL for (int r = 0; r < Rows; ++r) {
         const Words inputs = Words{} + Load<std::uint32_t>(x + r * stride + at);
         JAXQ_UNROLL for (int v = 0; v < kVectors; ++v) {
-#ifdef JAXQ_AVX2
           if constexpr (kWidth == Width::kSignedBytes) {
             sum[r][v] = DotSignedBytes(sum[r][v], panel->v[v], inputs);
             continue;
           }
-#endif
           sum[r][v] = kIsNibbles
                           ? DotNibbles(sum[r][v], panel->v[v], inputs)
                           : DotBytes<kWidth == Width::kBytes>(sum[r][v], panel->v[v], inputs);
@@ -253,21 +253,19 @@ void AddIntegerTile(const Task& task, const Tile& tile, Strip<Words>* panel, Str
   UnpackPanel(w, tile, panel);
   Strip<Words>* totals = task.integers.zero_point ? panel + task.depth / 4 : nullptr;
   if (totals) SumSteps(w, tile, task.integers.step, panel, totals);
-#ifdef JAXQ_AVX2
-  const bool is_signed = w.element.bits == 8 && MakeSigned(tile, panel);
-#endif
+  const bool is_wide = w.element.bits == 8 || w.element.kind == Kind::kTable;
+  const bool is_signed = kHasSignedDots && is_wide && MakeSigned(tile, panel);
   ForRowBlocks<kIntegerRows>(task.rows.size(), [&](auto count, Index first) {
     auto add = AddIntegerRows<count, Width::kSevenBits>;
 #ifdef JAXQ_DOTS_BY_PAIRS  // on the others, every width costs the same
-    if (w.element.bits == 8) add = AddIntegerRows<count, Width::kBytes>;
     if (w.element.bits <= 4 && task.integers.step <= kNibbleStep) {
       add = AddIntegerRows<count, Width::kNibbles>;
     }
     if (w.element.kind == Kind::kTwiceFp4) add = AddIntegerRows<count, Width::kFp4>;
+    if (is_wide) add = AddIntegerRows<count, Width::kBytes>;
 #endif
-#ifdef JAXQ_AVX2
-    if (is_signed) add = AddIntegerRows<count, Width::kSignedBytes>;
-#endif
+    if (is_signed)
+      add = AddIntegerRows < count, kHasSignedDots ? Width::kSignedBytes : Width::kSevenBits > ;
     add(task, tile, task.rows.first + first, panel, totals, sums + first);
   });
 }

@@ -1,6 +1,8 @@
 // The native product, apart from XLA so that it can be tested under sanitizers and emulators.
 #pragma once
 
+#include <vector>
+
 #include "parallel.h"
 #include "product.h"
 
@@ -11,6 +13,9 @@ enum class InstructionSet { kPortable, kAvx2, kAvx512, kAvx512Vnni, kNeon };
 
 // Null if this machine does not have the set.
 const Kernels* KernelsFor(InstructionSet set);
+
+// Whether AVX-512 has BF16 dots here, and they are faster than multiplying floats.
+bool HasFastBfloat16Dots();
 
 struct Array {
   Type type;
@@ -34,8 +39,9 @@ struct Options {
   Index kind, bits, mantissa_bits, bias, specials, fraction_bits, twice_center;
   Index stride, stream_axis, contracted_axis, block, channel_block;
   Index byte_scale, rounding;
-  Index group;    // for an integer product: how many inputs share a scale on both sides
-  Index x_block;  // if not 0, float32 `x` is quantized to int8 in blocks of this many
+  Index group;          // for an integer product: how many inputs share a scale on both sides
+  Index x_block;        // if not 0, float32 `x` is quantized to int8 in blocks of this many
+  Index bfloat16_dots;  // whether `x` holds bfloat16 values, and the weight may be rounded to them
 };
 
 // The i-th along the first axis, or null if the array is absent.
@@ -53,8 +59,9 @@ inline bool IsInteger(const Operands& a, const Options& o) {
 // Says what is wrong with the operands, or returns null.
 const char* Check(const Operands& operands, const Options& options, Index table_size);
 
-// For what `Check` has passed. It may throw std::bad_alloc.
-void Multiply(const Operands& operands, const Options& options, const float* table,
+// For products that `Check` has passed, and that share their activations. Each gets the bits that
+// it would alone. It may throw std::bad_alloc.
+void Multiply(const std::vector<Operands>& products, const Options& options, const float* table,
               const Pool& pool);
 
 }  // namespace jaxq

@@ -1,6 +1,7 @@
 #include "plan.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <cstring>
 
@@ -18,14 +19,14 @@ constexpr Index kGemvRows = 2;
 Leaf LeafOf(const Array& array) { return {nullptr, array.shape[1], array.shape[2], array.type}; }
 
 Element ElementOf(const Options& o, const float* table) {
-  Element element{Kind(o.kind), int(o.bits), 0, 0, Specials::kNone, {}, nullptr};
+  Element element{Kind(o.kind), int(o.bits), 0, 0, Specials::kNone, {}, nullptr, 0, {}};
   if (element.kind == Kind::kFloat) {
     element.mantissa_bits = o.mantissa_bits, element.bias = o.bias;
     element.specials = Specials(o.specials);
   }
   const int sign = element.kind == Kind::kSigned ? 1 << (o.bits - 1) : 0;
   for (int i = 0; i < 16; ++i) element.table[i] = ((i & ((1 << o.bits) - 1)) ^ sign) - sign;
-  if (element.kind == Kind::kTable) element.SetTable(table);
+  if (element.kind == Kind::kTable || element.kind == Kind::kTwiceFp4) element.SetTable(table);
   return element;
 }
 
@@ -49,21 +50,21 @@ Index GemvUnit(const Operands& a, const Options& o) {
     return (o.block >= inputs || o.block % unit == 0) && (o.group >= inputs || o.group % unit == 0);
   };
   const Kind kind = Kind(o.kind);
-  const Index unit = o.bits > 4 || (o.bits == 4 && !suits(32)) ? 16 : 32;
+  const Index unit = o.bits == 6 || o.bits == 8 || (o.bits == 4 && !suits(32)) ? 16 : 32;
   if (rows > kGemvRows || o.stream_axis != o.contracted_axis || o.stride != o.bits ||
       !suits(unit)) {
     return 0;
   }
   if (IsInteger(a, o)) return o.bits % 4 == 0 && !a.x_zero_point.size() ? unit : 0;
 
-  bool decodes = o.bits != 1 && o.bits != 5 && o.bits != 7;
+  bool decodes = o.bits != 1;
   if (kind == Kind::kTable) decodes = o.bits == 4;
   if (kind == Kind::kFloat) {  // it must fit a float16
     const Index exponent_bits = o.bits - 1 - o.mantissa_bits;
     const Specials specials = Specials(o.specials);
     const bool is_finite =
         specials == Specials::kNone || (specials == Specials::kAllOnes && o.bits == 8);
-    decodes &= o.bias <= 15 &&
+    decodes &= o.bits % 2 == 0 && o.bias <= 15 &&
                (exponent_bits == 5 ? specials == Specials::kIeee : exponent_bits < 5 && is_finite);
   }
   if (kind == Kind::kTable || kind == Kind::kFloat) {
@@ -95,6 +96,36 @@ bool IsZero(const Array& x, Index row) {
 }
 
 }  // namespace
+
+void Element::SetTable(const float* values) {
+  entries = values, step = 0;
+  float peak = 0;
+  for (int i = 0; i < 16; ++i) {
+    table[i] = values[i & ((1 << bits) - 1)], peak = std::max(peak, std::abs(table[i]));
+  }
+  for (float each : {0.5f, peak / 127}) {
+    bool fits = bits <= 4 && 0x1p-20f < each && each < 0x1p20f && peak <= 127 * each;
+    for (int i = 0; i < 16 && fits; ++i) {
+      bytes[i] = std::isnan(table[i]) ? 0 : int(table[i] / each + std::copysign(0.5f, table[i]));
+      fits = bytes[i] * each == table[i];
+    }
+    if (!fits) continue;
+    step = each;
+    return;
+  }
+}
+
+bool UsesBfloat16Dots(const Operands& a, const Options& o) {
+  return o.bfloat16_dots && a.x.shape[1] > kFewRows;
+}
+
+bool HasIntegerWeights(const Operands& a, const Options& o, const float* table) {
+  if (Kind(o.kind) != Kind::kTable) return true;
+  for (Index b = 0; b < std::max<Index>(a.table.shape[0], 1); ++b) {
+    if (!ElementOf(o, a.table.size() ? Matrix<float>(a.table, b) : table).step) return false;
+  }
+  return true;
+}
 
 std::vector<Run> RunsOf(const Operands& a) {
   const Index batch = a.x.shape[0], rows = a.x.shape[1];
@@ -128,7 +159,7 @@ Task CommonPart(const Operands& a, const Options& o, const float* table) {
   w.zero_point = LeafOf(a.zero_point), w.offset = LeafOf(a.offset);
   if (w.scale.type == Type::kU8) w.scale.type = Type(o.byte_scale);
   w.center = o.twice_center / 2.f, w.factor = 1.f / (1 << o.fraction_bits);
-  w.rounding = Type(o.rounding), task.unit = GemvUnit(a, o);
+  w.rounding = UsesBfloat16Dots(a, o) ? Type::kBF16 : Type(o.rounding), task.unit = GemvUnit(a, o);
 
   // A panel must fit the L1 cache, and so must the scales that GEMV transposes.
   const bool reads_across = a.x.shape[1] <= kFewRows && w.channels_are_columns;
@@ -140,7 +171,7 @@ Cuts CutsFor(const Operands& a, const Options& o, Index depth, Index threads) {
   const auto [batch, rows, inputs] = a.x.shape;
   const Index outputs = a.y.shape[2], strips = CeilDiv(outputs, kAlignment);
   const Index small = std::max<Index>(WorkOf(a) / kSmallTask, 1), large = WorkOf(a) / kLargeTask;
-  Cuts cuts{1, 1, CeilDiv(rows, kMostRows), 1};
+  Cuts cuts{1, 1, CeilDiv(rows, kMostRows)};
   // Split-K lets each thread read memory in order. It changes the order of the sum, so it may
   // depend on the shapes alone.
   if (rows <= kFewRows && o.contracted_axis == 0) {
@@ -155,9 +186,13 @@ Cuts CutsFor(const Operands& a, const Options& o, Index depth, Index threads) {
   if (cuts.columns * cuts.parts < std::min(wanted, threads)) {
     cuts.bands = std::max(cuts.bands, std::min(rows / (2 * kFewRows), threads / cuts.columns));
   }
-  const Index tasks = batch * cuts.parts * cuts.columns * cuts.bands;
-  cuts.workers = std::min({threads, tasks, 1 + batch * WorkOf(a) / kSmallTask});
   return cuts;
+}
+
+Index WorkersFor(const std::vector<Operands>& products, Index threads) {
+  Index work = 0;
+  for (const Operands& a : products) work += a.x.shape[0] * WorkOf(a);
+  return std::min(threads, 1 + work / kSmallTask);
 }
 
 }  // namespace jaxq

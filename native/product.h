@@ -27,7 +27,7 @@ constexpr Index SizeOf(Type type) {
   return type == Type::kF16 || type == Type::kBF16 ? 2 : 1;
 }
 
-// Twice an FP4 value is an integer, and kTwiceFp4 is that, for int8 activations only.
+// kTwiceFp4 is a table too, whose small bytes suit faster dots. It is for int8 activations only.
 enum class Kind { kTable, kSigned, kUnsigned, kFloat, kTwiceFp4 };
 
 // Which codes of a float element are not finite.
@@ -41,11 +41,11 @@ struct Element {
   Specials specials;
   float table[16];       // repeated, so that the bits above a code do not matter
   const float* entries;  // the whole of a table that may be longer
+  // FP4's table, and most learned ones of up to 16 entries, are bytes times a step. Else it is 0.
+  float step;
+  std::int8_t bytes[16];
 
-  void SetTable(const float* values) {
-    entries = values;
-    for (int i = 0; i < 16; ++i) table[i] = values[i & ((1 << bits) - 1)];
-  }
+  void SetTable(const float* values);
 };
 
 // Bytes, scales, zero points or offsets: a row-major matrix, or null.
@@ -103,7 +103,8 @@ struct Task {
   Index depth;  // codes in a tile
   Index unit;   // codes that GEMV scales at a time, or 0 to use tiles alone
   const float* x;
-  IntegerRows integers;  // if there is no `x`
+  const std::uint32_t* pairs;  // or null: `x` in bfloat16, with rows padded to whole words
+  IntegerRows integers;        // if there is no `x`
   float* y;
 };
 

@@ -48,6 +48,7 @@ constexpr int kVectors = 4, kStrip = kVectors * kLanes;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Bytes = std::uint8_t __attribute__((vector_size(4 * kLanes)));
 
 template <class Vector>
 JAXQ_INLINE Vector Load(const void* from) {
@@ -68,6 +69,13 @@ JAXQ_INLINE Words LoadFirst(const void* from) {
 #endif
   Words v = {};
   std::memcpy(&v, from, Bytes);
+  return v;
+}
+
+// A table for LookupBytes.
+JAXQ_INLINE Words Repeated(const std::int8_t (&bytes)[16]) {
+  Words v = {};
+  JAXQ_UNROLL for (int i = 0; i < kLanes; ++i) v[i] = Load<std::uint32_t>(bytes + i % 4 * 4);
   return v;
 }
 
@@ -271,12 +279,6 @@ JAXQ_INLINE Words NibbleTotal(Words sum) {
   return (Words)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1));
 }
 
-// As DotBytes, on signed weights above -128. Giving them the inputs' signs halves the multiplies.
-JAXQ_INLINE Words DotSignedBytes(Words sum, Words w, Words x) {
-  const Words magnitudes = (Words)_mm256_abs_epi8((__m256i)x);
-  return sum + NibbleTotal(DotPairs(magnitudes, (Words)_mm256_sign_epi8((__m256i)w, (__m256i)x)));
-}
-
 #elif defined(JAXQ_NEON)
 
 constexpr bool kSignedBytes = true;
@@ -353,7 +355,6 @@ JAXQ_INLINE Floats Lookup(const Floats* table, Words codes) {
 }
 JAXQ_INLINE Floats LookupFast(const Floats* table, Words codes) { return Lookup(table, codes); }
 JAXQ_INLINE Words LookupBytes(Words table, Words codes) {
-  using Bytes = std::uint8_t __attribute__((vector_size(16)));
   Bytes values{};
   for (int i = 0; i < 16; ++i) values[i] = ((Bytes)table)[((Bytes)codes)[i] & 15];
   return (Words)values;
@@ -402,6 +403,34 @@ JAXQ_INLINE Words DotBytes(Words sum, Words w, Words x) {
 #else
 JAXQ_INLINE Words DotNibbles(Words sum, Words w, Words x) { return DotBytes<false>(sum, w, x); }
 JAXQ_INLINE Words NibbleTotal(Words sum) { return sum; }
+#endif
+
+// As DotBytes, on signed weights above -128. Giving them the inputs' signs halves the multiplies.
+#ifdef JAXQ_AVX2
+constexpr bool kHasSignedDots = true;
+JAXQ_INLINE Words DotSignedBytes(Words sum, Words w, Words x) {
+  const Words magnitudes = (Words)_mm256_abs_epi8((__m256i)x);
+  return sum + NibbleTotal(DotPairs(magnitudes, (Words)_mm256_sign_epi8((__m256i)w, (__m256i)x)));
+}
+#else
+constexpr bool kHasSignedDots = false;
+JAXQ_INLINE Words DotSignedBytes(Words, Words, Words) { __builtin_trap(); }
+#endif
+
+// sum + the two products of bfloat16 in each lane. Only some CPUs with VNNI have it.
+#ifdef JAXQ_AVX512_VNNI
+constexpr bool kHasBfloat16Dots = true;
+JAXQ_INLINE Floats DotBfloat16(Floats sum, Words w, Words x) {
+#ifdef __AVX512VNNI__  // its intrinsic would need another build of every kernel
+  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+  return sum;
+#else
+  return EmulatedDotBfloat16(sum, w, x);
+#endif
+}
+#else
+constexpr bool kHasBfloat16Dots = false;
+JAXQ_INLINE Floats DotBfloat16(Floats, Words, Words) { __builtin_trap(); }
 #endif
 
 #if !defined(JAXQ_AVX2) && !defined(JAXQ_AVX512)

@@ -20,7 +20,7 @@ from jaxq._interpreter.walk import results_list
 from jaxq._interpreter.weight import MADE, Weight, holds_cache, is_weight
 from jaxq._interpreter.writes import copy_target, filled, is_write, marked, reordered, write
 from jaxq._jax_internals import Equation
-from jaxq._kernels.operations import Dot
+from jaxq._kernels.operations import ALONE, Dot, Siblings
 from jaxq._numerics.meshes import match_varying_axes, replicated
 from jaxq._ops.quantize import tied_axes
 from jaxq._qarray.layout import Layout
@@ -45,6 +45,7 @@ class Scope(NamedTuple):
     is_differentiated: bool = False
     padding: Any = None
     may_recompute: bool = False
+    siblings: Siblings = ALONE
 
     def at(self, index: int) -> "Scope":
         return self._replace(position=(*self.position, index))
@@ -166,6 +167,7 @@ def multiply(scope: Scope, site: Site, operands: Sequence[Any]) -> jax.Array:
     handler, eqn, op = scope.handler, site.eqn, site.op
     site = site._replace(phase=scope.phase, position=scope.position, padding=scope.padding)
     x, w = operands[1 - site.side], operands[site.side]
+    site = site if is_weight(x) else site._replace(siblings=scope.siblings)
     if is_weight(x):
         stays_packed = isinstance(op, Dot) and x.master is None
         x = rounded_once(x.value) if stays_packed else _dequantized(x, eqn, handler)

@@ -27,6 +27,7 @@ from jaxq._interpreter.equations import (
 )
 from jaxq._interpreter.facts import Facts, facts_of
 from jaxq._interpreter.primitives import with_traced_shardings
+from jaxq._interpreter.shared_inputs import SharedInputs
 from jaxq._interpreter.sites import Handler, Multiply, Phase, Site, padding_p
 from jaxq._interpreter.walk import results_list, walk
 from jaxq._interpreter.weight import MADE, Weight, holds_cache, is_weight
@@ -59,6 +60,8 @@ def _replay(closed: AnyJaxpr, outer: Scope, *args: Any) -> list[Any]:
         lambda: max(_backward_passes(internals.transformations_of(eqn)) for eqn in jaxpr.eqns)
     )
 
+    shared = SharedInputs(jaxpr, args, outer.handler.order(jaxpr))
+
     def step(index: int, eqn: Equation, operands: list[Any]) -> list[Any]:
         if eqn.primitive is padding_p:
             paddings[id(eqn.outvars[0])] = operands[1]
@@ -72,10 +75,11 @@ def _replay(closed: AnyJaxpr, outer: Scope, *args: Any) -> list[Any]:
             elif eqn.primitive.name not in JITS and internals.bodies_of(eqn):
                 operands = low_rank.formed(eqn, operands)
             padding = next((paddings[id(x)] for x in eqn.invars if id(x) in paddings), None)
-            scope = _scope_of(eqn, outer.at(index), transposes)._replace(padding=padding)
-            return results_list(eqn, interpret(eqn, scope, operands))
+            scope = _scope_of(eqn, outer.at(index), transposes)
+            scope = scope._replace(padding=padding, siblings=shared.siblings(index))
+            return shared.noting(eqn.outvars, results_list(eqn, interpret(eqn, scope, operands)))
 
-    return walk(closed, list(args), step, order=outer.handler.order(jaxpr))
+    return walk(closed, list(args), step, order=shared.order)
 
 
 def interpret(eqn: Equation, scope: Scope, operands: Sequence[Any]) -> Any:
@@ -144,7 +148,7 @@ def inline_jit(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
 
 def _jit(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     """Inlined into an enclosing trace. Otherwise it is compiled, once, as the user asked."""
-    if isinstance(lax.iota(jnp.int32, 1), jax.core.Tracer):
+    if internals.is_staging():
         return inline_jit(eqn, scope, *args)
     if (body := internals.body_of(eqn)) not in _COMPILED:
         reference = weakref.ref(body)

@@ -14,7 +14,7 @@ from jaxq import _jax_internals as internals
 from jaxq._interpreter.primitives import Rearrangement, with_traced_shardings
 from jaxq._interpreter.weight import Weight, holds_cache
 from jaxq._jax_internals import Equation, result_of
-from jaxq._kernels.operations import Conv, Dimensions, Dot
+from jaxq._kernels.operations import ALONE, Conv, Dimensions, Dot, Siblings
 from jaxq._kernels.registry import Implementation, for_derivative
 from jaxq._ops.matmul import contract
 from jaxq._qarray import structure
@@ -53,6 +53,7 @@ class Site(NamedTuple):
         side: Which operand of the equation the weight is.
         padding: Which rows are padding, as `AsRows` takes it, if a mask says.
         unrounded: The floats that the activations were quantized from, with default options.
+        siblings: The other `Weight`s that the same activations meet, if they are stored alike.
     """
 
     eqn: Equation
@@ -64,6 +65,7 @@ class Site(NamedTuple):
     side: int = 1
     padding: jax.Array | None = None
     unrounded: jax.Array | None = None
+    siblings: Siblings = ALONE
 
 
 def _dot_site(eqn: Equation, side: int, *_: Any) -> Site | None:
@@ -175,4 +177,4 @@ class Multiply(Handler):
         is_forward_dot = isinstance(op, Dot) and site.phase is not Phase.BACKWARD
         insists = is_forward_dot and not holds_cache(w)  # no named kernel takes every attention
         asked = self.implementation if insists else for_derivative(self.implementation)
-        return contract(op, x, w.value, asked, site.unrounded)
+        return contract(op, x, w.value, asked, site.unrounded, site.siblings.map(lambda w: w.value))

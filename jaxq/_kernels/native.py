@@ -19,9 +19,10 @@ from jaxq._kernels.operations import (
     Kernel,
     Problem,
     abstract_stack,
-    as_matrices,
     as_stack,
+    contracted_axis,
     keeps_axis_order,
+    row_count,
     why_not_one_table,
 )
 from jaxq._numerics import blocks
@@ -47,6 +48,7 @@ class Library(NamedTuple):
 
     instruction_sets: tuple[str, ...] = ()
     missing: str | None = None
+    has_bfloat16_dots: bool = False
 
 
 @functools.cache
@@ -61,7 +63,8 @@ def library() -> Library:
         jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(compiled.jaxq_product), "cpu")
     except (OSError, RuntimeError) as error:
         return Library(missing=f"its library does not load ({error}); {fix}")
-    return Library(tuple(n for i, n in enumerate(INSTRUCTION_SETS) if compiled.jaxq_supports(i)))
+    sets = tuple(name for i, name in enumerate(INSTRUCTION_SETS) if compiled.jaxq_supports(i))
+    return Library(sets, has_bfloat16_dots=bool(compiled.jaxq_has_fast_bfloat16_dots()))
 
 
 class Options(NamedTuple):
@@ -84,6 +87,15 @@ class Options(NamedTuple):
     rounding: int
     group: int
     x_block: int
+    bfloat16_dots: int
+
+
+class Matrices(NamedTuple):
+    """A weight as `as_stack` gives it, and where it lies in any stack that it was taken from."""
+
+    stack: QArray
+    axis: int
+    view: View | None = None
 
 
 def why_not(problem: Problem) -> str | None:
@@ -100,18 +112,20 @@ def why_not(problem: Problem) -> str | None:
     return library().missing
 
 
-def _is_fp4(q: QArray) -> bool:
-    return bool(element_of(q.format).floating) and element_of(q.format).bits == 4
+def _has_integer_codes(q: QArray) -> bool:
+    """The kernel finds out whether a learned table is integers times a step, as most are."""
+    element = element_of(q.format)
+    is_table = element.floating or element.learned
+    return low_precision.are_integers(q) or bool(is_table and element.bits <= 4)
 
 
 def _why_not_integer(problem: Problem) -> str | None:
     x, w, dims = problem.x, problem.w, problem.op.dims
-    if not low_precision.are_integers(x) or not (low_precision.are_integers(w) or _is_fp4(w)):
-        return "the activations must be integers, and the weight integers or FP4"
+    if not low_precision.are_integers(x) or not _has_integer_codes(w):
+        return "the activations must be integers, and the weight integers, FP4 or a short table"
     if reason := why_not(problem):
         return reason
-    x, w = jax.eval_shape(lambda x, w: (_mergeable(x, dims.swapped), _mergeable(w, dims)), x, w)
-    (rows, x_axis), (matrix, axis) = abstract_stack(x, dims.swapped), abstract_stack(w, dims)
+    (rows, x_axis), (matrix, axis) = _abstract_merged(x, dims.swapped), _abstract_merged(w, dims)
     in_order = list(dims.x_inputs) == sorted(dims.x_inputs)
     if rows is None or matrix is None or not in_order:
         return "the blocks must survive flattening the contracted axes"
@@ -122,51 +136,72 @@ def _why_not_integer(problem: Problem) -> str | None:
     return None
 
 
-def _mergeable(q: QArray, dims: Dimensions) -> QArray:
-    """Axes merge only if the inner one has no short block, as heads of 80 have in groups of 32."""
-    if abstract_stack(q, dims)[0] is not None:
-        return q
+def _merged(q: QArray, dims: Dimensions) -> tuple[QArray | None, bool]:
+    """The stack, and whether it has the leaves of `q` as they are.
+
+    Axes merge only if the inner one has no short block, as heads of 80 have in groups of 32.
+    """
+    if (stack := as_stack(q, dims)[0]) is not None:
+        return stack, True
     blocked = (a for a in range(q.ndim) if q.block_shape[a] < q.shape[a])
-    return structure.with_extents(q, {a: math.gcd(q.block_shape[a], q.shape[a]) for a in blocked})
+    q = structure.with_extents(q, {a: math.gcd(q.block_shape[a], q.shape[a]) for a in blocked})
+    return as_stack(q, dims)[0], False
 
 
-def _view(problem: Problem, given: QArray, w: QArray) -> View | None:
-    return problem.view if w is given and keeps_axis_order(w, problem.op.dims) else None
+def _abstract_merged(q: QArray, dims: Dimensions) -> tuple[QArray | None, int]:
+    return jax.eval_shape(lambda q: _merged(q, dims)[0], q), contracted_axis(q, dims)
 
 
-def _run(problem: Problem, x: jax.Array, given: QArray) -> jax.Array:
-    dims, w = problem.op.dims, _mergeable(given, problem.op.dims)
-    if abstract_stack(w, dims)[0] is None:  # with a scale for every entry, any axes can be merged
-        w = structure.split_blocks(w, range(w.ndim))
-    view, rounding = _view(problem, given, w), w.dtype.name if problem.rounds_weight else "float32"
-
-    def form(rows: jax.Array, matrices: QArray, axis: int) -> jax.Array:
-        y = call([_three_axes(rows), None, None], matrices, axis, view, rounding)
-        return y.reshape(*rows.shape[:-1], -1)
-
-    return as_matrices(form, x.astype(jnp.float32), w, dims)
+def _matrices(q: QArray, view: View | None, dims: Dimensions) -> Matrices:
+    stack, is_whole = _merged(q, dims)
+    if stack is None:  # with a scale for every entry, any axes can be merged
+        stack = as_stack(structure.split_blocks(q, range(q.ndim)), dims)[0]
+    assert stack is not None
+    view = view if is_whole and keeps_axis_order(q, dims) else None
+    return Matrices(stack, contracted_axis(q, dims), view)
 
 
-def _run_integer(problem: Problem, x: QArray, given: QArray) -> jax.Array:
+def _as_rows(x: jax.Array, dims: Dimensions) -> jax.Array:
+    rows = x.transpose(*dims.x_batch, *dims.x_free(x.ndim), *dims.x_inputs)
+    return rows.reshape(-1, row_count(x, dims), math.prod(x.shape[a] for a in dims.x_inputs))
+
+
+def _with_siblings(problem: Problem, x: list[Any], own: Matrices, options: Options) -> jax.Array:
+    """Each sibling makes the same call, and XLA keeps one of them."""
+    siblings = problem.siblings.map(lambda each: _matrices(*each, problem.op.dims))
+    form = functools.partial(_stored_form, is_integer=bool(options.group))
+    before, after = siblings.if_all(lambda each: form(each) == form(own))
+    y = call(x, [*before, own, *after], options)[len(before)]
+    return y.reshape(problem.op.result_shape(problem.x.shape, problem.w.shape))
+
+
+def _run(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
+    own = _matrices(w, problem.view, problem.op.dims)
+    is_bfloat16 = x.dtype == w.dtype == jnp.bfloat16
+    options = options_for(own)._replace(
+        rounding=_TYPES.index(w.dtype.name if problem.rounds_weight else "float32"),
+        bfloat16_dots=is_bfloat16 and library().has_bfloat16_dots,
+    )
+    rows = _as_rows(x.astype(jnp.float32), problem.op.dims)
+    return _with_siblings(problem, [rows, None, None], own, options)
+
+
+def _run_integer(problem: Problem, x: QArray, w: QArray) -> jax.Array:
     dims = problem.op.dims
-    merged, w = _mergeable(x, dims.swapped), _mergeable(given, dims)
-    (rows, x_axis), (matrices, axis) = as_stack(merged, dims.swapped), as_stack(w, dims)
-    assert rows is not None and matrices is not None
-    group = _group(rows, x_axis, matrices, axis)
+    own, (rows, is_whole) = _matrices(w, problem.view, dims), _merged(x, dims.swapped)
+    assert rows is not None
+    x_axis = contracted_axis(x, dims.swapped)
+    options = options_for(own, _group(rows, x_axis, own.stack, own.axis))
     if x_axis == 0:
         rows = rows.transpose(*range(rows.ndim - 2), -1, -2)
     is_int8 = dataclasses.replace(x.format, block=(0, 1)) == Format.parse("int8")
-    x_block = 0
-    if problem.unrounded is not None and is_int8 and x.format.block[1] == 1 and merged is x:
+    if problem.unrounded is not None and is_int8 and x.format.block[1] == 1 and is_whole:
         # The kernel quantizes them itself, which saves XLA two loops to compile and to run.
-        floats = problem.unrounded.transpose(*dims.x_batch, *dims.x_free(x.ndim), *dims.x_inputs)
-        operands = [f32.widen(floats).reshape(rows.shape), None, None]
-        x_block = min(rows.block_shape[-1], rows.shape[-1])
+        operands = [_as_rows(f32.widen(problem.unrounded), dims), None, None]
+        options = options._replace(x_block=min(rows.block_shape[-1], rows.shape[-1]))
     else:
-        operands = _values_and_grids(rows, group)
-    view = _view(problem, given, w)
-    y = call(jax.tree.map(_three_axes, operands), matrices, axis, view, "float32", group, x_block)
-    return y.reshape(problem.op.result_shape(x.shape, w.shape))
+        operands = jax.tree.map(_three_axes, _values_and_grids(rows, options.group))
+    return _with_siblings(problem, operands, own, options)
 
 
 NATIVE = Kernel("native", (None, "native"), ("cpu",), _LEAVES, why_not, _run)
@@ -174,7 +209,7 @@ NATIVE_INTEGER = Kernel(
     "native_integer",
     (None, "native"),
     ("cpu",),
-    low_precision.INTEGER_LEAVES,
+    low_precision.INTEGER_LEAVES | {"table"},
     _why_not_integer,
     _run_integer,
     quantized_input=True,
@@ -201,49 +236,50 @@ def _three_axes(x: jax.Array) -> jax.Array:
     return x.reshape(-1, *x.shape[-2:])
 
 
-def call(
-    x: list[Any],
-    q: QArray,
-    axis: int,
-    view: View | None,
-    rounding: str,
-    group: int = 0,
-    x_block: int = 0,
-) -> jax.Array:
-    element, packed = element_of(q.format), structure.packed_axis(q)
-    block = q.block_shape[-2:]
+def _stored_form(matrices: Matrices, is_integer: bool) -> dict[str, int]:
+    q, axis = matrices.stack, matrices.axis
+    element, packed, block = element_of(q.format), structure.packed_axis(q), q.block_shape[-2:]
     if packed is not None:
         stream = packed - (q.ndim - 2)
     else:  # bytes can be read along either axis, and scales are cheapest along their blocks
-        stream = 1 - axis if not group and block[axis] == 1 < block[1 - axis] else axis
-    sets = library().instruction_sets
-    options = Options(
-        instruction_set=INSTRUCTION_SETS.index(sets[-1]),
-        **_describe(element, is_integer=bool(group)),
-        twice_center=int(2 * element.center) * layout_of(q).centered,
-        stride=8 if packed is None else element.bits,
-        stream_axis=stream,
-        contracted_axis=axis,
-        block=block[stream],
-        channel_block=block[1 - stream],
-        byte_scale=_TYPES.index("e8m0" if has_e8m0_scale(q.format) else "e4m3"),
-        rounding=_TYPES.index(rounding),
+        stream = 1 - axis if not is_integer and block[axis] == 1 < block[1 - axis] else axis
+    return _describe(element, is_integer) | {
+        "twice_center": int(2 * element.center) * layout_of(q).centered,
+        "stride": 8 if packed is None else element.bits,
+        "stream_axis": stream,
+        "contracted_axis": axis,
+        "block": block[stream],
+        "channel_block": block[1 - stream],
+        "byte_scale": _TYPES.index("e8m0" if has_e8m0_scale(q.format) else "e4m3"),
+    }
+
+
+def options_for(matrices: Matrices, group: int = 0) -> Options:
+    return Options(
+        instruction_set=INSTRUCTION_SETS.index(library().instruction_sets[-1]),
+        **_stored_form(matrices, is_integer=bool(group)),
+        rounding=_TYPES.index("float32"),
         group=group,
-        x_block=x_block,
+        x_block=0,
+        bfloat16_dots=0,
     )
-    result = jax.ShapeDtypeStruct((*x[0].shape[:2], q.shape[-1 - axis]), jnp.float32)
-    return custom_call(result, [*x, *_weight_operands(q, view)], options, _table(element))
+
+
+def call(x: list[Any], weights: list[Matrices], options: Options) -> list[jax.Array]:
+    """The rows `x`, with any scales and zero points, times each weight."""
+    shapes = [(*x[0].shape[:2], w.stack.shape[-1 - w.axis]) for w in weights]
+    operands = [_weight_operands(w.stack, w.view) for w in weights]
+    return custom_call(shapes, x, operands, options, _table(element_of(weights[0].stack.format)))
 
 
 def custom_call(
-    result: jax.ShapeDtypeStruct, operands: list[Any], options: Options, table: np.ndarray
-) -> jax.Array:
+    shapes: list[Any], x: list[Any], weights: list[list[Any]], options: Options, table: np.ndarray
+) -> list[jax.Array]:
     """Absent operands are None, and are left out, as each one costs time at every call."""
-    present = sum(1 << i for i, x in enumerate(operands) if x is not None)
-    handler: Any = jax.ffi.ffi_call(TARGET, result)
-    return handler(
-        *jax.tree.leaves(operands), options=np.array([*options, present], np.int64), table=table
-    )
+    present = [sum(1 << i for i, y in enumerate(x + w) if y is not None) for w in weights]
+    handler: Any = jax.ffi.ffi_call(TARGET, [jax.ShapeDtypeStruct(s, jnp.float32) for s in shapes])
+    numbers = np.array([*options, *present], np.int64)
+    return handler(*jax.tree.leaves((x, weights)), options=numbers, table=table)
 
 
 def _weight_operands(q: QArray, view: View | None) -> list[Any]:
@@ -272,14 +308,14 @@ def _describe(element: Element, is_integer: bool) -> dict[str, int]:
         specials = "all ones" if info.has_negative_zero else "negative zero"
     kind = "float" if info else "signed" if element.signed else "unsigned"
     if element.learned or _table(element).size > 1:
-        kind = "twice fp4" if is_integer else "table"
+        kind = "twice fp4" if is_integer and info else "table"
     return {
         "kind": _KINDS.index(kind),
         "bits": element.bits,
         "mantissa_bits": info.mantissa_bits if info else 0,
         "bias": info.bias if info else 0,
         "specials": _SPECIALS.index("ieee" if info and info.has_inf else specials),
-        "fraction_bits": 1 if kind == "twice fp4" else -int(math.log2(element.unit)),
+        "fraction_bits": -int(math.log2(element.unit)),
     }
 
 

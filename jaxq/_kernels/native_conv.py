@@ -78,7 +78,8 @@ def _run(problem: Problem, x: QArray, w: QArray) -> jax.Array:
     *positions, length = patches.shape
     grids = jax.tree.map(lambda y: jnp.broadcast_to(y, (*positions, 1)), (scale, zero_point))
     rows = jax.tree.map(lambda y: y.reshape(1, -1, y.shape[-1]), [patches, *grids])
-    y = native.call(rows, *_matrix(op, w), None, "float32", group=8 * length)
+    matrix = native.Matrices(*_matrix(op, w))
+    (y,) = native.call(rows, [matrix], native.options_for(matrix, group=8 * length))
     return y.reshape(*positions, -1).transpose(np.argsort([out[0], *out[2:], out[1]]))
 
 

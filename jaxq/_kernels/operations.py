@@ -179,6 +179,27 @@ class Conv(NamedTuple):
         return None
 
 
+class Siblings(NamedTuple):
+    """The other weights that the same activations meet, as key and value are to query.
+
+    A kernel may multiply by them all in one call, and take its own result. The products of the
+    others then make that very call, and XLA keeps one. They have no derivative and may be dropped.
+    """
+
+    before: tuple[Any, ...] = ()
+    after: tuple[Any, ...] = ()
+
+    def map(self, fn: Callable[[Any], Any]) -> "Siblings":
+        return Siblings(tuple(map(fn, self.before)), tuple(map(fn, self.after)))
+
+    def if_all(self, test: Callable[[Any], bool]) -> "Siblings":
+        """All or none, so that each of them finds the same."""
+        return self if all(map(test, self.before + self.after)) else Siblings()
+
+
+ALONE = Siblings()
+
+
 class Problem(NamedTuple):
     """All that the choice of a kernel depends on.
 
@@ -192,6 +213,7 @@ class Problem(NamedTuple):
         view: For `run` only: where the weight lies in a stack, if it was taken from one.
         unrounded: For `run` only: the floats of which `x` is `quantize` with default options, if
             it is. XLA removes whichever of the two a kernel does not read.
+        siblings: For `run` only: each is a weight that the same kernel takes, and its view.
         tiling: For `run` only: one of the kernel's `tilings`, or None for the first.
     """
 
@@ -203,6 +225,7 @@ class Problem(NamedTuple):
     exported: bool = False
     view: View | None = None
     unrounded: jax.Array | None = None
+    siblings: Siblings = ALONE
     tiling: Any = None
 
     @property
@@ -295,7 +318,7 @@ class Kernel(NamedTuple):
         )
 
 
-def _contracted_axis(q: QArray, dims: Dimensions) -> int:
+def contracted_axis(q: QArray, dims: Dimensions) -> int:
     """Which axis of the matrix is K. It is 0 if the contracted axes all precede the free ones."""
     order = [*sorted(dims.w_contracted), *dims.w_free(q.ndim)]
     return int(order != sorted(order))
@@ -313,7 +336,7 @@ def keeps_axis_order(q: QArray, dims: Dimensions) -> bool:
 
 def _axis_groups(q: QArray, dims: Dimensions) -> tuple[Axes, Axes, Axes]:
     contracted, free = tuple(sorted(dims.w_contracted)), dims.w_free(q.ndim)
-    rows, columns = (contracted, free) if _contracted_axis(q, dims) == 0 else (free, contracted)
+    rows, columns = (contracted, free) if contracted_axis(q, dims) == 0 else (free, contracted)
     return dims.w_batch, rows, columns
 
 
@@ -322,7 +345,7 @@ def as_stack(q: QArray, dims: Dimensions) -> tuple[QArray | None, int]:
 
     The stack is None if flattening the axes would break the blocks.
     """
-    axis, (_, rows, columns) = _contracted_axis(q, dims), _axis_groups(q, dims)
+    axis, (_, rows, columns) = contracted_axis(q, dims), _axis_groups(q, dims)
     if not keeps_axis_order(q, dims):
         q = q.transpose(*dims.w_batch, *rows, *columns)
     batch, middle = len(dims.w_batch), len(dims.w_batch) + len(rows)
@@ -334,7 +357,7 @@ def as_stack(q: QArray, dims: Dimensions) -> tuple[QArray | None, int]:
 def abstract_stack(q: QArray, dims: Dimensions) -> tuple[QArray | None, int]:
     """`as_stack` for an abstract `q`."""
     stack = jax.eval_shape(lambda q: as_stack(q, dims)[0], q)
-    return stack, _contracted_axis(q, dims)
+    return stack, contracted_axis(q, dims)
 
 
 def why_not_one_table(stack: QArray) -> str | None:

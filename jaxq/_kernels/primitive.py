@@ -19,7 +19,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxq import _jax_internals as internals
 from jaxq._kernels import native
-from jaxq._kernels.operations import Conv, Dimensions, Dot, Problem
+from jaxq._kernels.operations import ALONE, Conv, Dimensions, Dot, Problem, Siblings
 from jaxq._kernels.per_shard import per_shard
 from jaxq._kernels.registry import Implementation, choose, for_derivative, is_named
 from jaxq._kernels.xla import on_floats
@@ -56,18 +56,19 @@ def product(
     implementation: Implementation,
     view: View | None = None,
     unrounded: jax.Array | None = None,
+    siblings: Siblings = ALONE,
 ) -> jax.Array:
     """`op` on floats or a QArray `x`, and a weight without transforms.
 
-    `view` and `unrounded` are as in `Problem`.
+    `view`, `unrounded` and `siblings` are as in `Problem`.
     """
     if (stored := with_stored_dtypes(w)) is not w:
-        w, view = stored, None
+        w, view, siblings = stored, None, ALONE
     x = with_stored_dtypes(x) if is_qarray(x) else x
     if is_named(implementation):  # raise at tracing if no platform could run it
         partitioned = is_distributed((x, w)) and is_in_shard_map((x, w))
         choose(Problem(op, shape_of(x), shape_of(w), partitioned=partitioned), implementation)
-    leaves, tree = jax.tree.flatten((x, unrounded, w, view))
+    leaves, tree = jax.tree.flatten((x, unrounded, w, view, siblings))
     leaves = match_varying_axes(leaves)
     return product_p.bind(*leaves, tree=tree, op=op, implementation=implementation)
 
@@ -78,13 +79,21 @@ def _compiled(*leaves: jax.Array, **params: Any) -> jax.Array:
 
 
 @product_p.def_impl
-def _run_now(*leaves: jax.Array, **params: Any) -> jax.Array:
+def _run_now(*leaves: jax.Array, tree: Any, **params: Any) -> jax.Array:
+    leaves, tree = _alone(leaves, tree)
     with jax.disable_jit(False):
-        return _compiled(*leaves, **params)
+        return _compiled(*leaves, tree=tree, **params)
+
+
+def _alone(leaves: Any, tree: Any) -> tuple[Any, Any]:
+    """Without the siblings, whose leaves come last."""
+    *own, siblings = tree.children()
+    tree = jax.tree_util.treedef_tuple([*own, jax.tree.structure(ALONE)])
+    return leaves[: len(leaves) - siblings.num_leaves], tree
 
 
 def _result_type(*avals: Any, tree: Any, op: Dot | Conv, implementation: Implementation) -> Any:
-    x, _, w, _ = tree.unflatten(avals)
+    x, _, w, *_ = tree.unflatten(avals)
     like = max(avals, key=lambda aval: not aval.sharding.mesh.empty)
     sharding = like.sharding.update(spec=jax.P())
     return like.update(
@@ -94,7 +103,7 @@ def _result_type(*avals: Any, tree: Any, op: Dot | Conv, implementation: Impleme
 
 def _lower(ctx: Any, *args: Any, tree: Any, op: Any, implementation: Implementation) -> Any:
     if internals.is_exporting(ctx) and not is_named(implementation):
-        x, _, w, _ = operands_of(ctx, args, tree)
+        x, _, w, *_ = operands_of(ctx, args, tree)
         return [_export(ctx, op, x, w, implementation).ir]
     kernel = functools.partial(_kernel_p.bind, tree=tree, op=op, implementation=implementation)
     return mlir.lower_fun(kernel, multiple_results=False)(ctx, *args)
@@ -125,7 +134,7 @@ def lower_kernel(
     platform: str | None, ctx: Any, *args: Any, tree: Any, op: Any, implementation: Any
 ) -> Any:
     count = internals.device_count(ctx)
-    x, _, w, _ = shape_of(tree.unflatten(ctx.avals_in))
+    x, _, w, *_ = shape_of(tree.unflatten(ctx.avals_in))
     platform, exported = platform or internals.platforms_of(ctx)[0], internals.is_exporting(ctx)
     if isinstance(op, Dot):
         op = op._replace(precision=platform_named(platform).precision(op.precision))
@@ -133,14 +142,18 @@ def lower_kernel(
     sharded_ctx = _runs_per_shard(problem) and internals.with_device_assignment(ctx)
 
     def run(*leaves: jax.Array) -> jax.Array:
-        x, unrounded, w, view = tree.unflatten(leaves)
+        x, unrounded, w, view, siblings = tree.unflatten(leaves)
         if sharded_ctx:
             shape = mesh_shape_of(leaves)
             shape = shape if math.prod(shape) == count else (count,)
             return _on_mesh(problem, implementation, shape, x, w)
         whole = problem._replace(partitioned=problem.partitioned or is_distributed(leaves))
         kernel = choose(whole, implementation)
-        return kernel.solve(whole._replace(view=view, unrounded=unrounded), x, w).astype(op.dtype)
+        siblings = siblings.if_all(
+            lambda each: choose(whole._replace(w=shape_of(each[0])), implementation) is kernel
+        )
+        whole = whole._replace(view=view, unrounded=unrounded, siblings=siblings)
+        return kernel.solve(whole, x, w).astype(op.dtype)
 
     return mlir.lower_fun(run, multiple_results=False)(sharded_ctx or ctx, *args)
 
@@ -188,7 +201,8 @@ def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, tree: Any, op: Any, implementation: Any
 ) -> tuple[jax.Array, Any]:
     """The product is linear in each operand's floats."""
-    (x, _, w, view), terms = tree.unflatten(primals), []
+    primals, tree = _alone(primals, tree)
+    (x, _, w, view, _), terms = tree.unflatten(primals), []
     split, end = _boundaries(tree)
 
     def change_in(operand: Any, changes: Sequence[Any]) -> jax.Array | None:
@@ -205,7 +219,7 @@ def _jvp(
     if (dw := change_in(w, tangents[split:end])) is not None:
         terms.append(op.on_floats(as_floats(x), dw))
     y = product_p.bind(*primals, tree=tree, op=op, implementation=implementation)
-    return y, sum(terms[1:], terms[0])
+    return y, sum(terms[1:], terms[0]) if terms else ad.Zero(jax.typeof(y).to_tangent_aval())
 
 
 def _transpose(
@@ -213,7 +227,7 @@ def _transpose(
 ) -> list[Any]:
     if type(cotangent) is ad.Zero:
         return [None] * (1 + len(leaves))
-    _, _, w, view = tree.unflatten([x, *leaves])
+    _, _, w, view, _ = tree.unflatten([x, *leaves])
     dims, ndim = op.dims, x.aval.ndim
     kept = dims.x_batch + dims.x_free(ndim)
     outputs, batch = range(len(kept), cotangent.ndim), range(len(dims.x_batch))
@@ -224,13 +238,18 @@ def _transpose(
 
 def _batch(
     leaves: Sequence[Any], axes: Sequence[int | None], *, tree: Any, op: Any, implementation: Any
-) -> tuple[jax.Array, int]:
+) -> tuple[jax.Array, int | None]:
     """A mapped axis of `x` adds rows. One of the weight becomes a batch axis of the dot."""
     pairs = list(zip(leaves, axes, strict=True))
     size = next(leaf.shape[axis] for leaf, axis in pairs if axis is not None)
     split, end = _boundaries(tree)
+    if any(axis is not None for axis in axes[split:]):
+        pairs, tree = _alone(pairs, tree)
+        leaves, axes = zip(*pairs, strict=True)
+    if all(axis is None for axis in axes):
+        return product_p.bind(*leaves, tree=tree, op=op, implementation=implementation), None
     maps_weight = any(axis is not None for axis in axes[split:])
-    x, unrounded, w, view = tree.unflatten(
+    x, unrounded, w, view, siblings = tree.unflatten(
         batching.bdim_at_front(leaf, axis, size) if i < (end if maps_weight else split) else leaf
         for i, (leaf, axis) in enumerate(pairs)
     )
@@ -248,7 +267,7 @@ def _batch(
         dims, axis = Dimensions(x_contracted, w_contracted, (0, *x_batch), (0, *w_batch)), 0
     else:
         dims, axis = op.dims._replace(x_contracted=x_contracted, x_batch=x_batch), len(x_batch)
-    return product(op._replace(dims=dims), x, w, implementation, view, unrounded), axis
+    return product(op._replace(dims=dims), x, w, implementation, view, unrounded, siblings), axis
 
 
 def _as_more_examples(x: Any, axis: int) -> Any:
@@ -263,7 +282,7 @@ def _as_more_examples(x: Any, axis: int) -> Any:
 
 def _boundaries(tree: Any) -> tuple[int, int]:
     """Where the weight's leaves start and end."""
-    x, unrounded, w, _ = (child.num_leaves for child in tree.children())
+    x, unrounded, w, *_ = (child.num_leaves for child in tree.children())
     return x + unrounded, x + unrounded + w
 
 

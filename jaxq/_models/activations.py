@@ -25,14 +25,14 @@ from jaxq._formats.format import Format, element_of, without_rotation
 from jaxq._interpreter.sites import FloatOp, Handler, Phase, Site
 from jaxq._interpreter.survey import Findings
 from jaxq._interpreter.weight import Weight, leaf_label
-from jaxq._kernels.operations import Axes, Conv, Dot
+from jaxq._kernels.operations import ALONE, Axes, Conv, Dot
 from jaxq._numerics.meshes import replicated
 from jaxq._numerics.scales import activation_scaling, resolve_scaling
 from jaxq._ops.derivatives import with_derivative_of
 from jaxq._ops.matmul import as_multiplied, widened
 from jaxq._ops.quantize import quantize
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray, as_floats, is_cache, layout_of, to_array
+from jaxq._qarray.qarray import QArray, as_floats, is_cache, layout_of, needs_arithmetic, to_array
 from jaxq._qarray.transforms import Transform
 from jaxq._trees.conventions import Role
 from jaxq._trees.paths import Leaf, listed
@@ -151,6 +151,10 @@ class RoundActivations(Handler):
     def product(self, site: Site, x: Any, w: Weight) -> jax.Array:
         if w.is_made:
             return self.inner.product(site, x, w)
+        weights = w, *site.siblings.before, *site.siblings.after
+        rules = {self.settings[leaf].rule for each in weights for leaf in each.leaves}
+        if len(rules) > 1 or (self.is_static and any(rules)):  # they meet different activations
+            site = site._replace(siblings=ALONE)
         by_rule: dict[Rule | None, list[int]] = {}
         for leaf in w.leaves:
             by_rule.setdefault(self.settings[leaf].rule, []).append(leaf)
@@ -167,6 +171,8 @@ class RoundActivations(Handler):
         if "input_scale" in w.labels and w.is_packed and layout_of(w.value).smoothed:
             is_stale = replicated(w.value.input_scale != w.labels["input_scale"]).any()
             w = dataclasses.replace(w, labels=w.labels | {"is_stale": is_stale})
+        if needs_arithmetic(w.value):
+            site = site._replace(siblings=site.siblings.map(lambda w: w.holding(widened(w.value))))
         w = w.holding(stored)
         if len(by_rule) == 1:
             return self._rounded_product(site, x, w, w.leaves)
@@ -199,7 +205,8 @@ class RoundActivations(Handler):
             bounds = self._bounds(site, x, w, leaves) if self.is_static else None
             return self.inner.product(*quantize_inputs(site, x, rule, bounds), w)
 
-        return with_derivative_of(functools.partial(self.inner.product, site), rounded)(x, w)
+        plain = functools.partial(self.inner.product, site._replace(siblings=ALONE))
+        return with_derivative_of(plain, rounded)(x, w)
 
     def _bounds(self, site: Site, x: jax.Array, w: Weight, leaves: Sequence[int]) -> jax.Array:
         """The calibrated range [..., 2], to broadcast against `x` or a convolution's groups."""

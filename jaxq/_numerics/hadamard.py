@@ -19,6 +19,11 @@ def signs(size: int) -> np.ndarray:
     return functools.reduce(np.kron, np.array(steps, np.float32))
 
 
+@functools.cache  # JAX passes each distinct array as an argument, which XLA cannot tell are equal
+def _matrix(size: int, dtype: np.dtype) -> np.ndarray:
+    return signs(size).astype(dtype) * size**-0.5
+
+
 def rotate(x: jax.Array, size: int, axis: int) -> jax.Array:
     """As float32. Sums are taken in a fixed order, so the bits are the same everywhere."""
     shape, axis = x.shape, axis % x.ndim
@@ -42,6 +47,6 @@ def rotate_activations(x: jax.Array, size: int, axis: int) -> jax.Array:
     dtype = x.dtype if is_wide else jnp.float32
     rows = jnp.moveaxis(x, axis, -1).astype(jnp.promote_types(dtype, jnp.float32))
     runs = rows.reshape(*rows.shape[:-1], rows.shape[-1] // size, size)
-    matrix = signs(size).astype(rows.dtype) * size**-0.5
+    matrix = _matrix(size, rows.dtype)
     turned = jnp.matmul(runs, matrix, precision=lax.Precision.HIGHEST).reshape(rows.shape)
     return jnp.moveaxis(turned, -1, axis).astype(dtype)

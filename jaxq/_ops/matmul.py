@@ -1,5 +1,7 @@
 """Products in which either side may be a `QArray`."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxq._kernels.operations import Conv, Dimensions, Dot, resolved_precision
+from jaxq._kernels.operations import ALONE, Conv, Dimensions, Dot, Siblings, resolved_precision
 from jaxq._kernels.primitive import product
 from jaxq._kernels.registry import Implementation, check_implementation, is_named
 from jaxq._numerics.meshes import with_auto_axes
@@ -22,6 +24,7 @@ from jaxq._qarray.qarray import (
     needs_arithmetic,
     rounded_once,
     source_of,
+    split,
     transforms_of,
     with_dtype,
     without,
@@ -124,34 +127,56 @@ def contract(
     w: QArray,
     implementation: Implementation,
     unrounded: jax.Array | None = None,
+    siblings: Siblings = ALONE,
 ) -> jax.Array:
     """Activations times a weight, which is read as it is stored.
 
     The weight's transforms move onto the activations or the result, as does a transpose.
+    `siblings` are QArrays that are stored as it is.
     """
     if needs_arithmetic(w):
         x, w = widened(x), widened(w)
-    if (y := _without_transform(op, x, w, implementation, unrounded)) is not None:
+        siblings = siblings.map(widened)
+    rest = functools.partial(contract, implementation=implementation, siblings=siblings)
+    if (y := _without_transform(op, x, w, rest, unrounded)) is not None:
         return y
     if needs_arithmetic(w):
         return op.on_floats(as_floats(x), as_floats(w)).astype(op.dtype)
     x, w = as_floats(x) if needs_arithmetic(x) else x, rounded_once(w)
     source = source_of(w)
     if not isinstance(source, Transposed) or isinstance(op, Conv):
-        view = source if isinstance(source, View) else None
-        return product(op, x, structure.without_order(w), implementation, view, unrounded)
+        view, w = source if isinstance(source, View) else None, structure.without_order(w)
+        return product(op, x, w, implementation, view, unrounded, siblings.map(_as_stored))
     order, dims = source.order, op.dims
     moved = dims._replace(
         w_contracted=tuple(order[a] for a in dims.w_contracted),
         w_batch=tuple(order[a] for a in dims.w_batch),
     )
-    y = contract(op._replace(dims=moved), x, source.original, implementation, unrounded)
+    y = rest(op._replace(dims=moved), x, source.original, unrounded=unrounded)
     free, first = moved.w_free(w.ndim), x.ndim - len(dims.x_contracted)
     return y.transpose(*range(first), *(first + free.index(a) for a in order if a in free))
 
 
+def are_stored_alike(a: QArray, b: QArray) -> bool:
+    """Whether `contract` does the same to the activations for both, and reads them the same way."""
+    if jax.tree.structure(a) != jax.tree.structure(b) or transforms_of(a) != transforms_of(b):
+        return False
+    if [x.dtype for x in jax.tree.leaves(a)] != [x.dtype for x in jax.tree.leaves(b)]:
+        return False
+    first, second = (source_of(rounded_once(split(q)[0])) for q in (a, b))
+    if isinstance(first, Transposed) and isinstance(second, Transposed):
+        return first.order == second.order and are_stored_alike(first.original, second.original)
+    return not isinstance(first, Transposed) and not isinstance(second, Transposed)
+
+
+def _as_stored(q: QArray) -> tuple[QArray, View | None]:
+    q = rounded_once(split(q)[0])
+    source = source_of(q)
+    return _as_stored(source.original) if isinstance(source, Transposed) else (q, source)
+
+
 def _without_transform(
-    op: Dot | Conv, x: Any, w: QArray, implementation: Implementation, unrounded: jax.Array | None
+    op: Dot | Conv, x: Any, w: QArray, rest: Callable[..., jax.Array], unrounded: jax.Array | None
 ) -> jax.Array | None:
     """The product, if an outermost transform can move onto the activations or the result."""
     if (transform := next(iter(transforms_of(w)), None)) is None:
@@ -160,13 +185,12 @@ def _without_transform(
     if on_inputs := transform.on_inputs(op, x.shape, w.ndim):
         is_ready = transforms_of(x)[:1] == [on_inputs]  # it was quantized in this transform
         x = without(x, on_inputs) if is_ready else on_inputs.apply(as_floats(x))
-        return contract(op, x, stored, implementation)
+        return rest(op, x, stored)
     finish, is_half = transform.on_result(op, w.ndim), op.dtype == jnp.float16
     if finish is None or (is_half and isinstance(op, Conv)):  # its result cannot be widened
         return None
     wide = op._replace(dtype=jnp.dtype("float32")) if is_half else op
-    y = contract(wide, x, stored, implementation, unrounded)
-    return finish(y, as_floats(x)).astype(op.dtype)
+    return finish(rest(wide, x, stored, unrounded=unrounded), as_floats(x)).astype(op.dtype)
 
 
 def as_multiplied(op: Dot | Conv, x: Any, w: Any) -> tuple[Any, Any]:

@@ -39,7 +39,7 @@ def packed(codes, stride):
 
 
 @np.errstate(invalid="ignore")
-def random_case(seed):
+def random_case(seed, bfloat16_dots=False):
     """The weight is made as [stack, channels, stream], and transposed at the end."""
     rng = np.random.default_rng(seed)
 
@@ -48,12 +48,15 @@ def random_case(seed):
 
     element = list(ELEMENTS.values())[seed % len(ELEMENTS)]
     element = ELEMENTS["float4_e2m1fn"] if seed % 12 == 11 else element  # it has more kernels
-    is_fp4 = element.name == "float4_e2m1fn"
-    is_integer = (is_fp4 or (element.is_integer and element.bits > 1)) and pick(False, True)
+    element = ELEMENTS["lut4"] if seed % 24 == 17 else element
+    is_table = element.bits <= 4 and (element.floating or element.learned)
+    is_integer = (is_table or (element.is_integer and element.bits > 1)) and pick(False, True)
+    is_integer = bool(is_integer) and not bfloat16_dots
     length, channels = (pick(1, 7, 33, 64, 100, 129, 256, 577, 1100) for _ in range(2))
     batch, rows = pick(1, 1, 2, 4), pick(1, 1, 1, 2, 2, 3, 5, 8, 13, 17, 40)
     if channels * length < 5000:
         rows = pick(rows, rows, 300)
+    rows = pick(17, 23, 40) if bfloat16_dots else rows
     block = pick(16, 32, 48, 128, 2000) if is_integer else pick(1, 5, 16, 32, 32, 48, 128, 2000)
     channel_block, stack = pick(1, 1, 1, 3, 128, 2000), pick(batch, 3)
     grid = stack, -(-channels // channel_block), -(-length // block)
@@ -85,19 +88,22 @@ def random_case(seed):
     if element.learned:
         a["table"] = rng.normal(size=(batch, 1, len(values))).astype("f4")
         if pick(False, True):  # bytes times a step
-            a["table"] = np.rint(a["table"] / abs(a["table"]).max() * 127) * np.float32(3 / 256)
+            peaks = abs(a["table"]).max(-1, keepdims=True)
+            a["table"] = np.rint(a["table"] / peaks * 127) * np.float32(3 / 256)
         w = np.take_along_axis(a["table"], codes[index % stack].astype(int), -1)
     if pick(False, True):
         a["tensor_scale"] = rng.choice(rng.uniform(0.5, 2, 2), (batch, 1, 1)).astype("f4")
         scale *= a["tensor_scale"]
     w = (w * spread(scale)).astype("f4")
     magnitude = abs(w)
-    if not is_integer and pick(False, False, True):
+    if not is_integer and not bfloat16_dots and pick(False, False, True):
         a["offset"] = rng.normal(size=grid).astype(pick("float32", "float16", "bfloat16"))
         offset = spread(a["offset"].astype("f4"))[index % stack]
         w, magnitude = w + offset, magnitude + abs(offset)
     elif not is_integer:
-        rounding = pick("float32", "float32", "float16", "bfloat16")
+        rounding = (
+            "bfloat16" if bfloat16_dots else pick("float32", "float32", "float16", "bfloat16")
+        )
         largest = float(ml_dtypes.finfo(rounding).max)
         w = np.where(np.isinf(w), w, w.clip(-largest, largest)).astype(rounding)
     w = np.where(((index < 0) | (index >= stack))[:, None, None], np.nan, w.astype("f8"))
@@ -105,7 +111,7 @@ def random_case(seed):
     contracts_stream, stream_axis, group = is_integer or pick(True, True, False), pick(0, 1), 0
     x_block = 0
     shape = batch, rows, length if contracts_stream else channels
-    x = a["x"] = rng.normal(size=shape).astype("f4")
+    x = a["x"] = rng.normal(size=shape).astype("bfloat16" if bfloat16_dots else "f4").astype("f4")
     x[1::2, pick(0, rows // 2, rows) :] = 0  # padding
     if is_integer:
         group = pick(block, block, 16, 8)
@@ -139,9 +145,10 @@ def random_case(seed):
         block=block,
         channel_block=channel_block,
         byte_scale=native._TYPES.index("e8m0" if "e8m0" in scale_type else "e4m3"),
-        rounding=native._TYPES.index(rounding),
+        rounding=native._TYPES.index("float32" if bfloat16_dots else rounding),
         group=group,
         x_block=x_block,
+        bfloat16_dots=bfloat16_dots,
     )
     w, magnitude = (y.mT if contracts_stream else y for y in (w, magnitude.astype("f8")))
     return Case(a, options, native._table(element), x @ w, 3e-6 * (abs(x) @ magnitude))

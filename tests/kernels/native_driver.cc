@@ -34,11 +34,17 @@ int main() {
       std::fprintf(stderr, "%s\n", fault);
       return 1;
     }
+    // Alone on one thread, and then twice in one call on five.
     for (Index count : {1, 5}) {
+      std::vector<float> twin(a.y.size());
+      std::vector<Operands> products(count > 1 ? 2 : 1, a);
+      products.front().y.data = twin.data();
       std::vector<std::thread> threads;
-      Multiply(a, options, table, {count, [&](auto job) { threads.emplace_back(job); }});
+      Multiply(products, options, table, {count, [&](auto job) { threads.emplace_back(job); }});
       for (std::thread& thread : threads) thread.join();
-      std::fwrite(a.y.data, sizeof(float), a.y.size(), stdout);
+      for (const Operands& each : products) {
+        std::fwrite(each.y.data, sizeof(float), twin.size(), stdout);
+      }
     }
   }
 }

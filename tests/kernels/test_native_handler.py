@@ -24,8 +24,10 @@ pytestmark = needs_native
 def through_xla(case, instruction_set="portable"):
     library()  # registers the handler
     options = case.options._replace(instruction_set=INSTRUCTION_SETS.index(instruction_set))
-    result = jax.ShapeDtypeStruct(case.expected.shape, np.float32)
-    return np.asarray(native.custom_call(result, [*case.operands.values()], options, case.table))
+    operands, shapes = [*case.operands.values()], [case.expected.shape]
+    return np.asarray(
+        *native.custom_call(shapes, operands[:3], [operands[3:]], options, case.table)
+    )
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
@@ -36,6 +38,16 @@ def test_every_element_in_ragged_shapes(instruction_set):
         return
     for case in map(random_case, range(84)):
         case.check(through_xla(case, instruction_set))
+
+
+def test_bfloat16_dots_run_or_are_refused():
+    cases = [random_case(seed, bfloat16_dots=True) for seed in range(24)]
+    if not library().has_bfloat16_dots:
+        with pytest.raises(jax.errors.JaxRuntimeError, match="has no BF16 dots"):
+            through_xla(cases[0])
+        return
+    for case in cases:
+        case.check(through_xla(case, "avx512_vnni"))
 
 
 def cases_with(operand):
@@ -60,9 +72,9 @@ def test_a_wrong_option_is_refused():
             through_xla(case._replace(options=case.options._replace(**{name: -999})))
 
 
-def run_alone(command, instruction_set, seeds):
-    """The driver runs each case on one thread and on five, which must give the same bits."""
-    cases, stream = list(map(random_case, seeds)), []
+def run_alone(command, instruction_set, seeds, bfloat16_dots=False):
+    """Each case runs on one thread, and twice in one call on five, and must give the same bits."""
+    cases, stream = [random_case(seed, bfloat16_dots) for seed in seeds], []
     for case in cases:
         options = case.options._replace(instruction_set=INSTRUCTION_SETS.index(instruction_set))
         stream += [np.int64([*options, case.table.size]), case.table]
@@ -75,9 +87,9 @@ def run_alone(command, instruction_set, seeds):
     assert result.returncode == 0
     left = np.frombuffer(result.stdout, np.float32)
     for case in cases:
-        alone, threaded, left = np.split(left, [case.expected.size, 2 * case.expected.size])
+        alone, *threaded, left = np.split(left, case.expected.size * np.arange(1, 4))
         case.check(alone.reshape(case.expected.shape))
-        np.testing.assert_array_equal(threaded, alone)
+        np.testing.assert_array_equal(threaded, [alone, alone])
 
 
 @pytest.mark.toolchain
@@ -102,7 +114,8 @@ def test_with_clang(tmp_path):
 @pytest.mark.parametrize("name", ["AVX512", "AVX512_VNNI"])
 def test_avx512_in_software(name, tmp_path):
     """With SIMDe's intrinsics, in the place of the portable kernels."""
-    if name.lower() in library().instruction_sets:
+    has_all = name == "AVX512" or library().has_bfloat16_dots
+    if name.lower() in library().instruction_sets and has_all:
         pytest.skip("this machine runs it in hardware")
     flags = ["-std=c++17", "-O1", "-w", "-Wno-psabi", "-fno-strict-aliasing", "-pthread"]
     sources, driver = COMPILE["SOURCES"], tmp_path / "driver"
@@ -116,6 +129,8 @@ def test_avx512_in_software(name, tmp_path):
     flags += [f"-I{HERE / 'emulated_avx512'}"]
     subprocess.run(["g++", *flags, f"-I{sources}", *files, "-o", driver], check=True)
     run_alone([driver], "portable", range(400))
+    if name == "AVX512_VNNI":
+        run_alone([driver], "portable", range(60), bfloat16_dots=True)
 
 
 @pytest.mark.toolchain

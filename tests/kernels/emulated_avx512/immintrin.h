@@ -33,3 +33,15 @@ Result ConvertLanes(Vector v) {
 // Its alias for this one has the masked form's arguments.
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
+
+// VDPBF16PS, as Intel's manual gives it: the high pair first, and subnormals are zeros.
+template <class Floats, class Words>
+Floats EmulatedDotBfloat16(Floats sum, Words a, Words b) {
+  auto flushed = [](Floats v) { return ((Words)v & 0x7F800000) == 0 ? Floats{} : v; };
+  for (int shift : {0, 16}) {
+    const Floats left = (Floats)(a << shift & 0xFFFF0000),
+                 right = (Floats)(b << shift & 0xFFFF0000);
+    sum = flushed(flushed(sum) + flushed(left) * flushed(right));
+  }
+  return sum;
+}
