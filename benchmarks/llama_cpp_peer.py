@@ -42,15 +42,24 @@ def write_gguf(path, config, params):
     writer.close()
 
 
-def decoder(path, tokens, position, cache_length):
-    """A function that runs the tokens from `position` on, and gives the last one's logits."""
+def decoder(path, tokens, position, cache_length, steps=1):
+    """A function that runs the tokens from `position` on, and gives the last one's logits.
+
+    Any further steps are greedy.
+    """
     threads = {"n_threads": os.cpu_count(), "n_threads_batch": os.cpu_count()}
     model = llama_cpp.Llama(str(path), n_ctx=cache_length, verbose=False, **threads)
     model.eval(tokens[:position])
 
+    def logits_after(tokens):
+        model.eval(tokens)
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(model.ctx), [model.n_vocab()])
+
     def step():
         model.n_tokens = position
-        model.eval(tokens[position:])
-        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(model.ctx), [model.n_vocab()])
+        first = logits = logits_after(tokens[position:]).copy()
+        for _ in range(steps - 1):
+            logits = logits_after([logits.argmax()])
+        return first
 
     return step

@@ -1,8 +1,6 @@
 """Times float32 rows times a quantized weight, beside dense float32, onnxruntime and Qwix."""
 
-import concurrent.futures
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +8,7 @@ import numpy as np
 import typer
 from measure import against, compile_for, print_table, race, use_instruction_set
 from onnxruntime_peer import matmul_nbits
+from peaks import reader
 from qwix_peer import qwix_matmul, qwix_quantize
 
 import jaxq
@@ -60,13 +59,6 @@ def beside_dense(w, rounds):
             ms = race(contenders, rounds if rows < 256 else rounds // 3 + 1, warm_ups=2)
             ratios = (against(ms[a] / ms["dense"], at_most=targets.get(rows)) for a in (0, 1))
             yield format, rows, *ms.values(), *ratios
-
-
-def reader(size):
-    """NumPy's maximum of this many bytes, on every core."""
-    pieces = np.array_split(np.ones(size // 4, np.int32), os.cpu_count())
-    pool = concurrent.futures.ThreadPoolExecutor(len(pieces))
-    return lambda: list(pool.map(np.max, pieces))
 
 
 def from_memory(w, rounds, copies=16):

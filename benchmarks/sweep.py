@@ -5,6 +5,7 @@ Each case changes one or two things in a plain product, and runs with every coun
 
 import dataclasses
 import itertools
+import math
 from typing import Annotated
 
 import jax
@@ -31,6 +32,7 @@ class Case:
     rows: str = "float32"
     activations: str | None = None
     backward: bool = False
+    act_order: bool = False
 
     def __str__(self):
         changed = (f.name for f in dataclasses.fields(self) if getattr(self, f.name) != f.default)
@@ -50,6 +52,14 @@ def forms(n):
 
         return (n // size, size, n), (0, 1), n // size * size, product
 
+    def convolution(window, features, groups):
+        def product(x, w):
+            options = {"dimension_numbers": ("NHWC", "HWIO", "NHWC"), "feature_group_count": groups}
+            image = x.reshape(1, math.gcd(len(x), 16), -1, features)
+            return lax.conv_general_dilated(image, w, (1, 1), "SAME", **options)
+
+        return (window, window, features // groups, features), (0, 1, 2), features, product
+
     return {
         "inputs x outputs": ((n, n), 0, n, jnp.matmul),
         "outputs x inputs": ((n, n), 1, n, lambda x, w: x @ w.T),
@@ -57,6 +67,9 @@ def forms(n):
         "experts": ((8, n, n // 2), 1, n, by_expert),
         "heads of 80": heads(80),
         "heads of 96": heads(96),
+        "pointwise convolution": convolution(1, n, 1),
+        "3 x 3 convolution": convolution(3, n // 4, 1),
+        "depthwise convolution": convolution(3, n, n),
     }
 
 
@@ -70,7 +83,20 @@ def cases():
         yield Case(format=format, backward=True)
     for form, backward in itertools.product(list(forms(1))[2:], (False, True)):
         yield Case(form, backward=backward)
-        yield Case(form, "int4-g64-bf16", activations="int8-g32", backward=backward)
+        formats = ("int8", "int8") if "convolution" in form else ("int4-g64-bf16", "int8-g32")
+        yield Case(form, formats[0], activations=formats[1], backward=backward)
+    for form, backward in itertools.product(
+        ["inputs x outputs", "stack", "experts"], (False, True)
+    ):
+        yield Case(form, backward=backward, act_order=True)
+
+
+def in_act_order(q, rng):
+    """The same codes, with each matrix's blocks scattered as GPTQ leaves them."""
+    if q.ndim > 2:
+        return jaxq.rearrange(jnp.stack)([in_act_order(q[i], rng) for i in range(len(q))])
+    groups = rng.permutation(len(q)) // q.block_shape[0]
+    return jaxq.QArray.from_parts(q.values, q.scale, q.format, axis=0, group_index=groups)
 
 
 def ratios(case, size, counts, rounds):
@@ -78,6 +104,7 @@ def ratios(case, size, counts, rounds):
     rng = np.random.default_rng(0)
     w = jnp.asarray(rng.standard_normal(shape, np.float32), case.weight)
     q = jaxq.quantize(w, case.format, axis=axis)
+    q = in_act_order(q, rng) if case.act_order else q
     fns = jaxq.with_qarrays(product, activations=case.activations), product
     if case.backward:
         fns = [jax.grad(lambda x, w, fn=fn: (fn(x, w) ** 2).sum()) for fn in fns]

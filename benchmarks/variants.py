@@ -13,6 +13,7 @@ VARIANTS = [
     (PLAIN, "bfloat16", None, [1]),
     ("mxfp4", "float32", "int8-g32", [1, 256]),
     ("nvfp4", "float32", "int8-g32", [1, 256]),
+    ("lut4-g32-bf16", "float32", "int8-g32", [1, 256]),
 ]
 
 

@@ -231,16 +231,23 @@ def signed_bytes(q: QArray) -> tuple[jax.Array, jax.Array | None]:
     return (codes_of(q) - center).astype(jnp.int8), zero_point
 
 
-def _why_not_conv(problem: Problem) -> str | None:
+def why_not_integer_sums(problem: Problem) -> str | None:
+    """Why a convolution is not sums of integers, times a scale from each side."""
     x, w, numbers = problem.x, problem.w, problem.op.numbers
     if not are_integers(x, w):
         return "both operands must be integers"
     (_, features, *positions), (_, *summed) = numbers.lhs_spec, numbers.rhs_spec
-    width, *window = (w.shape[a] for a in summed)
-    cuts_groups = x.block_shape[features] % width
+    cuts_groups = x.block_shape[features] % w.shape[summed[0]]
     grids = [structure.grid_shape(q)[a] for q, axes in ((x, positions), (w, summed)) for a in axes]
     if set(grids) != {1} or (cuts_groups and structure.grid_shape(x)[features] != 1):
         return "each sum must have just one scale on each side"
+    return None
+
+
+def _why_not_conv(problem: Problem) -> str | None:
+    if reason := why_not_integer_sums(problem):
+        return reason
+    width, *window = (problem.w.shape[a] for a in problem.op.numbers.rhs_spec[1:])
     if width * math.prod(window) > _LONGEST_INTEGER_SUM:
         return "its sums could overflow an int32"
     is_depthwise = width == 1 < problem.op.groups

@@ -36,7 +36,7 @@ from jaxq.dtypes import _float32 as f32
 TARGET = "jaxq_product"
 INSTRUCTION_SETS = ("portable", "avx2", "avx512", "avx512_vnni", "neon")
 _PATH = pathlib.Path(__file__).with_name("native_kernels.so")
-_LEAVES = frozenset({"scale", "zero_point", "offset", "tensor_scale", "table"})
+LEAVES = frozenset({"scale", "zero_point", "offset", "tensor_scale", "table"})
 # The enums of native/product.h.
 _TYPES = ("other", "uint8", "int8", "int32", "float16", "bfloat16", "float32", "e8m0", "e4m3")
 _KINDS = ("table", "signed", "unsigned", "float", "twice fp4")
@@ -98,18 +98,19 @@ class Matrices(NamedTuple):
     view: View | None = None
 
 
-def why_not(problem: Problem) -> str | None:
+def why_not_here(problem: Problem) -> str | None:
     if problem.exported:
         return "jax.export must stay portable, and this is a custom call"
-    if reason := problem.why_not_local:
-        return reason
     if jnp.float64 in (problem.op.dtype, problem.x.dtype):
         return "it sums in float32, and this product is float64"
-    if element_of(problem.w.format).learned:
-        stack, _ = abstract_stack(problem.w, problem.op.dims)
-        if reason := why_not_one_table(stack) if stack else "its blocks do not survive flattening":
-            return reason
-    return library().missing
+    return problem.why_not_local or library().missing
+
+
+def why_not(problem: Problem) -> str | None:
+    if (reason := why_not_here(problem)) or not element_of(problem.w.format).learned:
+        return reason
+    stack, _ = abstract_stack(problem.w, problem.op.dims)
+    return why_not_one_table(stack) if stack else "its blocks do not survive flattening"
 
 
 def _has_integer_codes(q: QArray) -> bool:
@@ -177,13 +178,8 @@ def _with_siblings(problem: Problem, x: list[Any], own: Matrices, options: Optio
 
 def _run(problem: Problem, x: jax.Array, w: QArray) -> jax.Array:
     own = _matrices(w, problem.view, problem.op.dims)
-    is_bfloat16 = x.dtype == w.dtype == jnp.bfloat16
-    options = options_for(own)._replace(
-        rounding=_TYPES.index(w.dtype.name if problem.rounds_weight else "float32"),
-        bfloat16_dots=is_bfloat16 and library().has_bfloat16_dots,
-    )
     rows = _as_rows(x.astype(jnp.float32), problem.op.dims)
-    return _with_siblings(problem, [rows, None, None], own, options)
+    return _with_siblings(problem, [rows, None, None], own, options_for(problem, own))
 
 
 def _run_integer(problem: Problem, x: QArray, w: QArray) -> jax.Array:
@@ -191,7 +187,7 @@ def _run_integer(problem: Problem, x: QArray, w: QArray) -> jax.Array:
     own, (rows, is_whole) = _matrices(w, problem.view, dims), _merged(x, dims.swapped)
     assert rows is not None
     x_axis = contracted_axis(x, dims.swapped)
-    options = options_for(own, _group(rows, x_axis, own.stack, own.axis))
+    options = options_for(problem, own, _group(rows, x_axis, own.stack, own.axis))
     if x_axis == 0:
         rows = rows.transpose(*range(rows.ndim - 2), -1, -2)
     is_int8 = dataclasses.replace(x.format, block=(0, 1)) == Format.parse("int8")
@@ -204,7 +200,7 @@ def _run_integer(problem: Problem, x: QArray, w: QArray) -> jax.Array:
     return _with_siblings(problem, operands, own, options)
 
 
-NATIVE = Kernel("native", (None, "native"), ("cpu",), _LEAVES, why_not, _run)
+NATIVE = Kernel("native", (None, "native"), ("cpu",), LEAVES, why_not, _run)
 NATIVE_INTEGER = Kernel(
     "native_integer",
     (None, "native"),
@@ -254,14 +250,16 @@ def _stored_form(matrices: Matrices, is_integer: bool) -> dict[str, int]:
     }
 
 
-def options_for(matrices: Matrices, group: int = 0) -> Options:
+def options_for(problem: Problem, matrices: Matrices, group: int = 0) -> Options:
+    """`group` is 0 for float activations."""
+    rounds, is_bfloat16 = problem.rounds_weight, problem.x.dtype == problem.w.dtype == jnp.bfloat16
     return Options(
         instruction_set=INSTRUCTION_SETS.index(library().instruction_sets[-1]),
         **_stored_form(matrices, is_integer=bool(group)),
-        rounding=_TYPES.index("float32"),
+        rounding=_TYPES.index(problem.w.dtype.name if rounds and not group else "float32"),
         group=group,
         x_block=0,
-        bfloat16_dots=0,
+        bfloat16_dots=is_bfloat16 and not group and library().has_bfloat16_dots,
     )
 
 

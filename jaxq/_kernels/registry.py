@@ -3,7 +3,7 @@
 import abc
 import typing
 
-from jaxq._kernels import cpu_tiled, low_precision, native, native_conv, pallas, xla
+from jaxq._kernels import cpu_conv, cpu_tiled, low_precision, native, pallas, xla
 from jaxq._kernels.operations import Kernel, Problem
 from jaxq._qarray.qarray import leaves_of
 
@@ -22,10 +22,12 @@ Implementation = Name | Chooser | None
 KERNELS = (
     native.NATIVE_INTEGER,
     native.NATIVE,
-    native_conv.NATIVE_CONV,
+    cpu_conv.DEPTHWISE,
+    cpu_conv.INTEGER,
     low_precision.SCALED_DOT,
     low_precision.NARROW_DOT,
     low_precision.INTEGER_CONV,
+    cpu_conv.FLOAT,
     pallas.MOSAIC_MATMUL,
     pallas.FUSED_MATMUL,
     cpu_tiled.TILED_DOT,

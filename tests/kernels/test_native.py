@@ -83,6 +83,20 @@ def test_fp4_meets_integers_in_integer_dots(activations, format, rows):
         assert_close(x @ q, (floats(x).astype(np.float64) @ floats(q)).astype("f4"), 1e-6)
 
 
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("step", [1 / 128, 0])
+def test_a_table_meets_integers_exactly_if_it_is_bytes_times_a_step(step, rows):
+    table = np.sort(np.float32([-127, 127, *np.rint(30 * normal(14))])) * (
+        step or 1 + normal(16) / 999
+    )
+    codes = np.random.default_rng(0).integers(0, 16, (256, 70))
+    q = jaxq.QArray.from_parts(codes, np.ones((1, 70), "f4"), "lut4", axis=0, table=np.sort(table))
+    values = np.random.default_rng(1).integers(-128, 128, (rows, 256))
+    x = jaxq.QArray.from_parts(values, np.ones((rows, 1), "f4"), "int8")
+    assert kernels_of(jaxq.matmul, x, q) == {"native_integer"}
+    assert_close(x @ q, np.float32(values @ np.float64(floats(q))), 0 if step else 1e-6)
+
+
 @pytest.mark.parametrize("activations", [None, "int8-g32"])
 def test_short_blocks_within_heads_stay_packed(activations):
     x, q = normal(2, 3, 80), jaxq.quantize(normal(3, 80, 512, seed=1), "int4-g32", axis=(0, 1))
@@ -115,7 +129,18 @@ def test_experts_with_an_act_order_of_their_own_stay_packed():
 @pytest.mark.parametrize(
     "format",
     sampled(
-        ["int4-g32-bf16", "nvfp4", "int8", "uint4-g32-asym", "nf4-g64", "fp8", "int3-g32", "mxfp6"]
+        [
+            "int4-g32-bf16",
+            "nvfp4",
+            "int8",
+            "uint4-g32-asym",
+            "nf4-g64",
+            "fp8",
+            "int3-g32",
+            "mxfp6",
+            "int5-g32",
+            "uint7-asym",
+        ]
     ),
 )
 def test_a_float32_row_meets_the_bits_of_a_bfloat16_weight(format, size):

@@ -50,13 +50,16 @@ def dot_case(x_format, x_shape, format, shape, dims):
     )
 
 
-def conv_case(x_format, format):
+def conv_case(x_format, format, groups=1):
     def quantized(x, w):
         x = jaxq.quantize(x, x_format, axis=(1, 2)) if x_format else x
         return x, jaxq.quantize(w, format, axis=(1, 2))
 
-    arrays = normal(1, 8, 5), normal(4, 8, 3)
-    (eqn,) = jax.make_jaxpr(lambda x, w: lax.conv(x, w, (1,), "SAME"))(*arrays).eqns
+    def convolve(x, w):
+        return lax.conv_general_dilated(x, w, (1,), "SAME", feature_group_count=groups)
+
+    arrays = normal(1, 8, 5), normal(8, 8 // groups, 3)
+    (eqn,) = jax.make_jaxpr(convolve)(*arrays).eqns
     return Conv(tuple(eqn.params.items()), np.dtype("float32")), quantized, arrays
 
 
@@ -66,7 +69,9 @@ def cases():
     found = []
     for op, quantized, arrays in [
         *(dot_case(*row) for row in PRODUCTS),
-        *(conv_case(*formats) for formats in [(None, "int4"), ("uint8-asym", "uint8-asym")]),
+        conv_case(None, "int4"),
+        conv_case("uint8-asym", "uint8-asym"),
+        conv_case(None, "nf4", groups=8),
     ]:
         operands = quantized(*arrays)
         problem = Problem(op, *shape_of(operands), "cpu")
@@ -103,7 +108,7 @@ def test_a_kernel_is_not_given_a_leaf_that_it_does_not_declare(cases):
             for side in ["w", "x"][: 1 + kernel.quantized_input]:
                 q = with_leaves(getattr(problem, side), input_scale=shape_of(normal(1, 1)))
                 assert "input_scale" in why_not(anywhere, problem._replace(**{side: q}))
-    assert len(taken) == len(KERNELS) - 2 - 3 * bool(library().missing)
+    assert len(taken) == len(KERNELS) - 2 - 4 * bool(library().missing)
 
 
 def test_the_portable_kernel_reads_every_leaf():

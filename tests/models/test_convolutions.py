@@ -20,6 +20,7 @@ LAYERS = {
 }
 # Neighbours are correlated, and each feature has a size of its own.
 X = jnp.asarray(normal(3, 9, 9, 8).cumsum(1).cumsum(2) * np.geomspace(0.3, 3, 8) + 1, "float32")
+CPU_KERNELS = "native_integer_conv", "native_conv", "cpu_depthwise"
 
 
 def setup(name):
@@ -57,28 +58,39 @@ def test_integers_are_convolved_as_integers(name, weights, activations):
 
 
 @needs_native
-@pytest.mark.parametrize("seed", sampled(range(40), 8))
-def test_any_dense_convolution_runs_in_the_native_kernels(seed):
-    rng = np.random.default_rng(seed)
-    rank = 1 + seed % 3
+@pytest.mark.parametrize("seed", sampled(range(90), 9))
+def test_any_convolution_runs_in_a_kernel_for_the_cpu(seed):
+    rng, kernel = np.random.default_rng(seed), CPU_KERNELS[seed % 3]
+    rank = 1 + seed // 3 % 3
     window = rng.integers(1, 4, rank) if seed % 5 else np.ones(rank, int)
-    features = 128 if window.max() == 1 else 5
+    groups, features, outputs = rng.choice([1, 3]).item(), 128 if window.max() == 1 else 5, 17
+    if kernel == "cpu_depthwise":
+        groups, features, outputs = 6, 1, rng.integers(1, 3)
+    size = 3 if kernel == "native_conv" else 7
+    outputs = 2 * 9**rank if kernel == "native_conv" and window.max() > 1 else outputs
     lhs, rhs, out = (tuple(rng.permutation(rank + 2).tolist()) for _ in range(3))
-    x = np.transpose(1 + normal(2, features, *[7] * rank), np.argsort(lhs))
-    w = np.transpose(normal(6, features, *window, seed=1), np.argsort(rhs))
+    x = 1 + normal(2, groups, features, *[size] * rank)
+    w = np.transpose(normal(groups * outputs, features, *window, seed=1), np.argsort(rhs))
     strides, spacing, dilation = (rng.integers(1, 3, rank).tolist() for _ in range(3))
-    padding = [tuple(ends) for ends in rng.integers(-1, 3, (rank, 2)).tolist()]
+    padding = [tuple(ends) for ends in rng.integers(-1 if size > 3 else 1, 3, (rank, 2)).tolist()]
 
     def convolve(x, w):
+        x = x.reshape(2, -1, *x.shape[3:]).transpose(np.argsort(lhs))
         numbers = jax.lax.ConvDimensionNumbers(lhs, rhs, out)
-        return jax.lax.conv_general_dilated(x, w, strides, padding, spacing, dilation, numbers)
+        return jax.lax.conv_general_dilated(
+            x, w, strides, padding, spacing, dilation, numbers, groups
+        )
 
     activations = rng.choice(["int8", "uint8-asym", "int4-asym"]).item()
-    q = jaxq.quantize(w, rng.choice(["int8", "uint4-asym", "int3-tensor"]).item(), axis=rhs[1:])
+    formats = ["int8", "uint4-asym", "int3-tensor"]
+    if kernel != "native_integer_conv":
+        formats += ["nf4", "fp8"]
+        activations = None if kernel == "native_conv" or seed % 2 else activations
+    q = jaxq.quantize(w, rng.choice(formats).item(), axis=rhs[1:])
     run = jaxq.with_qarrays(convolve, activations=activations)
-    expected = convolve(jaxq.fake_quantize(x, activations, axis=lhs[1:]), jaxq.dequantize(q))
-    assert kernels_of(run, x, q) == {"native_conv"}
-    assert_close(jax.jit(run)(x, q), expected)
+    rounded = jaxq.fake_quantize(x, activations, axis=(*range(2, x.ndim),)) if activations else x
+    assert kernels_of(run, x, q) == {kernel}
+    assert_close(jax.jit(run)(x, q), convolve(rounded, jaxq.dequantize(q)))
 
 
 @pytest.mark.parametrize(("format", "axis"), sampled([("int8-g3", 3), ("fp8", (1, 2, 3))]))
