@@ -86,11 +86,10 @@ def test_fp4_meets_integers_in_integer_dots(activations, format, rows):
 @pytest.mark.parametrize("rows", [1, 5])
 @pytest.mark.parametrize("step", [1 / 128, 0])
 def test_a_table_meets_integers_exactly_if_it_is_bytes_times_a_step(step, rows):
-    table = np.sort(np.float32([-127, 127, *np.rint(30 * normal(14))])) * (
-        step or 1 + normal(16) / 999
-    )
-    codes = np.random.default_rng(0).integers(0, 16, (256, 70))
-    q = jaxq.QArray.from_parts(codes, np.ones((1, 70), "f4"), "lut4", axis=0, table=np.sort(table))
+    table = np.rint(np.linspace(-1, 1, 16) ** 3 * 119 + np.linspace(-8, 8, 16))
+    table = np.float32(table * (step or 1 + normal(16) / 999))
+    entries = table[np.random.default_rng(0).integers(0, 16, (256, 70))]
+    q = jaxq.QArray.from_parts(entries, np.ones((1, 70), "f4"), "lut4", axis=0, table=table)
     values = np.random.default_rng(1).integers(-128, 128, (rows, 256))
     x = jaxq.QArray.from_parts(values, np.ones((rows, 1), "f4"), "int8")
     assert kernels_of(jaxq.matmul, x, q) == {"native_integer"}
