@@ -94,8 +94,8 @@ def cases():
 def in_act_order(q, rng):
     """The same codes, with each matrix's blocks scattered as GPTQ leaves them."""
     if q.ndim > 2:
-        return jaxq.rearrange(jnp.stack)([in_act_order(q[i], rng) for i in range(len(q))])
-    groups = rng.permutation(len(q)) // q.block_shape[0]
+        return jaxq.rearrange(jnp.stack)([in_act_order(q[i], rng) for i in range(q.shape[0])])
+    groups = rng.permutation(q.shape[0]) // q.block_shape[0]
     return jaxq.QArray.from_parts(q.values, q.scale, q.format, axis=0, group_index=groups)
 
 
