@@ -178,6 +178,17 @@ class Conv(NamedTuple):
     def on_factors(self, left: jax.Array, right: jax.Array) -> Callable[[Any], jax.Array] | None:
         return None
 
+    def as_dot(self, w: Shape) -> tuple[Dot, Callable[[jax.Array], jax.Array]] | None:
+        """If it is pointwise and keeps every position: the dot, and what to do to its result."""
+        params, (lhs, rhs, out) = dict(self.params), self.numbers
+        steps = *params["window_strides"], *params["lhs_dilation"], *(w[a] for a in rhs[2:])
+        if {self.groups, *steps} != {1} or any(map(any, params["padding"])):
+            return None
+        roles = [role for _, role in sorted(zip(lhs, range(len(w)), strict=True)) if role != 1]
+        order = np.argsort([out[role] for role in (*roles, 1)])
+        dot = Dot(Dimensions((lhs[1],), (rhs[1],)), self.precision, self.dtype)
+        return dot, lambda y: y.reshape(*y.shape[: len(roles)], w[rhs[0]]).transpose(order)
+
 
 class Siblings(NamedTuple):
     """The other weights that the same activations meet, as key and value are to query.

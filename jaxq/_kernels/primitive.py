@@ -214,6 +214,8 @@ def _jvp(
     if (dx := change_in(x, tangents[: len(jax.tree.leaves(x))])) is not None:
         if isinstance(op, Dot):
             terms.append(product(op, dx, w, for_derivative(implementation), view))
+        elif pointwise := op.as_dot(w.shape):
+            terms.append(pointwise[1](product(pointwise[0], dx, w, for_derivative(implementation))))
         else:
             terms.append(jax.checkpoint(lambda dx, w: op.on_floats(dx, to_array(w)))(dx, w))
     if (dw := change_in(w, tangents[split:end])) is not None:

@@ -5,7 +5,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import assert_close, assert_stays_packed, kernels_of, needs_native, normal, sampled
+from support import (
+    assert_close,
+    assert_stays_packed,
+    kernels_of,
+    needs_native,
+    normal,
+    sampled,
+    temporary_bytes,
+)
 
 import jaxq
 
@@ -184,3 +192,19 @@ def test_fit_takes_a_grouped_convolution(format):
 
     fitted = jaxq.fit(apply, params, format, [X], progress=False)
     assert error(fitted) < 0.6 * error(quantized(apply, params, format))
+
+
+@pytest.mark.parametrize("layout", [("NHWC", "HWIO", "NHWC"), ("CWNH", "OHIW", "HCWN")])
+def test_the_gradient_of_a_pointwise_convolution_keeps_its_weight_packed(layout):
+    sizes = {"N": 2, "C": 512, "I": 512, "O": 600}
+    x = normal(*((sizes | {"H": 3, "W": 1})[a] for a in layout[0]))
+    w = normal(*(sizes.get(a, 1) for a in layout[1]), seed=1)
+    q = jaxq.quantize(w, "int8", axis=layout[1].index("I"))
+
+    def loss(x, w):
+        y = jax.lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=layout)
+        return (y * normal(*y.shape, seed=2)).sum()
+
+    gradient = jax.grad(jaxq.with_qarrays(loss))
+    assert_close(jax.jit(gradient)(x, q), jax.grad(loss)(x, jaxq.dequantize(q)))
+    assert temporary_bytes(gradient, x, q) < 2 * q.size
