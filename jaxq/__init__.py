@@ -8,6 +8,7 @@ from jaxq._checkpoints.load import load
 from jaxq._checkpoints.rules_file import load_rules, save_rules
 from jaxq._checkpoints.save import save
 from jaxq._formats.format import Format
+from jaxq._language.decoder import decoder
 from jaxq._models.fit import fit
 from jaxq._models.plan import plan
 from jaxq._models.quantize_cache import quantize_cache
@@ -20,6 +21,8 @@ from jaxq._ops.matmul import matmul
 from jaxq._ops.quantize import dequantize, fake_quantize, quantize
 from jaxq._qarray.qarray import QArray
 from jaxq._report.build import report
+from jaxq._report.compare import compare
+from jaxq._report.comparison import Comparison
 from jaxq._report.report import Report
 from jaxq._training.recipe import Recipe
 from jaxq._training.with_recipe import with_recipe
@@ -29,6 +32,7 @@ from jaxq._version import __version__ as __version__
 
 __all__ = [
     "Calibration",
+    "Comparison",
     "Format",
     "QArray",
     "Recipe",
@@ -37,7 +41,9 @@ __all__ = [
     "Tuning",
     "autotune",
     "calibrate",
+    "compare",
     "compat",
+    "decoder",
     "dequantize",
     "dtypes",
     "fake_quantize",

@@ -1,6 +1,7 @@
-"""The `jaxq` command: `convert`, `inspect`, `formats` and `doctor`."""
+"""The `jaxq` command: `convert`, `compare`, `inspect`, `formats` and `doctor`."""
 
 import contextlib
+import dataclasses
 import enum
 import functools
 import json
@@ -10,6 +11,7 @@ import shlex
 import signal
 import sys
 import threading
+import typing
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
@@ -17,7 +19,6 @@ from typing import Annotated, Any
 import jax
 import numpy as np
 import typer
-from rich import progress
 from rich.console import Console
 
 from jaxq._checkpoints.convert import Converter, unboxed
@@ -31,9 +32,13 @@ from jaxq._checkpoints.target import KINDS, target_of
 from jaxq._checkpoints.tensor import nbytes_of, read_all
 from jaxq._formats.element import ELEMENTS
 from jaxq._formats.format import FAMILIES, GRAMMAR, PRESETS, Format, aliases_of
-from jaxq._models.plan import DEFAULT_FORMATS, choose_formats
+from jaxq._language.on_text import TextModel, TextOptions
+from jaxq._models.plan import DEFAULT_FORMATS, choose_formats, fisher_diagonal
+from jaxq._numerics import scales
 from jaxq._ops.quantize import quantize
+from jaxq._progress import progress_bar
 from jaxq._qarray.qarray import QArray
+from jaxq._report import comparison
 from jaxq._report.build import estimate_powers, measure_powers, report, summarize
 from jaxq._report.report import (
     MAX_ROWS,
@@ -50,6 +55,7 @@ from jaxq._tuning.doctor import as_text, examine
 from jaxq._version import __version__
 
 _MAX_VALUES_MEASURED = 1 << 25  # past this many quantized values in all, SQNR is estimated
+_WINDOWS, _PLANNED_WINDOWS = 16, 4
 _WIDE_FLOATS = {
     **dict.fromkeys(["bfloat16", "bf16"], "bfloat16"),
     **{f"{kind}{n}": f"float{n}" for kind in ("float", "fp", "f") for n in (16, 32, 64)},
@@ -77,6 +83,32 @@ Source = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+Windows = Annotated[
+    int | None,
+    typer.Option(min=1, help=f"How many windows of the text to use; by default {_WINDOWS}."),
+]
+WindowLength = Annotated[
+    int | None, typer.Option(min=16, help="The tokens in each window; by default 512.")
+]
+Model = Annotated[
+    str | None,
+    typer.Option(
+        metavar="MODULE:FUNCTION",
+        help="A function of the checkpoint's tree and tokens (batch x length) that gives logits. "
+        "Llama, Mistral, Qwen2, Qwen3, Gemma and GPT-2 need none.",
+    ),
+]
+Config = Annotated[
+    str | None,
+    typer.Option(
+        help="The folder or hf:// name that has config.json and tokenizer.json, if the checkpoint "
+        "does not."
+    ),
+]
+Tokenizer = Annotated[
+    str | None, typer.Option(help="Another tokenizer.json, or its folder or hf:// name.")
+]
+Scaling = enum.StrEnum("Scaling", typing.get_args(scales.Scaling))  # type: ignore[misc]
 To = enum.StrEnum("To", [(kind, kind) for kind in KINDS])  # type: ignore[misc]
 Engine = enum.StrEnum("Engine", list(ENGINES))  # type: ignore[misc]
 
@@ -127,6 +159,27 @@ def convert(
             "that the quantized ones average at most this many bits."
         ),
     ] = None,
+    scaling: Annotated[
+        Scaling | None,
+        typer.Option(
+            case_sensitive=False,
+            help="How scales are chosen, for each rule that does not say. mse searches for the "
+            "least error, as --bits and --calibrate do anyway.",
+        ),
+    ] = None,
+    calibrate: Annotated[
+        pathlib.Path | None,
+        typer.Option(
+            metavar="TEXT",
+            help="Fit a language model's weights to this text file. It is far more accurate, and "
+            "takes minutes to hours.",
+        ),
+    ] = None,
+    windows: Windows = None,
+    window_length: WindowLength = None,
+    model: Model = None,
+    config: Config = None,
+    tokenizer: Tokenizer = None,
     rules_copy: Annotated[
         pathlib.Path | None,
         typer.Option("--save-rules", help="Write the rules that were used, for --rules."),
@@ -186,6 +239,15 @@ def convert(
             raise ValueError(
                 "--bits chooses the formats; drop --format, and any bare one in --rules"
             )
+        if (scaling or calibrate) and bits is None and not any(map(_quantizes, rules)):
+            raise ValueError(
+                "--scaling and --calibrate need a quantized --format, a rule or --bits"
+            )
+        if calibrate is None and any((windows, window_length, model, config, tokenizer)):
+            raise ValueError(
+                "--windows, --window-length, --model, --config and --tokenizer need --calibrate"
+            )
+        rules = [_with_scaling(each, scaling) for each in rules]
         target = target_of(destination, to, replace="anything" if force else "nothing")
         if rules_copy:
             if rules_copy.exists() or rules_copy.resolve() == target.path.resolve():
@@ -202,14 +264,22 @@ def convert(
             drop_optimizer=drop_optimizer,
             headers_only=dry_run and bits is None,
         )
+        on_text = None
+        if calibrate is not None:
+            options = calibrate, windows or _WINDOWS, window_length, model, config, tokenizer
+            on_text = TextModel(converter.source, TextOptions(*options))
         if bits is not None:
-            rules = [*_rules_for_budget(converter, rules, bits, target.exporter)]
-        plans = converter.plan(rules)
+            rules = [*_rules_for_budget(converter, rules, bits, target.exporter, scaling, on_text)]
+        plans, fitted = converter.plan(rules, on_text and on_text.findings), {}
         inputs = None if activations is None else _parse_rule(f"*={activations}")
+        if on_text and not dry_run:
+            converter.prepare(plans, inputs, engine, lambda *_: None)  # any refusal comes first
+            rounded = inputs if inputs and inputs.format else None
+            fitted = on_text.fitted(plans, converter.structure_of(plans), rounded)
         source_nbytes = nbytes_of([plan.leaf.value for plan in plans])
         is_estimated = sum(p.leaf.value.size for p in plans if p.quantizes) > _MAX_VALUES_MEASURED
         measure, powers = estimate_powers if is_estimated else measure_powers, {}
-        with _progress_bar("Converting", source_nbytes, keep=not dry_run) as advance:
+        with progress_bar("Converting", source_nbytes, keep=not dry_run) as advance:
 
             def observe(leaf: Leaf, q: QArray | None, original: jax.Array | None) -> None:
                 if q is not None:
@@ -217,7 +287,7 @@ def convert(
                 exit_if_signalled()
                 advance(leaf.value.nbytes)
 
-            tree, output = converter.prepare(plans, inputs, engine, observe)
+            tree, output = converter.prepare(plans, inputs, engine, observe, fitted)
             if not dry_run:
                 converter.write(output)
         if rules_copy:
@@ -238,6 +308,44 @@ def convert(
             facts["advice"] = advice
             remarks.append(advice)
         _show(result, as_json, facts, remarks)
+
+
+@app.command()
+def compare(
+    original: Source,
+    quantized: Annotated[str, typer.Argument(help="The same language model, in any layout.")],
+    text: Annotated[pathlib.Path, typer.Option(help="A text file that it was not fitted to.")],
+    windows: Windows = None,
+    window_length: WindowLength = None,
+    model: Model = None,
+    config: Config = None,
+    tokenizer: Tokenizer = None,
+    activations: Annotated[
+        str | None,
+        typer.Option(
+            help="The format to round activations to, with dynamic scales, or none. The default is "
+            "what the quantized model's config asks for."
+        ),
+    ] = None,
+    shares: Annotated[
+        bool, typer.Option(help="Whether to find each weight's share of the error.")
+    ] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Measure what a language model lost by quantizing, and which weights are to blame."""
+    with _errors_as_one_line(), _warnings_as_lines():
+        inputs = None if activations is None else _parse_rule(f"*={activations}")
+        first, second = map(open_named, (original, quantized))
+        for checkpoint in first, second:
+            refuse_bare_leaves(checkpoint, checkpoint.name)
+        options = TextOptions(text, windows or _WINDOWS, window_length, model, config, tokenizer)
+        result = TextModel(first, options).compare(second, inputs, shares)
+        advice = comparison.advice_for(result, _as_rule_options, "--calibrate")
+        if as_json:
+            typer.echo(json.dumps(comparison.as_plain_data(result, advice), indent=2))
+        else:
+            max_rows = comparison.MAX_ROWS if sys.stdout.isatty() else None
+            typer.echo(comparison.table_of(result, max_rows, advice))
 
 
 @app.command()
@@ -299,39 +407,52 @@ def _parse_rule(text: str) -> Rule:
     return Rule(pattern.strip(), None if format.strip().lower() == "none" else format)
 
 
+def _quantizes(rule: Rule | Format) -> bool:
+    return not isinstance(rule, Rule) or rule.format is not None
+
+
+def _with_scaling(rule: Rule | Format, scaling: Any) -> Rule | Format:
+    if scaling is None or not _quantizes(rule):
+        return rule
+    rule = rule if isinstance(rule, Rule) else Rule("*", rule)
+    return dataclasses.replace(rule, scaling=rule.scaling or scaling.value)
+
+
 def _rules_for_budget(
-    converter: Converter, given: list[Any], bits: float, exporter: Exporter | None
+    converter: Converter,
+    given: list[Any],
+    bits: float,
+    exporter: Exporter | None,
+    scaling: Any,
+    on_text: TextModel | None,
 ) -> list[Rule]:
     """Reads each weight once, to measure its error in every format."""
     formats = list(map(Format.parse, exporter.budget_formats if exporter else DEFAULT_FORMATS))
-    plans = converter.plan([*given, formats[0]])
+    plans = converter.plan([*given, formats[0]], on_text and on_text.findings)
+    fisher = {}
+    if on_text:
+        data = on_text.fn, list(on_text.batches[:_PLANNED_WINDOWS])
+        fisher = fisher_diagonal(*data, plans, converter.structure_of(plans), given)
     total = sum(plan.leaf.value.nbytes for plan in plans if plan.quantizes)
-    with _progress_bar("Planning", total) as advance:
+    with progress_bar("Planning", total) as advance:
 
         def read(x: Any) -> Any:
             advance(x.nbytes)
             return read_all(x)
 
         family = exporter.format_family if exporter else str
-        return choose_formats(plans, bits, formats, given, "mse", {}, read, family)
+        asked = scaling.value if scaling else "mse"
+        return choose_formats(plans, bits, formats, given, asked, fisher, read, family)
 
 
 def _as_options(paths: list[str]) -> str:
     return " ".join(f"--rule {shlex.quote(printable(path) + '=int8')}" for path in paths)
 
 
-@contextlib.contextmanager
-def _progress_bar(label: str, total: int, *, keep: bool = False) -> Iterator[Callable[[int], None]]:
-    """Counts bytes. It vanishes so that an error stands alone, but `keep` prints it on success."""
-    columns = *progress.Progress.get_default_columns(), progress.DownloadColumn()
-    console = Console(stderr=True)
-    bar = progress.Progress(*columns, console=console, transient=True, refresh_per_second=4)
-    task = bar.add_task(label, total=total)
-    with bar.live:  # `with bar` would leave an empty line in a log
-        yield functools.partial(bar.advance, task)
-    if keep:
-        bar.update(task, completed=total)
-        console.print(bar)
+def _as_rule_options(option: str, rules: Sequence[tuple[str, str | None]]) -> str:
+    """There are no rules for activations here, but those of a float weight are not rounded."""
+    quoted = (shlex.quote(f"{pattern}={format or 'none'}") for pattern, format in rules)
+    return "convert with " + " ".join(f"--rule {each}" for each in quoted)
 
 
 @contextlib.contextmanager

@@ -8,6 +8,8 @@ EXTRAS = {
     "gguf": ("gguf", "gguf>=0.19"),
     "huggingface_hub": ("hub", "huggingface_hub>=0.20"),
     "matplotlib": ("plot", "matplotlib>=3.8.4"),
+    "tokenizers": ("text", "tokenizers>=0.22"),
+    "webencodings": ("text", "webencodings>=0.5.1"),
 }
 
 

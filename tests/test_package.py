@@ -16,7 +16,7 @@ from jaxq._extras import EXTRAS, import_extra
 
 ROOT = pathlib.Path(__file__).parent.parent
 LAYERS = [
-    *("_version", "_extras", "_jax_internals"),
+    *("_version", "_extras", "_progress", "_jax_internals"),
     *("dtypes", "_formats", "_numerics", "_qarray", "_trees", "_kernels", "_ops", "_interpreter"),
     *(
         "_calibration",
@@ -25,6 +25,7 @@ LAYERS = [
         "compat",
         "_checkpoints",
         "_report",
+        "_language",
         "_tuning",
         "_cli",
     ),

@@ -39,6 +39,7 @@ from jaxq._jax_internals import AnyJaxpr
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.meshes import is_explicitly_sharded, replicated, row_sharding, with_sharding
 from jaxq._ops.matmul import as_multiplied
+from jaxq._progress import tracked
 from jaxq._qarray.qarray import as_floats, is_qarray
 from jaxq._trees.paths import Leaf, Structure, check_parameters, flatten
 
@@ -150,8 +151,8 @@ def record(
                 sums[i] = sums[i]._replace(products=sums[before[i]].products.copy())
 
     samples, kinds = list[Any](), set()
-    with progress_bar(progress) as bar:
-        for batch in bar.track(batches, description="Calibrating"):
+    with tracked(batches, "Calibrating", progress) as each:
+        for batch in each:
             if len(samples) < _SAMPLES:
                 samples += first_batches([batch])
             kind = jax.tree.structure(batch), *map(jax.typeof, jax.tree.leaves(batch))
@@ -169,15 +170,6 @@ def record(
     index = {leaf.path: i if leaf.shares is None else leaf.shares for i, leaf in enumerate(leaves)}
     statistics = {path: seen[i] for path, i in index.items() if i in seen}
     return Calibration(statistics, {path: ranges[index[path]] for path in statistics}, fn, samples)
-
-
-def progress_bar(is_shown: bool) -> Any:
-    """A `rich.progress.Progress` on standard error. Importing rich is slow, so it waits."""
-    from rich.console import Console
-    from rich.progress import Progress
-
-    console = Console(stderr=True, quiet=not is_shown)
-    return Progress(console=console, disable=not is_shown, transient=True)
 
 
 def first_batches(batches: Iterable[Any]) -> list[Any]:

@@ -26,7 +26,7 @@ from jaxq._interpreter.walk import results_list, walk
 from jaxq._interpreter.weight import Weight, is_weight
 from jaxq._jax_internals import INLINABLE, AnyJaxpr, Equation
 from jaxq._kernels.operations import Conv, Dot
-from jaxq._qarray.qarray import float_type
+from jaxq._qarray.qarray import QArray, float_type
 
 
 @dataclasses.dataclass(eq=False)
@@ -182,7 +182,7 @@ class Lockstep:
     def __init__(self, visitor: Visitor, batches: int, serving: Handler | None = None) -> None:
         self._visitor, self._streams = visitor, Streams(batches)
         self._serving = serving or Multiply()
-        self._moves: dict[int, Any] = {}
+        self._moves: dict[Hashable, Any] = {}
 
     def run(
         self, jaxpr: AnyJaxpr, args: list[Any], shown: Sequence[int] = ()
@@ -227,7 +227,7 @@ class Lockstep:
         if sites or any(True for _ in core.jaxprs_in_params(eqn.params)):
             for w in filter(is_weight, operands):
                 self._visitor.escaped(w)
-        return self._plain(eqn, [x.floats() if is_weight(x) else x for x in operands])
+        return self._plain(eqn, [on_host(x.floats()) if is_weight(x) else x for x in operands])
 
     def _product(self, site: Site, operands: list[Any]) -> Sequence[Any]:
         side = site.side
@@ -241,10 +241,14 @@ class Lockstep:
 
     def _rearranged(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         """Compiled, so that the labels are never as large as the weight."""
-        move = functools.partial(evaluate, eqn, Scope(Multiply()))
+        # Moves that differ only in which parameters they take share their code.
+        leaves = [*dict.fromkeys(leaf for w in filter(is_weight, operands) for leaf in w.leaves)]
+        operands = [_renumbered(x, leaves.index) for x in jax.tree.map(on_host, operands)]
+        types = (str(x.aval) for x in (*eqn.invars, *eqn.outvars))
+        move = jax.jit(functools.partial(evaluate, eqn, Scope(Multiply())))
         with internals.context_of(eqn):
-            result = self._moves.setdefault(id(eqn), jax.jit(move))(*operands)
-        return results_list(eqn, result)
+            result = self._moves.setdefault((_key_of(eqn), *types), move)(*operands)
+        return [_renumbered(y, leaves.__getitem__) for y in results_list(eqn, result)]
 
     def _plain(self, eqn: Equation, operands: list[Any]) -> Sequence[Any]:
         has_stream = any(isinstance(x, Stream) for x in operands)
@@ -261,8 +265,7 @@ class Lockstep:
 
         if has_stream:
             operands = list(map(_compiled_in, eqn.invars, operands))
-        key = eqn.primitive, *eqn.params.items()
-        results = self._applied(key, run, operands, len(eqn.outvars))
+        results = self._applied(_key_of(eqn), run, operands, len(eqn.outvars))
         self._follow_result(eqn, operands, results)
         if eqn.primitive is padding_p:
             results[0].padding = operands[1]
@@ -324,6 +327,21 @@ class Lockstep:
         return x.moved(_indexed(x.value, index)[0], labels, [[a] for a in range(1, x.value.ndim)])
 
 
+def on_host(x: Any) -> Any:
+    """Reads an array that is still in its file."""
+    return np.asarray(x) if hasattr(x, "__array__") and not isinstance(x, jax.Array | QArray) else x
+
+
+def _key_of(eqn: Equation) -> Hashable:
+    return eqn.primitive, *eqn.params.items()
+
+
+def _renumbered(x: Any, number: Callable[[int], int]) -> Any:
+    if not is_weight(x):
+        return x
+    return dataclasses.replace(x, origins=tuple(o._replace(leaf=number(o.leaf)) for o in x.origins))
+
+
 def _compiled_in(atom: Any, x: Any) -> Any:
     is_scalar = isinstance(atom, core.Literal) and not np.ndim(x)
     return Constant(np.asarray(x).item(), atom.aval.dtype) if is_scalar else x
@@ -331,7 +349,7 @@ def _compiled_in(atom: Any, x: Any) -> Any:
 
 def _indexed(x: Any, index: Any) -> list[Any]:
     """A stack on the host stays there."""
-    if isinstance(x, np.ndarray):
+    if isinstance(x := on_host(x), np.ndarray):
         return [x[index]]
     if is_weight(x):
         jaxpr = jax.make_jaxpr(lambda x: _indexed(x, index))(float_type(x.value))

@@ -4,16 +4,18 @@ The plan comes from names, shapes and dtypes alone. The result is a tree of Tens
 one of them is what reads and quantizes its source.
 """
 
+import collections
 import concurrent.futures
 import dataclasses
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxq._calibration.matrices import matrices_by_leaf
 from jaxq._checkpoints import manifest
 from jaxq._checkpoints.destination import check_apart
 from jaxq._checkpoints.exporters.exporter import Options
@@ -21,18 +23,29 @@ from jaxq._checkpoints.hub import open_named
 from jaxq._checkpoints.schemes.select import refuse_loose_parts
 from jaxq._checkpoints.source import refuse_bare_leaves
 from jaxq._checkpoints.target import CONTAINERS, Target
-from jaxq._checkpoints.tensor import Output, Tensor, check_finite, deferred, nbytes_of, read_all
+from jaxq._checkpoints.tensor import (
+    Checkpoint,
+    Output,
+    Tensor,
+    check_finite,
+    deferred,
+    nbytes_of,
+    read_all,
+)
+from jaxq._interpreter.survey import Findings
 from jaxq._models.leaf_plan import LeafPlan, plan_leaves, warn_of_guesses
 from jaxq._ops.quantize import dequantize
 from jaxq._qarray.qarray import QArray, is_qarray, with_leaves
 from jaxq._trees.conventions import is_optimizer_state
-from jaxq._trees.paths import Leaf, flatten
+from jaxq._trees.paths import Leaf, Structure, flatten
 from jaxq._trees.rules import Rules
 
 _READ_AHEAD_BYTES = 1 << 27  # a larger tensor waits its turn, to bound the memory
 
 # Called after each leaf is read. If it was quantized, also given the result and the original.
 Observer = Callable[[Leaf, QArray | None, jax.Array | None], None]
+# How a model uses each leaf of a tree.
+Survey = Callable[[Sequence[Leaf], Structure], dict[int, Findings]]
 
 
 class Converter:
@@ -71,11 +84,20 @@ class Converter:
         self._target, self._exporter, self._float_dtype = target, exporter, float_dtype
         self._pool = concurrent.futures.ThreadPoolExecutor(1)
 
-    def plan(self, rules: Rules) -> list[LeafPlan]:
+    @property
+    def source(self) -> Checkpoint:
+        return self._source
+
+    def plan(self, rules: Rules, survey: Survey | None = None) -> list[LeafPlan]:
         """With no rules and no `float_dtype`, only the container changes."""
+        leaves, structure = flatten(unboxed(self._source.tree))
+        findings = survey(leaves, structure) if survey else None
+        plans = plan_leaves(leaves, rules, findings)
+        for i, matrices in matrices_by_leaf(findings, leaves).items() if findings else ():
+            plans[i] = plans[i].with_matrices(matrices)
         plans = [
             dataclasses.replace(plan, rule=None) if is_optimizer_state(plan.leaf.keys) else plan
-            for plan in plan_leaves(flatten(unboxed(self._source.tree))[0], rules)
+            for plan in plans
         ]
         if self._exporter:
             plans = self._exporter.adapt_plans(plans, self._base)
@@ -91,6 +113,13 @@ class Converter:
             )
         return plans
 
+    def structure_of(self, plans: list[LeafPlan]) -> Structure:
+        """That of their leaves. An exporter's tree is flat, and it may have dropped some."""
+        flat = {plan.leaf.path: 0 for plan in plans}
+        return flatten(
+            collections.OrderedDict(flat) if self._exporter else unboxed(self._source.tree)
+        )[1]
+
     def dequantizes(self, plan: LeafPlan) -> bool:
         return bool(self._float_dtype) and plan.rule is None and is_qarray(plan.leaf.value)
 
@@ -100,10 +129,14 @@ class Converter:
         activations: Rules | None,
         engine: str | None,
         observe: Observer,
+        fitted: Mapping[tuple[str, ...], QArray] = {},
     ) -> tuple[Any, Output]:
-        """The converted tree, still unread, and the checkpoint that holds it."""
+        """The converted tree, still unread, and the checkpoint that holds it.
+
+        `fitted` has the weights that are quantized already, by their keys.
+        """
         warn_of_guesses(plans)
-        source, results = self._source, self._results(plans, observe)
+        source, results = self._source, self._results(plans, observe, fitted)
         if self._exporter is None:
             tree = flatten(source.tree)[1].unflatten(results)
             contents = manifest.to_contents(tree, source.metadata)
@@ -116,7 +149,7 @@ class Converter:
         with self._pool:
             self._target.write(output)
 
-    def _results(self, plans: list[LeafPlan], observe: Observer) -> list[Any]:
+    def _results(self, plans: list[LeafPlan], observe: Observer, fitted: Any) -> list[Any]:
         read = _ReadAhead([plan.leaf.value for plan in plans], self._pool).read
         abstract_results: dict[Any, QArray] = {}  # like weights are traced once
 
@@ -134,7 +167,8 @@ class Converter:
 
             def quantize() -> QArray:
                 original = jax.device_put(read(index))
-                q = adapted(leaf, plan.with_value(original).apply())
+                q = fitted[leaf.keys] if fitted else plan.with_value(original).apply()
+                q = adapted(leaf, q)
                 # NaN or Inf makes its block's scale NaN, and the scales are far fewer to check.
                 hint = f", or keep it as it is with --rule {leaf.path + '=none'!r}"
                 check_finite(leaf.path, with_leaves(q, data=None), hint)
@@ -142,10 +176,15 @@ class Converter:
                 return q
 
             if plan.quantizes:
-                key = (plan.kind, plan.rule, x.shape, x.dtype) if leaf.is_array else index
+                key = (
+                    (plan.kind, plan.rule, x.shape, x.dtype)
+                    if leaf.is_array and not fitted
+                    else index
+                )
                 if key not in abstract_results:
                     abstract_results[key] = jax.eval_shape(
-                        lambda q: adapted(leaf, q), plan.eval_shape()
+                        lambda q: adapted(leaf, q),
+                        fitted[leaf.keys] if fitted else plan.eval_shape(),
                     )
                 return deferred(abstract_results[key], quantize)
             if plan.format:

@@ -66,6 +66,9 @@ class Tensor:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.read(), dtype)
+
     def part(self, index: Any) -> np.ndarray:
         return self.read_part(index) if self.read_part else self.read()[index]
 

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jaxq._calibration.calibrate import Mask, mask_of, not_finite, progress_bar, record, trace_model
+from jaxq._calibration.calibrate import Mask, mask_of, not_finite, record, trace_model
 from jaxq._calibration.census import Census, MatrixId, Piece, labelled, pieces_of
 from jaxq._calibration.gptq import Batch, Moments, corrections, moments_of
 from jaxq._calibration.held_out import Rows, beats, errors_of, judged_result, split_for_check
-from jaxq._calibration.lockstep import Lockstep, Pair, Stream
+from jaxq._calibration.lockstep import Lockstep, Pair, Stream, on_host
 from jaxq._calibration.matrices import AsRows, Matrices, matrices_by_leaf
 from jaxq._calibration.statistics import Statistics, named_parts, warn_of_no_data
 from jaxq._interpreter.sites import Multiply, Site
@@ -29,6 +29,7 @@ from jaxq._models.leaf_plan import LeafPlan, plan_leaves, warn_of_guesses, with_
 from jaxq._models.with_qarrays import with_qarrays
 from jaxq._numerics.blocks import normalize_axes
 from jaxq._numerics.meshes import replicated, row_sharding, with_auto_axes
+from jaxq._progress import progress_bar, tracked
 from jaxq._qarray import structure
 from jaxq._qarray.qarray import QArray, as_floats, is_qarray, leaves_of, with_dtype
 from jaxq._qarray.sharding import leaf_shardings
@@ -145,7 +146,7 @@ class _Model:
                 raise ValueError(f"fit does its own rounding; drop rounding={rounding!r}")
             plans[i] = plan.with_matrices(weights[i]) if i in self._weights else plan
         warn_of_guesses(plans, 1)
-        self._plans = with_shared_scales(plans, findings)
+        self._plans = with_shared_scales(plans, findings, jnp.asarray)
         # This also makes a bad rule fail before the work.
         abstract = {i: plan.eval_shape() for i, plan in enumerate(plans) if plan.quantizes}
         input_rules = _activation_rules(plans, activations)
@@ -173,13 +174,13 @@ class _Model:
         settings = tuple(Setting("", rules.get(i)) for i in range(len(plans)))
         handler = RoundActivations(Multiply(), settings, is_static=False)
         pairs = {
-            i: Pair(self._floats[i], handler.entered(i, q) if i in rules else as_floats(q))
+            i: Pair(on_host(self._floats[i]), handler.entered(i, q) if i in rules else as_floats(q))
             for i, q in fixed.items()
         }
         counts = {i: self._weights[i].sizes[0] for i in self._sequential}
-        with progress_bar(self._progress) as bar:
-            task = bar.add_task("Fitting", total=sum(counts.values()))
-            fitter = _Fitter(plans, self._rounding, parts, lambda: bar.advance(task))
+        work = sum(self._floats[i].size for i in counts)
+        with progress_bar("Fitting", work, self._progress) as advance:
+            fitter = _Fitter(plans, self._rounding, parts, advance)
             lockstep = Lockstep(fitter, len(self.batches), handler)
             results = lockstep.run(self._jaxpr, self._arguments(self._sequential, pairs), shown)
         self.unseen += [repr(plans[i].leaf.path) for i in sorted(fitter.unseen)]
@@ -211,11 +212,13 @@ class _Model:
             return [x for x in y if isinstance(x, jax.Array)][self._judged or 0]
 
         found: list[list[Any]] = [[] for _ in candidates]
-        for index, results in zip(rows.batches, float_results, strict=True):
-            y, *padding = results[self._judged :: self._outputs]
-            for errors, candidate in zip(found, candidates, strict=True):
-                served = run(arrays | candidate, self.batches[index])
-                errors.append(np.asarray(errors_of(served, y, (*padding, False)[0], rows.part)))
+        with tracked(rows.batches, "Checking", self._progress) as indices:
+            for index, results in zip(indices, float_results, strict=True):
+                y, *padding = results[self._judged :: self._outputs]
+                for errors, candidate in zip(found, candidates, strict=True):
+                    served = run(arrays | candidate, self.batches[index])
+                    error = errors_of(served, y, (*padding, False)[0], rows.part)
+                    errors.append(np.asarray(error))
         return [np.concatenate(errors, 1) for errors in found]
 
     def result(self, weights: Mapping[int, QArray]) -> Any:
@@ -232,7 +235,11 @@ class _Model:
     ) -> list[Any]:
         weights = {i: labelled(i, self._floats[i], self._weights[i]) for i in sequential}
         streams = [Stream((list(each)[:batches],) * 2) for each in self._inputs]  # type: ignore[arg-type]
-        return [*(self._floats | pairs | weights).values(), *streams]
+        given = self._floats | pairs | weights
+        return [
+            *(x if i in weights else jax.tree.map(on_host, x) for i, x in given.items()),
+            *streams,
+        ]
 
     def _sequentially_fittable(self) -> set[int]:
         """A leaf that drops out takes those that it is joined to with it, so this repeats."""
@@ -316,7 +323,7 @@ class _Fitter:
     _plans: Sequence[LeafPlan]
     _rounding: _InputRounding
     _rows: Sequence[Rows]  # those to fit to, and those that tune the fit
-    _advance: Callable[[], None]  # called after each matrix
+    _advance: Callable[[int], None]  # called with the size of each matrix
 
     def __post_init__(self) -> None:
         self.fitted: dict[MatrixId, _Fits] = {}
@@ -393,7 +400,7 @@ class _Fitter:
         if not float_hessian.any():
             self.unseen.add(matrix[0])
         self.fitted[matrix] = _both_fits(plan, change, hessian, float_hessian)
-        self._advance()
+        self._advance(plan.leaf.value.size)
 
 
 def _fit_to_statistics(plan: LeafPlan, seen: Sequence[Statistics]) -> _Fits:
@@ -432,7 +439,7 @@ def _matrix_plan(plan: LeafPlan, index: int) -> LeafPlan:
     w, matrices = plan.leaf.value, _matrices_of(plan)
     places = np.unravel_index(index, matrices.stack_shape)
     for axis, place in zip(matrices.stack, map(int, places), strict=True):
-        is_host = isinstance(w, np.ndarray)
+        is_host = isinstance(w := on_host(w), np.ndarray)
         w = w.take([place], axis) if is_host else jax.lax.dynamic_slice_in_dim(w, place, 1, axis)
     return plan.with_value(jnp.asarray(w), matrices=matrices._replace(shape=w.shape))
 

@@ -28,7 +28,7 @@ from jaxq._numerics.blocks import Shape, normalize_axes, stack_axes
 from jaxq._numerics.scales import Scaling
 from jaxq._ops.quantize import fake_quantize, quantize
 from jaxq._qarray.qarray import is_qarray
-from jaxq._trees.paths import Leaf, Structure, flatten
+from jaxq._trees.paths import Structure, flatten
 from jaxq._trees.rules import Rule, as_entries
 
 # Searched one-byte scales buy more accuracy for their bits than wider scales on larger blocks.
@@ -86,7 +86,12 @@ def plan(
         for i, leaf in enumerate(leaves):
             if seen := leaf.is_array and statistics_for(calibration, leaf.path, leaf.value.shape):
                 plans[i] = plans[i].with_matrices(matrices_of(seen))
-        fisher = _fisher_diagonal(calibration, leaves, structure, _undecided(plans, given))
+        if calibration._fn is None:
+            raise ValueError(
+                "plan differentiates the model, which a saved calibration does not hold; call "
+                "load_calibration(path, fn, batches)"
+            )
+        fisher = fisher_diagonal(calibration._fn, calibration._samples, plans, structure, given)
     return choose_formats(plans, bits_per_weight, candidates, given, scaling, fisher)
 
 
@@ -230,20 +235,17 @@ def _greedy_upgrades(
         choices[item] = option
 
 
-def _fisher_diagonal(
-    calibration: Calibration, leaves: Sequence[Leaf], structure: Structure, wanted: Sequence[int]
+def fisher_diagonal(
+    fn: Any, batches: Sequence[Any], plans: Sequence[LeafPlan], structure: Structure, given: Any
 ) -> dict[int, jax.Array]:
-    """For each entry of the wanted leaves, the mean square of its effect on the output.
+    """For each entry of the undecided leaves, the mean square of its effect on the output.
 
     One backward pass from a random change of the output gives an unbiased estimate of them all.
     """
-    if (fn := calibration._fn) is None:
-        raise ValueError(
-            "plan differentiates the model, which a saved calibration does not hold; call "
-            "load_calibration(path, fn, batches)"
-        )
+    leaves, wanted = [plan.leaf for plan in plans], _undecided(plans, given)
     arrays = {i: leaf.value for i, leaf in enumerate(leaves) if leaf.is_array}
-    weights = {i: jnp.asarray(arrays.pop(i)) for i in wanted}
+    arrays = jax.tree.map(jnp.asarray, arrays)
+    weights = {i: arrays.pop(i) for i in wanted}
 
     @jax.jit(donate_argnums=0)
     def add(total: Any, weights: Any, others: Any, batch: Any, key: jax.Array) -> Any:
@@ -257,7 +259,7 @@ def _fisher_diagonal(
 
     total = jax.tree.map(lambda w: jnp.zeros_like(w, jnp.float32), weights)
     try:
-        for seed, batch in enumerate(calibration._samples):
+        for seed, batch in enumerate(batches):
             total = add(total, weights, arrays, batch, jax.random.key(seed))
     except (NotImplementedError, ValueError) as error:
         raise ValueError(
@@ -285,10 +287,14 @@ def _probe(outputs: Any, key: jax.Array) -> jax.Array:
     floats = (y for y in arrays if jnp.issubdtype(y.dtype, jnp.floating))
     if (y := next(floats, None)) is None:
         raise ValueError("it returns no floats")
+    return random_projection(y, key, logits=y.ndim > 0 and y.shape[-1] > 1)
+
+
+def random_projection(y: jax.Array, key: jax.Array, logits: bool, counts: Any = True) -> jax.Array:
+    """The mean square of its change is the squared change of `y`, or twice the KL divergence."""
     y = y.astype(jnp.float32)
-    noise = jax.random.rademacher(key, y.shape, y.dtype)
-    if y.ndim == 0 or y.shape[-1] == 1:
-        return (y * noise).sum()
-    # With these weights, the expected square of a change is twice its KL divergence.
-    weights = jnp.sqrt(jax.nn.softmax(jax.lax.stop_gradient(y)))
-    return (jax.nn.log_softmax(y) * weights * noise).sum()
+    counts, noise = counts & jnp.isfinite(y), jax.random.rademacher(key, y.shape, y.dtype)
+    if logits:
+        y = jax.nn.log_softmax(jnp.where(counts, y, -1e30))
+        noise *= jnp.exp(jax.lax.stop_gradient(y) / 2)
+    return jnp.where(counts, y * noise, 0).sum()

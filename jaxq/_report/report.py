@@ -83,8 +83,7 @@ class Report:
 
     def to_text(self, *, max_rows: int | None = MAX_ROWS) -> str:
         """The table. Past `max_rows`, similar tensors share a row; None lists every one."""
-        if max_rows is not None and max_rows < 0:
-            raise ValueError(f"max_rows must be a count, or None for all; got {max_rows}")
+        check_max_rows(max_rows)
         return str(_with_advice(self, max_rows, "to_text(max_rows=None)"))
 
     def to_json(self) -> str:
@@ -107,6 +106,11 @@ class Report:
             return page
         whole = dataclasses.replace(table_of(self, None), footnotes=()).html()
         return f"{page}<details><summary>All {len(self.rows):,} tensors</summary>{whole}</details>"
+
+
+def check_max_rows(max_rows: int | None) -> None:
+    if max_rows is not None and max_rows < 0:
+        raise ValueError(f"max_rows must be a count, or None for all; got {max_rows}")
 
 
 def as_plain_data(report: Report) -> dict[str, Any]:
@@ -157,6 +161,8 @@ def table_of(report: Report, max_rows: int | None, where_all_are: str = "") -> T
         total("total", report.rows),
     ]
     footnotes = [_size_line(report), *[_usage_line(quantized)] * report.traced]
+    if report.sqnr_db is not None and quantized:
+        footnotes.append("SQNR is of the weights alone. For what the model lost, use `compare`.")
     if len(groups) < len(report.rows):
         if report.sqnr_db is not None and quantized:
             worst = min(quantized, key=_worst_first)
@@ -236,19 +242,29 @@ def _usage_line(quantized: Sequence[Row]) -> str:
     return f"Consumed quantized: {staying}. Fall back to floats: {falling}. Not used: {unused}."
 
 
-def _plot(rows: Sequence[Row], title: str) -> "Figure":
-    matplotlib = import_extra("matplotlib", "Report.plot")
-    from matplotlib import pyplot, ticker
+def new_figure(needed_by: str, columns: int, rows: int) -> tuple["Figure", Any]:
+    """With panels side by side, which have a line for each row."""
+    matplotlib = import_extra("matplotlib", needed_by)
+    from matplotlib import pyplot
 
-    weights = sorted((r for r in rows if r.quantized or len(r.shape) > 1), key=_in_layer_order)
-    measured = [i for i, row in enumerate(weights) if row.sqnr_db is not None]
     figure, (panels,) = pyplot.subplots(
-        ncols=1 + bool(measured),
+        ncols=columns,
         sharey=True,
         squeeze=False,
-        figsize=(10, 1.6 + 0.17 * min(max(len(weights), 4), _MAX_LABELS)),
+        figsize=(10, 1.6 + 0.17 * min(max(rows, 4), _MAX_LABELS)),
         layout="constrained",
     )
+    if "inline" in matplotlib.get_backend():  # a notebook shows the result; do not show it twice
+        pyplot.close(figure)
+    return figure, panels
+
+
+def _plot(rows: Sequence[Row], title: str) -> "Figure":
+    weights = sorted((r for r in rows if r.quantized or len(r.shape) > 1), key=_in_layer_order)
+    measured = [i for i, row in enumerate(weights) if row.sqnr_db is not None]
+    figure, panels = new_figure("Report.plot", 1 + bool(measured), len(weights))
+    from matplotlib import ticker
+
     for number, format in enumerate(dict.fromkeys(row.format for row in weights)):
         places = [i for i, row in enumerate(weights) if row.format == format]
         color = f"C{number}" if weights[places[0]].quantized else "0.7"
@@ -270,8 +286,6 @@ def _plot(rows: Sequence[Row], title: str) -> "Figure":
     if weights:
         figure.legend(loc="outside lower center", ncols=5, frameon=False)
     figure.suptitle(title)
-    if "inline" in matplotlib.get_backend():  # a notebook shows the result; do not show it twice
-        pyplot.close(figure)
     return figure
 
 
@@ -281,7 +295,10 @@ def _in_layer_order(row: Row) -> list[Any]:
 
 
 def _label(row: Row) -> str:
-    path = printable(row.path)
+    return shortened(printable(row.path))
+
+
+def shortened(path: str) -> str:
     return path if len(path) <= _MAX_LABEL_LENGTH else "..." + path[3 - _MAX_LABEL_LENGTH :]
 
 

@@ -293,6 +293,18 @@ def _source_activations(
     return inputs
 
 
+def dynamic_activations(source: Checkpoint) -> dict[str, Format]:
+    """By weight, what a published model rounds its activations to."""
+    weights = {name: x for name, x in source.tree.items() if isinstance(x, QArray)}
+    scales = {name: x for name, x in source.tree.items() if SOURCE_SCALES.search(name)}
+    if scales:
+        raise ValueError(
+            f"{source.name} has static scales, such as {quoted(scales)}, which are not applied "
+            "here; pass --activations a format for dynamic ones, or none"
+        )
+    return {name: x.format for name, x in _source_activations(source, weights, {}).items()}
+
+
 def _take_static_activations(name: str, q: QArray, scales: Tensors) -> Activations | None:
     """Removes a weight's own scales from those of a quantized source, if it has any."""
     module, found = name.removesuffix(".weight"), {}

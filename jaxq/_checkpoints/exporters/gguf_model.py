@@ -245,6 +245,25 @@ def _sources_of(tree: FlatTree, base: _Base) -> dict[str, list[_Source]]:
     return dict(found)
 
 
+def as_published(name: str, tensors: FlatTree, shapes: dict[str, Shape]) -> FlatTree:
+    """Undoes the converter, for the arrays of the GGUF `name`. `shapes` are the published ones."""
+    base, result = _open_base(name), {}
+    prefix = "" if base.family == "gpt2" else "model."
+    like = {
+        prefix * (key != "lm_head.weight") + key: jax.ShapeDtypeStruct(shape, np.float32)
+        for key, shape in shapes.items()
+    }
+    for target, (source,) in _sources_of(like, base).items():
+        x = tensors[target].T if source.transposed else tensors[target]
+        if source.rows is not None and _ROTARY.fullmatch(target):
+            half = source.rows[1]
+            x = x.reshape(-1, half, 2, *x.shape[1:]).swapaxes(1, 2).reshape(x.shape)
+        elif source.rows is not None:
+            raise ValueError(f"{name} lacks the last rows of {source.name!r}, so it cannot be run")
+        result[source.name] = x - 1 if source.shifted else x
+    return result
+
+
 def _shape_of(target: str, base: _Base) -> Shape:
     """A head that the base ties is shaped like its embedding."""
     return base.entries[target if target in base.entries else _EMBEDDING].shape
