@@ -1,50 +1,58 @@
-"""The memory that `fit` takes beyond the weights, as a model with SmolLM2's layers gets deeper."""
+"""The peak memory of `jaxq convert --calibrate`, as a model with SmolLM2's layers gets deeper."""
 
-import concurrent.futures
-import multiprocessing
-import resource
+import json
+import os
+import pathlib
+import re
+import subprocess
+import sys
+import tempfile
+from typing import Annotated
 
-import jax
-import numpy as np
+import llama_model
 import typer
-from llama_model import Config, Llama
+from huggingface_hub import hf_hub_download
 from measure import against, print_table
-from published import WINDOW
 
 import jaxq
 
 
-def measure(layers, windows):
-    """In GB: the weights, and the growth of the process's peak less the quantized result."""
-    model, rng = (
-        Llama(Config(vocabulary=1024, layers=layers), scanned=True),
-        np.random.default_rng(0),
-    )
-    tokens = rng.integers(0, 1024, (windows, WINDOW), np.int32)
+def measure(layers, text, windows):
+    """In GB: the source, and the process's peak less the result."""
+    name = f"hf://{llama_model.REPOSITORY}"
+    config = pathlib.Path(hf_hub_download(llama_model.REPOSITORY, "config.json")).read_bytes()
+    tensors = {
+        key: x
+        for key, x in jaxq.load(name).items()
+        if all(int(layer) < layers for layer in re.findall(r"layers\.(\d+)", key))
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        jaxq.save(source := f"{folder}/model.safetensors", tensors)
+        settings = json.loads(config) | {"num_hidden_layers": layers}
+        pathlib.Path(folder, "config.json").write_text(json.dumps(settings))
+        options = f"--format int4-g128 --tokenizer {name} --windows {windows} --calibrate".split()
+        # A child's peak counts its parent's memory, so a small process comes between.
+        command = [sys.executable, "-m", "jaxq", "convert", source, f"{folder}/q", *options, text]
+        done = subprocess.run(
+            [sys.executable, "-c", PEAK, *command], stdout=subprocess.PIPE, check=True
+        )
+        return os.path.getsize(source) / 1e9, int(done.stdout) / 1e6 - os.path.getsize(
+            f"{folder}/q"
+        ) / 1e9
 
-    def random(like):
-        x = rng.standard_normal(like.shape, np.float32)
-        x *= 0.05
-        return x
 
-    variables = jax.tree.map(random, jax.eval_shape(model.init, jax.random.key(0), tokens[0]))
-    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    rules = jaxq.Rule("*/kernel", "int4-g128")
-    result = jax.block_until_ready(jaxq.fit(model.apply, variables, rules, tokens, progress=False))
-    grown = (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1e6
-    made = sum(row.nbytes for row in jaxq.report(result).rows if row.quantized) / 1e9
-    return sum(x.nbytes for x in jax.tree.leaves(variables)) / 1e9, grown - made
+PEAK = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 
 
-def main(layers: int = 3, windows: int = 32):
-    context, rows = multiprocessing.get_context("spawn"), []
-    for count, target in ((layers, None), (10 * layers, 1.5)):
-        with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-            weights, beyond = pool.submit(measure, count, windows).result()
-        ratio = against(beyond / (rows[0][2] if rows else beyond), at_most=target)
-        rows.append((count, weights, beyond, ratio))
-    headings = "layers", "weights GB", "GB beyond them", "ratio"
-    print_table(f"fit on {windows} x {WINDOW} tokens", headings, rows)
+def main(
+    text: Annotated[pathlib.Path, typer.Argument(exists=True, dir_okay=False)], windows: int = 16
+):
+    (small, first), (large, second) = (measure(layers, text, windows) for layers in (3, 30))
+    rows = [(3, small, first, ""), (30, large, second, against(second / first, at_most=1.5))]
+    headings = "layers", "source GB", "peak GB beyond the result", "ratio"
+    print_table(f"--calibrate on {windows} x 512 tokens", headings, rows)
 
 
 if __name__ == "__main__":

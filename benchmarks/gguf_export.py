@@ -4,9 +4,10 @@ import pathlib
 import re
 import shutil
 import subprocess
+import sys
+import time
 from typing import Annotated
 
-import jax.numpy as jnp
 import llama_model
 import typer
 from huggingface_hub import hf_hub_download
@@ -14,10 +15,8 @@ from measure import against, print_table
 from published import WINDOW, load_windows
 from tokenizers import Tokenizer
 
-import jaxq
-
 # What llama-quantize's Q4_0 gives a model of this width.
-EMBEDDING, WEIGHTS = jaxq.Rule("*embed_tokens*", "int8-g32-f16"), "int4-g32-f16"
+FORMATS = "--rule", "*embed_tokens*=int8-g32-f16", "--format", "int4-g32-f16"
 PEER = "llama-quantize Q4_0"
 
 
@@ -37,26 +36,12 @@ def cached(path, make):
     return path
 
 
-def quantized(method, batches):
-    """The published tree itself is quantized, so it keeps its names."""
-    weights = jaxq.load(f"hf://{llama_model.REPOSITORY}")
-    weights = {name: x.astype(jnp.float32) for name, x in weights.items()}
-    if method == "mse":
-        return jaxq.quantize_tree(weights, [EMBEDDING, jaxq.Rule("*", WEIGHTS, scaling="mse")])
-
-    def logits(tree, tokens):
-        return llama_model.Llama().apply(llama_model.variables_from_tensors(tree), tokens)
-
-    calibration = jaxq.calibrate(logits, weights, batches, progress=False)
-    return jaxq.quantize_tree(weights, [EMBEDDING, WEIGHTS], method="gptq", calibration=calibration)
-
-
 def main(
     text: Annotated[pathlib.Path, typer.Argument(exists=True, dir_okay=False)],
     base: Annotated[pathlib.Path, typer.Argument(exists=True, help="The model as a 16-bit GGUF.")],
     folder: Annotated[pathlib.Path, typer.Argument(help="For the models; a run resumes from it.")],
     windows: Annotated[int, typer.Option(min=1, help="Windows of 512 tokens to score.")] = 16,
-    calibration_windows: Annotated[int, typer.Option(min=1, help="The windows after those.")] = 32,
+    calibration_windows: Annotated[int, typer.Option(min=1, help="The windows after those.")] = 16,
     threads: int = 2,
 ):
     folder /= f"{text.stem}-{windows}-{calibration_windows}"
@@ -64,12 +49,12 @@ def main(
     batches = load_windows(llama_model, text, windows + calibration_windows)[windows:]
     context = "-c", WINDOW, "-b", WINDOW, "-t", threads
 
+    vocabulary = hf_hub_download(llama_model.REPOSITORY, "tokenizer.json")
+    # A window more, in case the text splits into fewer tokens the second time.
+    tokens, sample = [*batches.ravel().tolist(), *batches[0].tolist()], folder / "calibration.txt"
+    sample.write_text(Tokenizer.from_file(vocabulary).compile().decode(tokens), "utf-8")
+
     def importance(path):
-        vocabulary = hf_hub_download(llama_model.REPOSITORY, "tokenizer.json")
-        tokenizer = Tokenizer.from_file(vocabulary).compile()
-        # A window more, in case the text splits into fewer tokens the second time.
-        tokens = [*batches.ravel().tolist(), *batches[0].tolist()]
-        (sample := folder / "calibration.txt").write_text(tokenizer.decode(tokens), "utf-8")
         options = "--chunks", calibration_windows, "--no-ppl", "-o", path
         llama_cpp("imatrix", "-m", base, "-f", sample, *context, *options)
 
@@ -79,8 +64,15 @@ def main(
     def with_importance(path):
         theirs(path, "--imatrix", cached(folder / "imatrix.gguf", importance))
 
-    def ours(method):
-        return lambda path: jaxq.save(path, quantized(method, batches), to="gguf", base=base)
+    def ours(path, *options):
+        source, start = f"hf://{llama_model.REPOSITORY}", time.perf_counter()
+        arguments = map(str, (source, path, "--base", base, *FORMATS, *options))
+        command = [sys.executable, "-m", "jaxq", "convert", *arguments]
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        print(path.name, against((time.perf_counter() - start) / 60, at_most=6, unit=" minutes"))
+
+    def calibrated(path):
+        ours(path, "--calibrate", sample, "--windows", calibration_windows)
 
     def score(model, *options):
         def run(log):
@@ -94,9 +86,9 @@ def main(
     results = {}
     for name, (file, make) in {
         PEER: ("q4_0.gguf", theirs),
-        "jaxq, GPTQ": ("gptq.gguf", ours("gptq")),
+        "jaxq --calibrate": ("calibrated.gguf", calibrated),
         f"{PEER}, importance matrix": ("q4_0-imatrix.gguf", with_importance),
-        "jaxq, scale search": ("mse.gguf", ours("mse")),
+        "jaxq --scaling mse": ("mse.gguf", lambda path: ours(path, "--scaling", "mse")),
     }.items():
         log = score(model := cached(folder / file, make), *logits, "--kl-divergence")
         results[name] = (
@@ -106,7 +98,7 @@ def main(
     (floats, _), _, (peers_increase, _) = results[PEER][1:4]
     rows = [("16-bit", base.stat().st_size / 1e6, floats, "", "", "")]
     for name, (size, _, (perplexity, _), (increase, error), (kl, _)) in results.items():
-        ratio = against(increase / peers_increase, at_most=0.5 if "GPTQ" in name else None)
+        ratio = against(increase / peers_increase, at_most=0.28 if "calibrate" in name else None)
         rows.append((name, size, perplexity, f"{increase:.2f} ± {error:.2f}", ratio, f"{kl:.4f}"))
     headings = "file", "MB", "perplexity", "increase", "increase / Q4_0's", "KL"
     print_table(f"SmolLM2 in llama.cpp, on {windows} x {WINDOW} tokens", headings, rows)

@@ -270,7 +270,7 @@ def convert(
             on_text = TextModel(converter.source, TextOptions(*options))
         if bits is not None:
             rules = [*_rules_for_budget(converter, rules, bits, target.exporter, scaling, on_text)]
-        plans, fitted = converter.plan(rules, on_text and on_text.findings), {}
+        plans, fitted = converter.plan(rules, on_text.findings if on_text else None), {}
         inputs = None if activations is None else _parse_rule(f"*={activations}")
         if on_text and not dry_run:
             converter.prepare(plans, inputs, engine, lambda *_: None)  # any refusal comes first
@@ -428,7 +428,7 @@ def _rules_for_budget(
 ) -> list[Rule]:
     """Reads each weight once, to measure its error in every format."""
     formats = list(map(Format.parse, exporter.budget_formats if exporter else DEFAULT_FORMATS))
-    plans = converter.plan([*given, formats[0]], on_text and on_text.findings)
+    plans = converter.plan([*given, formats[0]], on_text.findings if on_text else None)
     fisher = {}
     if on_text:
         data = on_text.fn, list(on_text.batches[:_PLANNED_WINDOWS])
@@ -441,7 +441,7 @@ def _rules_for_budget(
             return read_all(x)
 
         family = exporter.format_family if exporter else str
-        asked = scaling.value if scaling else "mse"
+        asked: Any = scaling.value if scaling else "mse"
         return choose_formats(plans, bits, formats, given, asked, fisher, read, family)
 
 

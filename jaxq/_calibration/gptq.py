@@ -9,11 +9,12 @@ decide how much of it is made.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxq._calibration.matrices import AsRows, Matrices, Part
@@ -261,21 +262,33 @@ def _is_same_token(x: jax.Array, y: jax.Array) -> jax.Array:
     return apart < sum(sizes) / 2  # for unrelated rows it is all of that sum
 
 
-@jax.jit
 def corrections(fitting: Moments, held_out: Moments) -> tuple[jax.Array, list[jax.Array]]:
     """The damped Hessian for GPTQ, and what to add to each weight. Held-out rows tune both."""
-    fitting, held_out = jax.tree.map(replicated, (fitting, held_out))
-    damping = lax.map(lambda pair: _best_damping(*pair), (fitting.hessian, held_out.hessian))
-    hessian = _damped(fitting.hessian + held_out.hessian, damping[:, None, None])
-    trial, final = _solver(_damped(fitting.hessian, damping[:, None, None])), _solver(hessian)
-    changes = []
-    for fitted, held in zip(fitting.cross_covariances, held_out.cross_covariances, strict=True):
-        # The held-out error is quadratic in the strength, so the best has a closed form.
-        step = trial(fitted)
-        gain, cost = ((step * y).sum((1, 2)) for y in (held, _matmul(held_out.hessian, step)))
-        strength = _CORRECTION_SHARE * jnp.clip(gain / cost, 0, 1)[:, None, None]
-        changes.append(jnp.nan_to_num(strength * final(fitted + held), posinf=0, neginf=0))
-    return hessian, changes
+    hessian, *factors = _factored(fitting.hessian, held_out.hessian)
+    pairs = zip(fitting.cross_covariances, held_out.cross_covariances, strict=True)
+    return hessian, [_correction(factors, held_out.hessian, *pair) for pair in pairs]
+
+
+@jax.jit
+def _factored(fitting: jax.Array, held_out: jax.Array) -> tuple[Any, ...]:
+    """The damped Hessian of all the rows, and `_cholesky` of the fitting rows' and of that."""
+    fitting, held_out = replicated(fitting), replicated(held_out)
+    damping = lax.map(lambda pair: _best_damping(*pair), (fitting, held_out))[:, None, None]
+    hessian = _damped(fitting + held_out, damping)
+    return hessian, _cholesky(_damped(fitting, damping)), _cholesky(hessian)
+
+
+@jax.jit
+def _correction(factors: Any, held_hessian: jax.Array, fitted: jax.Array, held: jax.Array) -> Any:
+    def solve(factor: tuple[jax.Array, jax.Array], right: jax.Array) -> jax.Array:
+        return jax.scipy.linalg.cho_solve((factor[0], True), right / factor[1])
+
+    held_hessian, fitted, held = map(replicated, (held_hessian, fitted, held))
+    # The held-out error is quadratic in the strength, so the best has a closed form.
+    step = solve(factors[0], fitted)
+    gain, cost = ((step * y).sum((1, 2)) for y in (held, _matmul(held_hessian, step)))
+    strength = _CORRECTION_SHARE * jnp.clip(gain / cost, 0, 1)[:, None, None]
+    return jnp.nan_to_num(strength * solve(factors[1], fitted + held), posinf=0, neginf=0)
 
 
 def _best_damping(fitting: jax.Array, held_out: jax.Array) -> jax.Array:
@@ -285,7 +298,7 @@ def _best_damping(fitting: jax.Array, held_out: jax.Array) -> jax.Array:
     """
     order, mean = jnp.argsort(-jnp.diagonal(fitting)), _mean_diagonal(fitting)
     fitting, held_out = (each[order][:, order] / mean for each in (fitting, held_out))
-    noise = jax.random.rademacher(jax.random.key(0), (len(fitting), _ROWS), jnp.float32)
+    noise = np.random.default_rng(0).choice(np.float32([-1, 1]), (len(fitting), _ROWS))
 
     def loss(damping: jax.Array) -> jax.Array:
         feedback = _feedback(_damped(fitting, damping))
@@ -301,7 +314,7 @@ def _damped(hessian: jax.Array, damping: jax.Array) -> jax.Array:
     return hessian * (1 + damping * jnp.eye(hessian.shape[-1], dtype=hessian.dtype))
 
 
-def _solver(hessian: jax.Array) -> Callable[[jax.Array], jax.Array]:
-    mean = _mean_diagonal(hessian)[:, None, None]
-    lower = jnp.linalg.cholesky(hessian / mean + _DAMPING * jnp.eye(hessian.shape[1], dtype="f4"))
-    return lambda right: jax.scipy.linalg.cho_solve((lower, True), right / mean)
+def _cholesky(hessian: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The lower factor of the Hessian over its mean diagonal entry, and that mean."""
+    mean, identity = _mean_diagonal(hessian)[:, None, None], jnp.eye(hessian.shape[1], dtype="f4")
+    return jnp.linalg.cholesky(hessian / mean + _DAMPING * identity), mean

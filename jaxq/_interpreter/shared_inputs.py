@@ -14,7 +14,7 @@ from jaxq._numerics.meshes import is_distributed
 from jaxq._ops.matmul import are_stored_alike
 
 # An LSTM has four gates. The size limits what is wasted if the caller drops a result.
-_MOST_PRODUCTS, _MOST_UNEQUAL = 4, 8
+_MOST_PRODUCTS, _MOST_UNEQUAL = 4, 4
 
 
 class SharedInputs:
@@ -71,7 +71,9 @@ class SharedInputs:
                 alike[source, sides[0], dims, w.aval.ndim, eqn.params["precision"]].append((i, w))
         for products in alike.values():
             groups: list[dict[int, Any]] = [{}]
-            for i, w in products:
+            uses = collections.Counter(self._source(w) for _, w in products)
+            # XLA merges equal products itself.
+            for i, w in (each for each in products if uses[self._source(each[1])] == 1):
                 sizes = [each.aval.size for each in (w, *groups[-1].values())]
                 if len(sizes) > _MOST_PRODUCTS or max(sizes) > _MOST_UNEQUAL * min(sizes):
                     groups.append({})

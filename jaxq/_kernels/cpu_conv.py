@@ -48,6 +48,8 @@ def _why_not_windows(problem: Problem) -> str | None:
 def _why_not_native(problem: Problem) -> str | None:
     if reason := _why_not_windows(problem) or native.why_not_here(problem):
         return reason
+    if problem.op.is_transposed:
+        return "its rows would be mostly zeros"
     if problem.op.groups > 1 and _sizes(problem)[0] < _FEWEST_OUTPUTS:
         return "its groups would not fill a vector"
     stack = jax.eval_shape(lambda w: _stack(problem.op, w), problem.w)

@@ -250,9 +250,11 @@ def _why_not_conv(problem: Problem) -> str | None:
     width, *window = (problem.w.shape[a] for a in problem.op.numbers.rhs_spec[1:])
     if width * math.prod(window) > _LONGEST_INTEGER_SUM:
         return "its sums could overflow an int32"
-    is_depthwise = width == 1 < problem.op.groups
-    if problem.platform == "cpu" and (len(window) > 2 or math.prod(window) == 1 or is_depthwise):
-        return "on a CPU, XLA is faster with floats if it is pointwise, depthwise or 3-D"
+    is_plain = len(window) <= 2 and math.prod(window) > 1 and not problem.op.is_transposed
+    if problem.platform == "cpu" and (not is_plain or width == 1 < problem.op.groups):
+        return (
+            "on a CPU, XLA is faster with floats if it is pointwise, depthwise, transposed or 3-D"
+        )
     return None
 
 

@@ -15,6 +15,7 @@ from jaxq._formats.element import Element
 from jaxq._formats.format import Format, element_of, has_e8m0_scale
 from jaxq._kernels import low_precision
 from jaxq._kernels.operations import (
+    ALONE,
     Dimensions,
     Kernel,
     Problem,
@@ -168,8 +169,12 @@ def _as_rows(x: jax.Array, dims: Dimensions) -> jax.Array:
 
 
 def _with_siblings(problem: Problem, x: list[Any], own: Matrices, options: Options) -> jax.Array:
-    """Each sibling makes the same call, and XLA keeps one of them."""
-    siblings = problem.siblings.map(lambda each: _matrices(*each, problem.op.dims))
+    """Each sibling makes the same call, and XLA keeps one of them.
+
+    Within a loop, it does not always see that two quantizers of its own give the same `x`.
+    """
+    given = ALONE if isinstance(problem.x, QArray) and not options.x_block else problem.siblings
+    siblings = given.map(lambda each: _matrices(each[0], each[1], problem.op.dims))
     form = functools.partial(_stored_form, is_integer=bool(options.group))
     before, after = siblings.if_all(lambda each: form(each) == form(own))
     y = call(x, [*before, own, *after], options)[len(before)]

@@ -154,6 +154,11 @@ class Conv(NamedTuple):
     def groups(self) -> int:
         return dict(self.params)["feature_group_count"]
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether it puts zeros between its inputs."""
+        return max(dict(self.params)["lhs_dilation"], default=1) > 1
+
     def result_shape(self, x: Shape, w: Shape) -> Shape:
         operands = (jax.ShapeDtypeStruct(shape, self.dtype) for shape in (x, w))
         return jax.eval_shape(self.on_floats, *operands).shape

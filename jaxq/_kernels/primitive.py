@@ -149,8 +149,11 @@ def lower_kernel(
             return _on_mesh(problem, implementation, shape, x, w)
         whole = problem._replace(partitioned=problem.partitioned or is_distributed(leaves))
         kernel = choose(whole, implementation)
-        siblings = siblings.if_all(
-            lambda each: choose(whole._replace(w=shape_of(each[0])), implementation) is kernel
+        others = siblings.map(
+            lambda each: choose(whole._replace(w=shape_of(each[0])), implementation)
+        )
+        siblings = (
+            siblings if {k.name for k in others.before + others.after} <= {kernel.name} else ALONE
         )
         whole = whole._replace(view=view, unrounded=unrounded, siblings=siblings)
         return kernel.solve(whole, x, w).astype(op.dtype)

@@ -86,7 +86,7 @@ class _Keys:
 
     def get(self, key: str, kind: Any, default: Any = ...) -> Any:
         self._unread.discard(key)
-        value = self._values.get(key)
+        value: Any = self._values.get(key)
         if value is None and default is not ...:
             return default
         kinds = (int, float) if kind is float else (kind,)

@@ -195,6 +195,7 @@ def _activated(config: Config, x: jax.Array) -> jax.Array:
 
 def _rotated(layer: Layer, x: jax.Array) -> jax.Array:
     """`x` is [..., tokens, heads, size]. Entry i is paired with entry i + size / 2."""
+    assert layer.frequencies is not None
     angles = jnp.arange(x.shape[-3], dtype=jnp.float32)[:, None, None] * layer.frequencies
     cos, sin, (first, second) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, -1)
     return layer.gain * jnp.concatenate(

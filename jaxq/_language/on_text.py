@@ -106,7 +106,7 @@ class TextModel:
 
         rules = rules if any(rule.format for rule in rules or ()) else None
         options: Any = {"labels": next_tokens, "activations": rules, "shares": shares}
-        return compare(fn, *trees, self.batches, logits=True, **options)
+        return compare(fn, trees[0], trees[1], self.batches, logits=True, **options)
 
     def _published(self, checkpoint: Checkpoint, tree: Any) -> dict[str, Any]:
         """The tensors under their Hugging Face names, and in that layout."""

@@ -159,9 +159,10 @@ def contract(
 
 def are_stored_alike(a: QArray, b: QArray) -> bool:
     """Whether `contract` does the same to the activations for both, and reads them the same way."""
-    if jax.tree.structure(a) != jax.tree.structure(b) or transforms_of(a) != transforms_of(b):
-        return False
-    if [x.dtype for x in jax.tree.leaves(a)] != [x.dtype for x in jax.tree.leaves(b)]:
+    kinds = [
+        (layout_of(q), transforms_of(q), [x.dtype for x in jax.tree.leaves(q)]) for q in (a, b)
+    ]
+    if kinds[0] != kinds[1]:
         return False
     first, second = (source_of(rounded_once(split(q)[0])) for q in (a, b))
     if isinstance(first, Transposed) and isinstance(second, Transposed):

@@ -21,6 +21,11 @@ def calls_in(compiled):
     return compiled.as_text().count(f'custom_call_target="{native.TARGET}"')
 
 
+def products_in(compiled):
+    calls = (line for line in compiled.as_text().splitlines() if f'"{native.TARGET}"' in line)
+    return sum(line.partition("custom-call(")[0].count("f32[") for line in calls)
+
+
 def check(fn, *args, calls, **options):
     def compiled():
         return jax.jit(jaxq.with_qarrays(fn, **options)).lower(*args).compile()
@@ -30,6 +35,7 @@ def check(fn, *args, calls, **options):
         patch.setattr(shared_inputs, "_MOST_PRODUCTS", 1)
         apart = compiled()
     assert calls_in(together) == calls
+    assert products_in(together) == products_in(apart)  # none is computed twice
     assert_same_bits(together(*args), apart(*args))
     return together
 
@@ -43,28 +49,31 @@ def project(w, x):
     return [x @ w[name] for name in w]
 
 
+def in_a_loop(w, x):
+    return lax.scan(lambda _, x: (None, project(w, x)), None, jnp.stack([x, -x]))[1]
+
+
+@pytest.mark.parametrize("fn", sampled([in_a_loop, project]))
 @pytest.mark.parametrize(
-    ("format", "activations", "dtype", "rows"),
+    ("format", "activations", "dtype", "rows", "calls"),
     sampled(
         [
-            ("int4-g32", "int8-g32", "bfloat16", 1),
-            ("int4-g64-h64", "int8-g64", "float32", 20),
-            ("nvfp4", None, "float32", 2),
-            ("lut4-g64", "uint8-asym", "bfloat16", 3),
-            ("mxfp4-h32", "mxfp4", "float32", 3),
-            ("nvfp4", "nvfp4", "bfloat16", 3),
-            ("int8", "fp8", "float16", 3),
-            ("int4-g64-h64", None, "float16", 1),
-            ("int4-g64-h64", "int8", "float16", 1),
-            ("int8", jaxq.Rule("*", "int8-g32", scaling="mse"), "float32", 3),
-            ("uint4-g32-asym", "int8-tensor", "float32", 300),
+            ("int4-g64-h64", "int8-g64", "bfloat16", 1, 1),
+            ("nvfp4", None, "float32", 2, 1),
+            ("int4-g32", "mxfp4", "float32", 4, 3),
+            ("int4-g32", "int8-g32", "float32", 300, 1),
+            ("lut4-g64", "int8", "bfloat16", 3, 1),
+            ("mxfp4-h32", None, "float32", 20, 1),
+            ("int4-g64-h64", None, "float16", 1, 1),
+            ("int4-g64-h64", "int8", "float16", 1, 1),
+            ("uint4-g32-asym", "uint8-asym", "float32", 1, 3),
         ],
         3,
     ),
 )
-def test_formats(format, activations, dtype, rows):
+def test_formats(fn, format, activations, dtype, rows, calls):
     x = normal(rows, 256).astype(dtype)
-    check(project, weights(format, dtype), x, calls=1, activations=activations)
+    check(fn, weights(format, dtype), x, calls=calls, activations=activations)
 
 
 def test_flax_attention_in_bfloat16_copies_no_weight():

@@ -59,7 +59,7 @@ def test_integers_are_convolved_as_integers(name, weights, activations):
     in_xla = jaxq.with_qarrays(apply, activations=activations, implementation="xla")
     for fn in run, in_xla:
         assert_close(jax.jit(fn)(q, X), apply(jaxq.dequantize(q), rounded))
-    platform = "tpu" if name == "depthwise" else "cpu"
+    platform = "tpu" if name in ("depthwise", "flipped", "transposed") else "cpu"
     text = jax.jit(in_xla).trace(q, X).lower(lowering_platforms=(platform,)).as_text()
     convolutions = [line for line in text.splitlines() if "stablehlo.convolution" in line]
     assert convolutions and all("xi8>, tensor" in line for line in convolutions)
@@ -80,6 +80,7 @@ def test_any_convolution_runs_in_a_kernel_for_the_cpu(seed):
     x = 1 + normal(2, groups, features, *[size] * rank)
     w = np.transpose(normal(groups * outputs, features, *window, seed=1), np.argsort(rhs))
     strides, spacing, dilation = (rng.integers(1, 3, rank).tolist() for _ in range(3))
+    spacing = spacing if kernel == "cpu_depthwise" else [1] * rank
     padding = [tuple(ends) for ends in rng.integers(-1 if size > 3 else 1, 3, (rank, 2)).tolist()]
 
     def convolve(x, w):
@@ -99,6 +100,15 @@ def test_any_convolution_runs_in_a_kernel_for_the_cpu(seed):
     rounded = jaxq.fake_quantize(x, activations, axis=(*range(2, x.ndim),)) if activations else x
     assert kernels_of(run, x, q) == {kernel}
     assert_close(jax.jit(run)(x, q), convolve(rounded, jaxq.dequantize(q)))
+
+
+def test_a_cpu_does_not_multiply_the_zeros_of_a_transposed_convolution_as_integers():
+    def upsample(x, w):
+        return jax.lax.conv_transpose(x, w, (4, 4), "SAME")
+
+    q = jaxq.quantize(normal(4, 4, 64, 64), "int8", axis=(0, 1, 2))
+    run = jaxq.with_qarrays(upsample, activations="int8")
+    assert kernels_of(run, normal(1, 16, 16, 64), q) == {"cpu_tiled_conv"}
 
 
 @pytest.mark.parametrize(("format", "axis"), sampled([("int8-g3", 3), ("fp8", (1, 2, 3))]))
