@@ -10,10 +10,8 @@ from typing import Annotated
 
 import llama_model
 import typer
-from huggingface_hub import hf_hub_download
 from measure import against, print_table
-from published import WINDOW, load_windows
-from tokenizers import Tokenizer
+from published import WINDOW, load_windows, write_text
 
 # What llama-quantize's Q4_0 gives a model of this width.
 FORMATS = "--rule", "*embed_tokens*=int8-g32-f16", "--format", "int4-g32-f16"
@@ -46,13 +44,10 @@ def main(
 ):
     folder /= f"{text.stem}-{windows}-{calibration_windows}"
     folder.mkdir(parents=True, exist_ok=True)
-    batches = load_windows(llama_model, text, windows + calibration_windows)[windows:]
+    batches = load_windows(llama_model, text, windows + calibration_windows + 1)[windows:]
     context = "-c", WINDOW, "-b", WINDOW, "-t", threads
 
-    vocabulary = hf_hub_download(llama_model.REPOSITORY, "tokenizer.json")
-    # A window more, in case the text splits into fewer tokens the second time.
-    tokens, sample = [*batches.ravel().tolist(), *batches[0].tolist()], folder / "calibration.txt"
-    sample.write_text(Tokenizer.from_file(vocabulary).compile().decode(tokens), "utf-8")
+    write_text(llama_model, batches, sample := folder / "calibration.txt")
 
     def importance(path):
         options = "--chunks", calibration_windows, "--no-ppl", "-o", path
