@@ -3,6 +3,7 @@
 import json
 import pathlib
 
+import gguf
 import numpy as np
 from checkpoint_support import save_model
 from support import normal
@@ -15,6 +16,12 @@ LLAMA = {
     "tie_word_embeddings": True,
 }
 LETTERS = "abcdefghijklmnopqrstuvwxyzé \n"
+GGUF_NAMES = {
+    **{"embed_tokens": "token_embd", "model.norm": "output_norm", "model.layers": "blk"},
+    **{"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"},
+    **{"self_attn.o_proj": "attn_output", "self_attn.": "attn_", "mlp.": "ffn_"},
+    **{"_proj": "", "model.": ""},
+}
 
 
 def tensors_of(config, dtype="float32"):
@@ -50,3 +57,20 @@ def write_model(folder, config=LLAMA, dtype="float32"):
     pathlib.Path(folder, "config.json").write_text(json.dumps(config))
     write_tokenizer(f"{folder}/tokenizer.json")
     return tensors
+
+
+def write_gguf(path, tensors):
+    """Those of `LLAMA`, as llama.cpp's converter has them."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_head_count(2)
+    writer.add_head_count_kv(1)
+    for name, x in tensors.items():
+        if name.endswith(("q_proj.weight", "k_proj.weight")):
+            x = x.reshape(-1, 2, 16, 64).swapaxes(1, 2).reshape(x.shape)
+        for old, new in GGUF_NAMES.items():
+            name = name.replace(old, new)
+        writer.add_tensor(name, x.astype("f4"))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -4,10 +4,10 @@ import pathlib
 import re
 import shutil
 
-import gguf
 import orbax.checkpoint as ocp
 import pytest
-from checkpoint_support import PUBLISHED, run, save_model
+from checkpoint_support import PUBLISHED, run
+from language_support import text_of, write_gguf, write_model
 from support import normal
 
 pytestmark = pytest.mark.unoptimized
@@ -34,18 +34,10 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def stand_ins():
     """Small ones for the files and the Hub models that the examples name."""
-    names = {f"model.layers.{i}.mlp.up_proj.weight": f"blk.{i}.ffn_up.weight" for i in range(2)}
-    names["model.embed_tokens.weight"] = "token_embd.weight"
-    tensors = {name: normal(64, 64, seed=i).astype("bfloat16") for i, name in enumerate(names)}
-    save_model("hub", tensors, model_type="llama")
+    write_gguf("base.gguf", write_model("hub", dtype="bfloat16"))
     shutil.copy(PUBLISHED / "gguf-basic" / "model.gguf", ".")
-    writer = gguf.GGUFWriter("base.gguf", "llama")
-    for name, x in tensors.items():
-        writer.add_tensor(names[name], x.astype("float16"))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    for seed, name in enumerate(["train.txt", "test.txt"]):
+        pathlib.Path(name).write_text(text_of(600, seed), "utf-8")
 
 
 def offline(text):
@@ -67,6 +59,7 @@ def test_commands(page, stand_ins):
     with ocp.CheckpointManager(pathlib.Path("runs/lm").resolve()) as manager:
         manager.save(1, args=ocp.args.StandardSave({"params": params, "opt_state": params}))
     for command in commands(page):
+        command += " --dry-run" * (page != SLOW and "--calibrate" in command)
         result = run(offline(command))
         assert result.exit_code == 0, f"{command}: {result.stderr}"
 

@@ -118,7 +118,8 @@ def test_importing_loads_no_heavy_package_and_starts_no_back_end(monkeypatch):
 def test_a_missing_extra_gives_the_command_that_installs_it(package, monkeypatch):
     extra, requirement = EXTRAS[package]
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    assert project["optional-dependencies"][extra] == [requirement]
+    listed = [each for name, each in EXTRAS.values() if name == extra]
+    assert project["optional-dependencies"][extra] == listed
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match=f'pip install "{requirement}"'):
         import_extra(package, "this")

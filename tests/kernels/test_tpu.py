@@ -14,6 +14,7 @@ from absent_devices import tracing_for
 from jax._src.interpreters import pxla
 from jax.interpreters import mlir
 from jax.sharding import AxisType, NamedSharding
+from language_support import LLAMA, tensors_of
 from mesh_support import SPECS, mesh_of, mlp
 from support import assert_close, collectives, kernels_of, normal, sampled
 
@@ -170,6 +171,7 @@ def test_what_compiles_programs_of_its_own(kind, format, tmp_path):
         jaxq.quantize_tree(params, format, method="gptq", calibration=calibration, smooth=True)
         q = jaxq.fit(model, params, format, [x] * 8, progress=False)
         jaxq.report(q, params, trace=lambda p: model(p, x))
+        jaxq.compare(model, params, q, [x], logits=True, activations="int8", progress=False)
         jaxq.save(tmp_path / "w", q)
         jaxq.load(tmp_path / "w", like=params)
         jaxq.rearrange(lambda tree: tree["up"]["kernel"].T[:32])(q)
@@ -191,6 +193,11 @@ def test_parts_and_other_systems(kind):
         rocke.dequantize(rocke.quantize(x, 2.0, "fp8e4m3"), 0.5)
         kleidiai.AsymmLinearQuantizer("int8", "float32", "current", 1, 32).dynamic_quantize(x)
         hipdnn.BlockScaleDequantize(32)(*hipdnn.BlockScaleQuantize(32)(x, "fp8", "float32"))
+
+
+def test_a_decoder():
+    run, q = jaxq.with_qarrays(jaxq.decoder(LLAMA)), jaxq.quantize_tree(tensors_of(LLAMA), "mxfp4")
+    assert not outside_the_table(tpu_module(run, q, np.arange(8)))
 
 
 def test_arrays_of_types_that_a_tpu_lacks_are_made_on_the_cpu(monkeypatch):

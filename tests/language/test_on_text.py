@@ -3,13 +3,12 @@
 import json
 import pathlib
 
-import gguf
 import jax
 import numpy as np
 import pytest
 import scipy.special
 from checkpoint_support import assert_refused, convert, run
-from language_support import LETTERS, LLAMA, text_of, write_model, write_tokenizer
+from language_support import LETTERS, LLAMA, text_of, write_gguf, write_model, write_tokenizer
 from support import assert_same_bits, sampled
 
 import jaxq
@@ -19,12 +18,6 @@ from jaxq._language.text import windows_of
 pytestmark = pytest.mark.unoptimized
 
 SHORT = "--windows 8 --window-length 64"
-GGUF_NAMES = {
-    **{"embed_tokens": "token_embd", "model.norm": "output_norm", "model.layers": "blk"},
-    **{"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"},
-    **{"self_attn.o_proj": "attn_output", "self_attn.": "attn_", "mlp.": "ffn_"},
-    **{"_proj": "", "model.": ""},
-}
 
 
 @pytest.fixture(autouse=True)
@@ -33,19 +26,7 @@ def tensors(tmp_path, monkeypatch):
     for seed, name in enumerate(["train.txt", "test.txt"]):
         pathlib.Path(name).write_text(text_of(600, seed), "utf-8")
     tensors = write_model("model", dtype="bfloat16")
-    writer = gguf.GGUFWriter("base.gguf", "llama")
-    writer.add_head_count(2)
-    writer.add_head_count_kv(1)
-    for name, x in tensors.items():
-        if name.endswith(("q_proj.weight", "k_proj.weight")):
-            x = x.reshape(-1, 2, 16, 64).swapaxes(1, 2).reshape(x.shape)
-        for old, new in GGUF_NAMES.items():
-            name = name.replace(old, new)
-        writer.add_tensor(name, x.astype("f4"))
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    write_gguf("base.gguf", tensors)
     return tensors
 
 
