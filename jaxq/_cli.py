@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import enum
 import functools
+import glob
 import json
 import logging
 import pathlib
@@ -28,11 +29,12 @@ from jaxq._checkpoints.exporters.exporter import Exporter
 from jaxq._checkpoints.hub import open_named
 from jaxq._checkpoints.rules_file import load_rules, save_rules
 from jaxq._checkpoints.source import refuse_bare_leaves
-from jaxq._checkpoints.target import KINDS, target_of
+from jaxq._checkpoints.target import EXPORTERS, KINDS, target_of
 from jaxq._checkpoints.tensor import nbytes_of, read_all
 from jaxq._formats.element import ELEMENTS
 from jaxq._formats.format import FAMILIES, GRAMMAR, PRESETS, Format, aliases_of
 from jaxq._language.on_text import TextModel, TextOptions
+from jaxq._models.leaf_plan import LeafPlan, rules_by_path
 from jaxq._models.plan import DEFAULT_FORMATS, choose_formats, fisher_diagonal
 from jaxq._numerics import scales
 from jaxq._ops.quantize import quantize
@@ -247,7 +249,6 @@ def convert(
             raise ValueError(
                 "--windows, --window-length, --model, --config and --tokenizer need --calibrate"
             )
-        rules = [_with_scaling(each, scaling) for each in rules]
         target = target_of(destination, to, replace="anything" if force else "nothing")
         if rules_copy:
             if rules_copy.exists() or rules_copy.resolve() == target.path.resolve():
@@ -271,6 +272,9 @@ def convert(
         if bits is not None:
             rules = [*_rules_for_budget(converter, rules, bits, target.exporter, scaling, on_text)]
         plans, fitted = converter.plan(rules, on_text.findings if on_text else None), {}
+        if scaling:  # a bare format has no scaling, and the pattern "*" would take embeddings too
+            plans = [_with_scaling(plan, scaling.value) for plan in plans]
+            rules = [*rules_by_path(plans)]
         inputs = None if activations is None else _parse_rule(f"*={activations}")
         if on_text and not dry_run:
             converter.prepare(plans, inputs, engine, lambda *_: None)  # any refusal comes first
@@ -340,7 +344,10 @@ def compare(
             refuse_bare_leaves(checkpoint, checkpoint.name)
         options = TextOptions(text, windows or _WINDOWS, window_length, model, config, tokenizer)
         result = TextModel(first, options).compare(second, inputs, shares)
-        advice = comparison.advice_for(result, _as_rule_options, "--calibrate")
+        is_fused = second.quantization.get("quant_method") == "compressed-tensors"
+        family = EXPORTERS["compressed-tensors"].format_family if is_fused else str
+        as_rules = functools.partial(_as_rule_options, [row.path for row in result.rows], family)
+        advice = comparison.advice_for(result, as_rules, "--calibrate")
         if as_json:
             typer.echo(json.dumps(comparison.as_plain_data(result, advice), indent=2))
         else:
@@ -411,11 +418,10 @@ def _quantizes(rule: Rule | Format) -> bool:
     return not isinstance(rule, Rule) or rule.format is not None
 
 
-def _with_scaling(rule: Rule | Format, scaling: Any) -> Rule | Format:
-    if scaling is None or not _quantizes(rule):
-        return rule
-    rule = rule if isinstance(rule, Rule) else Rule("*", rule)
-    return dataclasses.replace(rule, scaling=rule.scaling or scaling.value)
+def _with_scaling(plan: LeafPlan, scaling: Any) -> LeafPlan:
+    if not plan.quantizes or plan.rule is None or plan.rule.scaling:
+        return plan
+    return dataclasses.replace(plan, rule=dataclasses.replace(plan.rule, scaling=scaling))
 
 
 def _rules_for_budget(
@@ -449,10 +455,14 @@ def _as_options(paths: list[str]) -> str:
     return " ".join(f"--rule {shlex.quote(printable(path) + '=int8')}" for path in paths)
 
 
-def _as_rule_options(option: str, rules: Sequence[tuple[str, str | None]]) -> str:
-    """There are no rules for activations here, but those of a float weight are not rounded."""
-    quoted = (shlex.quote(f"{pattern}={format or 'none'}") for pattern, format in rules)
-    return "convert with " + " ".join(f"--rule {each}" for each in quoted)
+def _as_rule_options(
+    paths: Sequence[str], family: Any, option: str, rules: Sequence[tuple[str, str | None]]
+) -> str:
+    """For whole families of weights. The activations of one that is in floats are not rounded."""
+    formats = {family(path): format or "none" for path, format in rules}
+    taken = (path for path in dict.fromkeys(paths) if family(path) in formats)
+    options = (f"{printable(glob.escape(path))}={formats[family(path)]}" for path in taken)
+    return "convert with " + " ".join(f"--rule {shlex.quote(each)}" for each in options)
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ _IRRELEVANT = re.compile(
     r"|architectures|(torch_)?dtype|initializer_range|use_cache|cache_implementation|model_type"
     r"|pretraining_tp|is_llama_config|task_specific_params|(quantization|compression)(_config)?"
     r"|n_ctx|reorder_and_upcast_attn|gradient_checkpointing|id2label|label2id|do_sample|max_length"
+    r"|n_special|predict_special_tokens|output_(past|attentions|hidden_states)|max_sequence_length"
 )
 _GEMMA = {
     **{"head_dim": 256, "tie_word_embeddings": True, "hidden_activation": "gelu_pytorch_tanh"},

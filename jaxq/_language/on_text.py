@@ -21,9 +21,10 @@ from jaxq._checkpoints.exporters.exporter import named_leaves
 from jaxq._checkpoints.tensor import Checkpoint, abstract, read_all
 from jaxq._interpreter.survey import Findings, survey_tree
 from jaxq._language import decoder
+from jaxq._language.config import Config
 from jaxq._language.text import windows_of
 from jaxq._models.fit import fit
-from jaxq._models.leaf_plan import LeafPlan
+from jaxq._models.leaf_plan import LeafPlan, rules_by_path
 from jaxq._models.rearrange import rearrange
 from jaxq._qarray.qarray import QArray
 from jaxq._report.compare import compare
@@ -32,6 +33,7 @@ from jaxq._trees.paths import Leaf, Structure, flatten
 from jaxq._trees.rules import Rule, Rules
 
 _WINDOW_LENGTH = 512
+_EMBEDDING = "embed_tokens.weight"
 
 
 class TextOptions(NamedTuple):
@@ -52,8 +54,11 @@ class TextModel:
         place, self._source = options.config or source.name, source
         self._config = None if options.model else decoder.config_of(place)
         self._own = _imported(options.model) if options.model else None
+        self._sources = self._gguf_sources(source)
         most = self._config.positions if self._config else _WINDOW_LENGTH
         length, tokenizer = options.window_length or min(_WINDOW_LENGTH, most), options.tokenizer
+        if self._config and length > most:
+            raise ValueError(f"--window-length is {length:,}, and the model takes only {most:,}")
         windows = windows_of(options.text.expanduser(), tokenizer or place, options.windows, length)
         if self._config and windows.max() >= self._config.vocabulary:
             raise ValueError(
@@ -66,7 +71,8 @@ class TextModel:
         if self._own:
             return self._own(tree, tokens)
         assert self._config
-        return decoder.run(self._config, self._published(self._source, tree), tokens)
+        tensors = gguf_model.as_published(self._sources, tree) if self._sources else tree
+        return decoder.run(self._config, tensors, tokens)
 
     def findings(self, leaves: Sequence[Leaf], structure: Structure) -> dict[int, Findings]:
         leaves = [_abstract(leaf) for leaf in leaves]
@@ -77,60 +83,58 @@ class TextModel:
     ) -> dict[tuple[str, ...], QArray]:
         """By their keys, the weights that the plans quantize. `fit` reads each when it needs it."""
         values = (p.leaf.value if p.quantizes else read_all(p.leaf.value) for p in plans)
-        taken = {p.leaf.keys: p for p in plans if p.quantizes}
-        rules = [
-            dataclasses.replace(p.rule, pattern=glob.escape(p.leaf.path))
-            for p in taken.values()
-            if p.rule
-        ]
-        result = fit(
-            self.fn, structure.unflatten(values), rules, self.batches, activations=activations
-        )
+        tree, taken = structure.unflatten(values), {p.leaf.keys for p in plans if p.quantizes}
+        result = fit(self.fn, tree, rules_by_path(plans), self.batches, activations=activations)
         return {leaf.keys: leaf.value for leaf in flatten(result)[0] if leaf.keys in taken}
 
     def compare(self, quantized: Checkpoint, activations: Rule | None, shares: bool) -> Comparison:
         """Without `activations`, they are rounded as the quantized checkpoint's config asks."""
-        trees = [jax.device_put(read_all(unboxed(x.tree))) for x in (self._source, quantized)]
-        rules: Any = activations and [activations]
-        if rules is None and quantized.published:
-            asked = dynamic_activations(quantized).items()
-            rules = [Rule(glob.escape(name), format) for name, format in asked]
-        fn = self._own
+        both, asked = (self._source, quantized), {}
+        if activations is None:
+            if dynamic_activations(self._source):
+                raise ValueError(
+                    f"{self._source.name} rounds its activations, and the original's are left in "
+                    "floats; name the float model first, or pass --activations"
+                )
+            asked = dynamic_activations(quantized)
+        trees, fn = [jax.device_put(read_all(unboxed(x.tree))) for x in both], self.fn
         if self._config:
-            trees = self._with_same_names(quantized, trees)
-            fn = functools.partial(decoder.run, self._config)
-        assert fn is not None
+            (first, names), (second, others) = map(self._by_short_name, both, trees)
+            names, words = others | names, "wte.weight" if "wte.weight" in first else _EMBEDDING
+            # One of them may store a tied head, and the other not.
+            trees = [{names[key]: x.get(key, x[words]) for key in names} for x in (first, second)]
+            asked = {names[key]: asked[name] for key, name in others.items() if name in asked}
+            fn = functools.partial(_renamed, self._config, names)
 
         def next_tokens(tokens: jax.Array) -> jax.Array:
             return jnp.pad(tokens[:, 1:], ((0, 0), (0, 1)), constant_values=-1)
 
-        rules = rules if any(rule.format for rule in rules or ()) else None
-        options: Any = {"labels": next_tokens, "activations": rules, "shares": shares}
+        rules = [Rule(glob.escape(name), format) for name, format in asked.items()]
+        rules = [activations] if activations and activations.format else rules
+        options: Any = {"labels": next_tokens, "activations": rules or None, "shares": shares}
         return compare(fn, trees[0], trees[1], self.batches, logits=True, **options)
 
-    def _published(self, checkpoint: Checkpoint, tree: Any) -> dict[str, Any]:
-        """The tensors under their Hugging Face names, and in that layout."""
+    def _gguf_sources(self, checkpoint: Checkpoint) -> Any:
+        """None unless it is a GGUF."""
+        if not self._config or not any(map(is_gguf, checkpoint.files)):
+            return None
+        shapes = decoder.tensor_shapes(self._config, "output.weight" in checkpoint.tree)
+        return gguf_model.published_sources(checkpoint.name, shapes)
+
+    def _by_short_name(self, checkpoint: Checkpoint, tree: Any) -> tuple[Any, dict[str, str]]:
+        """The tensors in their Hugging Face layout, and their names in the checkpoint."""
         assert self._config
         tensors = {name: leaf.value for name, leaf in named_leaves(tree).items()}
-        if not any(map(is_gguf, checkpoint.files)):
-            return tensors
-        shapes = decoder.tensor_shapes(self._config, "output.weight" in tensors)
-        return gguf_model.as_published(checkpoint.name, tensors, shapes)
+        names = {decoder.short_name(name): name for name in tensors}
+        if sources := self._gguf_sources(checkpoint):
+            tensors = rearrange(functools.partial(gguf_model.as_published, sources))(tensors)
+            names = {source.name: name for name, source in sources.items()}
+        tensors = decoder.model_tensors(self._config, tensors)
+        return tensors, {key: names[key] for key in tensors}
 
-    def _with_same_names(self, quantized: Checkpoint, trees: list[Any]) -> list[dict[str, Any]]:
-        """The original's names for both. One of them may store a tied head, and the other not."""
-        assert self._config
-        published = [
-            rearrange(functools.partial(self._published, each))(tree)
-            if any(map(is_gguf, each.files))
-            else self._published(each, tree)
-            for each, tree in zip((self._source, quantized), trees, strict=True)
-        ]
-        names = {decoder.short_name(name): name for tree in published for name in tree}
-        both = [decoder.model_tensors(self._config, tree) for tree in published]
-        for tree in both if any(decoder.HEAD in tree for tree in both) else ():
-            tree.setdefault(decoder.HEAD, tree.get("wte.weight", tree.get("embed_tokens.weight")))
-        return [{names[name]: x for name, x in tree.items()} for tree in both]
+
+def _renamed(config: Config, names: dict[str, str], tree: Any, tokens: jax.Array) -> jax.Array:
+    return decoder.run(config, {key: tree[name] for key, name in names.items()}, tokens)
 
 
 def _abstract(leaf: Leaf) -> Leaf:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import glob
 import math
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -151,6 +152,15 @@ def plan_leaves(
     return [
         LeafPlan(leaf, kind, rule if leaf.shares is None else None)
         for leaf, kind, rule in zip(leaves, kinds, assigned, strict=True)
+    ]
+
+
+def rules_by_path(plans: Sequence[LeafPlan]) -> list[Rule]:
+    """One for each leaf that is quantized."""
+    return [
+        dataclasses.replace(plan.rule, pattern=glob.escape(plan.leaf.path))
+        for plan in plans
+        if plan.rule and plan.quantizes
     ]
 
 

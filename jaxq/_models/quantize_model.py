@@ -187,6 +187,11 @@ def _expect_cache(facts: Facts) -> None:
 _ROLES: dict[type, _Role] = {}
 
 
+def options_of(model: Any) -> Options:
+    """Those that `quantize_model` gave it, if any."""
+    return _ROLES[type(model)].options if type(model) in _ROLES else Options()
+
+
 def _become(module: Model, options: Options, is_root: bool = True) -> Model:
     base = _ROLES[type(module)].base if type(module) in _ROLES else type(module)
     role = _Role(base, _framework_of(module) or object, options, is_root or not options)

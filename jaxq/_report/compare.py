@@ -18,8 +18,8 @@ import numpy as np
 from jax import lax
 
 from jaxq._calibration.calibrate import Mask, mask_of, trace_model
-from jaxq._calibration.held_out import judged_result
 from jaxq._calibration.statistics import Calibration
+from jaxq._interpreter.flow import product_depths
 from jaxq._interpreter.replay import replay
 from jaxq._interpreter.sites import FloatOp, Handler, Multiply, Site
 from jaxq._interpreter.survey import Findings, survey_arrays
@@ -27,6 +27,7 @@ from jaxq._interpreter.weight import Weight
 from jaxq._jax_internals import AnyJaxpr
 from jaxq._models.activations import RoundActivations, settings_for
 from jaxq._models.plan import random_projection
+from jaxq._models.quantize_model import options_of
 from jaxq._models.with_qarrays import with_qarrays
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.meshes import replicated
@@ -37,6 +38,7 @@ from jaxq._trees.paths import Leaf, check_parameters, flatten, listed
 from jaxq._trees.rules import Rules
 
 _FEWEST_PROBES, _MOST_PROBES = 2, 8  # backward passes, each on one batch
+_MASKED_LOGIT = -9000  # models mask with -1e4, -1e9 or the like
 
 
 def compare(
@@ -57,7 +59,7 @@ def compare(
 
     Args:
         fn: `fn(tree, batch)` runs the model. It is traced as by `jax.jit`. Of several results,
-            the array of floats behind the most products is compared.
+            the array of floats behind the most products is compared, and a tie is an error.
         tree: The original parameters.
         quantized: The same tree, after `quantize_tree`, `fit` or any other change.
         batches: Any iterable of arrays, or of pytrees of them. Use data that was not fitted to.
@@ -66,7 +68,7 @@ def compare(
         labels: With `logits`, `labels(batch)` is the right class for each row, or -1. It adds
             both models' perplexity.
         mask: As in `calibrate`.
-        activations: As in `with_qarrays`.
+        activations: As in `with_qarrays`. A module from `quantize_model` has its own.
         calibration: As in `with_qarrays`.
         shares: Whether to find each weight's share of the error, which differentiates the model on
             the first eight batches.
@@ -124,8 +126,12 @@ class _Models:
         activations: Rules | None,
         calibration: Calibration | None,
     ) -> None:
+        own = options_of(quantized)
+        activations = own.activations if activations is None else activations
+        calibration = own.calibration if calibration is None else calibration
+        options: Any = {"cache": own.cache, "implementation": own.implementation}
         self._fn, self._logits, self._rounding = fn, logits, (activations, calibration)
-        self._served = with_qarrays(fn, activations=activations, calibration=calibration)
+        self._served = with_qarrays(fn, activations=activations, calibration=calibration, **options)
         (self._leaves, self._structure), self._theirs = flatten(tree), flatten(quantized)
         self._places = _matched(self._leaves, self._theirs[0])
         pairs = {i: (self._leaves[i], self._theirs[0][j]) for i, j in self._places.items()}
@@ -141,6 +147,8 @@ class _Models:
         found = jax.tree.map(lambda x: np.asarray(x, np.float64)[np.asarray(counts)], found)
         if np.isnan(found.signal).any():
             raise ValueError("the original model's output holds NaN; check it and the batches")
+        if labels is not None and np.isinf(found.original_loss).any():
+            raise ValueError("a label is no class of the logits, or a masked one; use -1 for none")
         return found
 
     def shares(self, batches: Sequence[Any], progress: bool) -> tuple[Share, ...]:
@@ -309,11 +317,19 @@ def _differ(old: Leaf, new: Leaf) -> bool:
 
 
 def _output_of(jaxpr: AnyJaxpr) -> int:
-    results = jaxpr.out_avals
+    results, depths = jaxpr.out_avals, product_depths(jaxpr)
     floats = [i for i, y in enumerate(results) if jnp.issubdtype(y.dtype, jnp.floating)]
     if not floats:
         raise ValueError("fn returns no floats; return the model's output, such as its logits")
-    return floats[0] if (judged := judged_result(jaxpr, len(results))) is None else judged
+    arrays = [i for i in floats if results[i].ndim] or floats  # a loss yields to the logits
+    deepest = [i for i in arrays if depths[i] == max(depths[j] for j in arrays)]
+    if len(deepest) > 1:
+        shapes = listed([str(results[i].shape) for i in deepest])
+        raise ValueError(
+            f"fn returns several outputs that are equally deep, of shapes {shapes}; return only "
+            "the one to compare"
+        )
+    return deepest[0]
 
 
 def _axes_of(found: Findings, ndim: int) -> tuple[Shape, Shape]:
@@ -327,7 +343,7 @@ def _axes_of(found: Findings, ndim: int) -> tuple[Shape, Shape]:
 def _row_errors(
     y: jax.Array, exact: jax.Array, padding: Any, logits: bool, labels: Any
 ) -> tuple[_Errors, jax.Array]:
-    """And which rows count. Entries that are infinite in the original, as masked logits, do not."""
+    """And which rows count. Masked logits and the original's infinities do not."""
     if logits and (not y.ndim or y.shape[-1] < 2):
         raise ValueError(
             f"logits=True needs an axis of classes, and the output's shape is {y.shape}"
@@ -339,7 +355,8 @@ def _row_errors(
         )
     width = y.shape[-1] if logits or y.ndim > 1 else 1
     y, exact = (replicated(x).astype("float32") for x in (y, exact))
-    counts = (~jnp.isinf(exact) & ~jnp.asarray(padding)).reshape(-1, width)
+    is_masked = jnp.isinf(exact) | (exact < _MASKED_LOGIT) & logits
+    counts = (~is_masked & ~jnp.asarray(padding)).reshape(-1, width)
     y, exact = y.reshape(-1, width), exact.reshape(-1, width)
     found = _Errors(*(jnp.square(x).sum(-1, where=counts) for x in (exact, y - exact)))
     if logits:

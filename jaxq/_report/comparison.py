@@ -19,7 +19,7 @@ _PLOTTED_ROWS, _ADVISED_WEIGHTS = 30, 3
 # share of the entries.
 _LARGE_SHARE, _OUT_OF_PROPORTION = 0.05, 2
 
-# as_rules(the option, its pairs of a pattern and a format or None) says how to pass those rules.
+# as_rules(the option, its pairs of a path and a format or None) says how to pass those rules.
 AsRules = Callable[[str, Sequence[tuple[str, str | None]]], str]
 
 
@@ -166,10 +166,12 @@ def advice_for(result: Comparison, as_rules: AsRules, fit: str) -> str:
     def advise(option: str, what: str, part: Callable[[Share], float]) -> None:
         shares = {path: sum(map(part, rows)) for path, rows in by_path.items()}
         sizes = {path: sum(row.size for row in rows) / size for path, rows in by_path.items()}
+        floats = {path for path, rows in by_path.items() if rows[0].nbytes >= 2 * rows[0].size}
+        shares = {path: x for path, x in shares.items() if path not in floats}  # no rule helps
         large = (p for p in shares if shares[p] >= max(_LARGE_SHARE, _OUT_OF_PROPORTION * sizes[p]))
         if not (worst := sorted(large, key=lambda path: -shares[path])[:_ADVISED_WEIGHTS]):
             return
-        rules = [(printable(glob.escape(p)), _wider(option, by_path[p][0])) for p in worst]
+        rules = [(p, _wider(option, by_path[p][0])) for p in worst]
         share, entries = (sum(each[path] for path in worst) for each in (shares, sizes))
         sentences.append(
             f"{share:.0%} of the error is from {what} {entries:.1%} of the entries. To fix that, "
@@ -191,5 +193,5 @@ def _wider(option: str, row: Share) -> str | None:
 
 
 def _as_python(option: str, rules: Sequence[tuple[str, str | None]]) -> str:
-    written = ", ".join(f"jaxq.Rule({pattern!r}, {format!r})" for pattern, format in rules)
+    written = ", ".join(f"jaxq.Rule({glob.escape(path)!r}, {format!r})" for path, format in rules)
     return f"put {written} first in the {option}"

@@ -66,6 +66,7 @@ def test_activations_are_rounded_as_the_config_asks():
         compared(f"model w8a8 {x}") for x in ("", *(f"--activations {y}" for y in ("int8", "none")))
     )
     assert asked["kl"] == same["kl"] > 1.3 * none["kl"]
+    assert_refused("compare w8a8 model --text test.txt", "name the float model first")
 
 
 @pytest.mark.parametrize(
@@ -105,9 +106,25 @@ def test_a_model_of_your_own_gives_the_bits_of_fit(tmp_path, monkeypatch):
 
 
 def test_scaling(tensors):
-    convert("model q.safetensors --format int4-g32 --scaling mse")
-    expected = jaxq.quantize_tree(tensors, jaxq.Rule("*", "int4-g32", scaling="mse"))
-    assert_same_bits(jaxq.load("q.safetensors"), expected)
+    convert("model q.safetensors --format int4-g32 --scaling mse --save-rules rules.json")
+    expected = jaxq.quantize_tree(tensors, jaxq.Rule("*_proj.*", "int4-g32", scaling="mse"))
+    assert_same_bits(jaxq.load("q.safetensors"), expected)  # the embedding is left alone
+    assert_same_bits(jaxq.quantize_tree(tensors, jaxq.load_rules("rules.json")), expected)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("model", "--to compressed-tensors --format int4-g32-bf16"),
+        ("base.gguf", "--to gguf --format int4-g32-f16"),
+    ],
+)
+def test_the_advice_can_be_followed(source, options):
+    convert(f"{source} first {options}")
+    before = compared(f"{source} first --config model", shares=True)
+    convert(f"{source} second {options} {before['advice'].partition('convert with')[2][:-1]}")
+    assert compared(f"{source} second --config model")["kl"] < 0.9 * before["kl"]
 
 
 @pytest.mark.parametrize(
@@ -116,6 +133,7 @@ def test_scaling(tensors):
         ("--calibrate train.txt", "need a quantized --format"),
         ("--format bfloat16 --scaling mse", "need a quantized --format"),
         ("--format int8 --scaling floor", "floor"),
+        ("--format int8 --calibrate train.txt --window-length 9999", "takes only 2,048"),
         ("--format int8 --windows 3", "need --calibrate"),
         ("--format int8 --calibrate absent.txt", "absent.txt"),
         ("--format int8 --calibrate base.gguf", "not UTF-8 text"),

@@ -128,6 +128,22 @@ def test_an_nnx_model_in_bfloat16_with_an_embedding():
     found = compare(lambda m, x: m(x), floats, q, [np.arange(50), np.arange(7)])
     assert (found.count, found.kl, found.rows[0].path) == (57, None, "layers/0/embedding")
     assert found.rows[0].share > 0.95 and 8 < found.sqnr_db < 16
+    q = jaxq.quantize_model(floats, "int8", activations="int3")
+    assert compare(lambda m, x: m(x), floats, q, [np.arange(50)]).rows[0].activation_share > 0.95
+
+
+@pytest.mark.parametrize("fill", [-np.inf, -1e9])
+def test_masked_logits_are_left_out(fill, result, quantized):
+    def masked(p, x):
+        return jnp.pad(model(p, x), [(0, 0), (0, 0), (0, 1)], constant_values=fill)
+
+    found = compare(masked, PARAMS, quantized, BATCHES, logits=True, shares=False)
+    assert (found.sqnr_db, found.kl) == pytest.approx((result.sqnr_db, result.kl), 1e-4)
+
+
+def test_equally_deep_outputs_are_refused(quantized):
+    with pytest.raises(ValueError, match="equally deep"):
+        compare(lambda *x: (jax.nn.softmax(y := model(*x)), y), PARAMS, quantized, BATCHES)
 
 
 def test_equal_models_and_broken_ones(quantized):
@@ -159,6 +175,7 @@ def test_bad_input(quantized):
         (r"\(64, 40\) in the original", quantized | {"head": {"kernel": normal(40, 64)}}, {}),
         ("labels needs logits=True", quantized, {"labels": np.argmax}),
         ("an integer for each row", quantized, {"logits": True, "labels": np.argmax}),
+        ("no class", quantized, {"logits": True, "labels": lambda x: np.full(x.shape[:-1], 40)}),
     ]:
         with pytest.raises(ValueError, match=message):
             compare(model, PARAMS, tree, BATCHES, **options)

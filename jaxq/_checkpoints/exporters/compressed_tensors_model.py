@@ -295,6 +295,8 @@ def _source_activations(
 
 def dynamic_activations(source: Checkpoint) -> dict[str, Format]:
     """By weight, what a published model rounds its activations to."""
+    if not source.published:
+        return {}
     weights = {name: x for name, x in source.tree.items() if isinstance(x, QArray)}
     scales = {name: x for name, x in source.tree.items() if SOURCE_SCALES.search(name)}
     if scales:

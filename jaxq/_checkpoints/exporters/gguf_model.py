@@ -245,21 +245,24 @@ def _sources_of(tree: FlatTree, base: _Base) -> dict[str, list[_Source]]:
     return dict(found)
 
 
-def as_published(name: str, tensors: FlatTree, shapes: dict[str, Shape]) -> FlatTree:
-    """Undoes the converter, for the arrays of the GGUF `name`. `shapes` are the published ones."""
-    base, result = _open_base(name), {}
-    prefix = "" if base.family == "gpt2" else "model."
-    like = {
-        prefix * (key != "lm_head.weight") + key: jax.ShapeDtypeStruct(shape, np.float32)
-        for key, shape in shapes.items()
-    }
-    for target, (source,) in _sources_of(like, base).items():
+def published_sources(name: str, shapes: dict[str, Shape]) -> dict[str, _Source]:
+    """What each tensor of the GGUF `name` was made from, given the published names and shapes."""
+    like = {key: jax.ShapeDtypeStruct(shape, np.float32) for key, shape in shapes.items()}
+    return {target: source for target, (source,) in _sources_of(like, _open_base(name)).items()}
+
+
+def as_published(sources: dict[str, _Source], tensors: FlatTree) -> FlatTree:
+    """Undoes the converter, on arrays."""
+    result = {}
+    for target, source in sources.items():
         x = tensors[target].T if source.transposed else tensors[target]
         if source.rows is not None and _ROTARY.fullmatch(target):
             half = source.rows[1]
             x = x.reshape(-1, half, 2, *x.shape[1:]).swapaxes(1, 2).reshape(x.shape)
         elif source.rows is not None:
-            raise ValueError(f"{name} lacks the last rows of {source.name!r}, so it cannot be run")
+            raise ValueError(
+                f"the GGUF lacks the last rows of {source.name!r}, so it cannot be run"
+            )
         result[source.name] = x - 1 if source.shifted else x
     return result
 
