@@ -7,7 +7,7 @@ import shutil
 import orbax.checkpoint as ocp
 import pytest
 from checkpoint_support import PUBLISHED, run
-from language_support import text_of, write_gguf, write_model
+from language_support import LLAMA, text_of, write_gguf, write_model
 from support import normal
 
 pytestmark = pytest.mark.unoptimized
@@ -34,7 +34,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def stand_ins():
     """Small ones for the files and the Hub models that the examples name."""
-    write_gguf("base.gguf", write_model("hub", dtype="bfloat16"))
+    write_gguf("base.gguf", write_model("hub", LLAMA | {"num_hidden_layers": 2}, "bfloat16"))
     shutil.copy(PUBLISHED / "gguf-basic" / "model.gguf", ".")
     for seed, name in enumerate(["train.txt", "test.txt"]):
         pathlib.Path(name).write_text(text_of(600, seed), "utf-8")

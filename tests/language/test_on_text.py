@@ -79,7 +79,8 @@ def test_activations_are_rounded_as_the_config_asks():
             ("model", "q", "--to compressed-tensors --format int4-g32-bf16 --activations int8"),
             ("model", "q.orbax", "--format lut3-g32-h32 --rule *embed*=int8"),
             ("model", "q.safetensors", "--bits 3.5"),
-        ]
+        ],
+        6,
     ),
 )
 def test_calibrating_beats_rounding(source, destination, options):
