@@ -298,7 +298,7 @@ def _best_damping(fitting: jax.Array, held_out: jax.Array) -> jax.Array:
     """
     order, mean = jnp.argsort(-jnp.diagonal(fitting)), _mean_diagonal(fitting)
     fitting, held_out = (each[order][:, order] / mean for each in (fitting, held_out))
-    noise = np.random.default_rng(0).choice(np.float32([-1, 1]), (len(fitting), _ROWS))
+    noise = np.random.default_rng(0).choice(np.array([-1, 1], "f4"), (len(fitting), _ROWS))
 
     def loss(damping: jax.Array) -> jax.Array:
         feedback = _feedback(_damped(fitting, damping))
