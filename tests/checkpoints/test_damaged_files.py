@@ -248,8 +248,8 @@ def test_a_kill_leaves_the_old_checkpoint(number):
     before = snapshot(".")
     # The signal arrives when the draft is half written.
     script = (
-        "import os, signal; from jaxq import _cli;"
-        f"_cli.progress.Progress.advance = lambda *_: os.kill(os.getpid(), signal.{number});"
+        "import os, signal; from jaxq import _cli; from rich.progress import Progress;"
+        f"Progress.advance = lambda *given: given[-1] and os.kill(os.getpid(), signal.{number});"
         "_cli.app(['convert', 'in', 'out', '--force'])"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True)
@@ -268,12 +268,13 @@ def test_orbax_leaves_no_draft_and_no_noise(cause):
     script = f"""
 import itertools, os, resource, signal
 from jaxq import _cli
+from rich.progress import Progress
 signal.signal(signal.SIGINT, signal.default_int_handler)
 if {cause!r} == "full disk":
     resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
 else:
     turns, number = itertools.count(), getattr(signal, {cause!r})
-    _cli.progress.Progress.advance = lambda *_: next(turns) == 5 and os.kill(os.getpid(), number)
+    Progress.advance = lambda *_: next(turns) == 5 and os.kill(os.getpid(), number)
 _cli.app(["convert", "in", "out", "--to", "orbax"])
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
