@@ -32,7 +32,7 @@ from jaxq._ops.derivatives import with_derivative_of
 from jaxq._ops.matmul import as_multiplied, widened
 from jaxq._ops.quantize import quantize
 from jaxq._qarray import structure
-from jaxq._qarray.qarray import QArray, as_floats, is_cache, layout_of, needs_arithmetic, to_array
+from jaxq._qarray.qarray import QArray, as_floats, is_cache, layout_of, to_array
 from jaxq._qarray.transforms import Transform
 from jaxq._trees.conventions import Role
 from jaxq._trees.paths import Leaf, listed
@@ -171,8 +171,6 @@ class RoundActivations(Handler):
         if "input_scale" in w.labels and w.is_packed and layout_of(w.value).smoothed:
             is_stale = replicated(w.value.input_scale != w.labels["input_scale"]).any()
             w = dataclasses.replace(w, labels=w.labels | {"is_stale": is_stale})
-        if needs_arithmetic(w.value):
-            site = site._replace(siblings=site.siblings.map(lambda w: w.holding(widened(w.value))))
         w = w.holding(stored)
         if len(by_rule) == 1:
             return self._rounded_product(site, x, w, w.leaves)

@@ -136,7 +136,6 @@ def contract(
     """
     if needs_arithmetic(w):
         x, w = widened(x), widened(w)
-        siblings = siblings.map(widened)
     rest = functools.partial(contract, implementation=implementation, siblings=siblings)
     if (y := _without_transform(op, x, w, rest, unrounded)) is not None:
         return y
@@ -171,7 +170,7 @@ def are_stored_alike(a: QArray, b: QArray) -> bool:
 
 
 def _as_stored(q: QArray) -> tuple[QArray, View | None]:
-    q = rounded_once(split(q)[0])
+    q = rounded_once(split(widened(q) if needs_arithmetic(q) else q)[0])
     source = source_of(q)
     return _as_stored(source.original) if isinstance(source, Transposed) else (q, source)
 

@@ -20,6 +20,7 @@ from jax import lax
 from jaxq._calibration.calibrate import Mask, mask_of, trace_model
 from jaxq._calibration.statistics import Calibration
 from jaxq._interpreter.flow import product_depths
+from jaxq._interpreter.padding import with_padding
 from jaxq._interpreter.replay import replay
 from jaxq._interpreter.sites import FloatOp, Handler, Multiply, Site
 from jaxq._interpreter.survey import Findings, survey_arrays
@@ -180,7 +181,7 @@ class _Models:
         place = _output_of(jaxpr)
         if tokens is None:
             return jaxpr, place, False
-        masked = trace_model(self._fn, self._leaves, self._structure, arrays, batch, tokens)[0]
+        masked = with_padding(jaxpr, len(inputs), tokens)
         results = replay(masked, [*map(as_floats, arrays.values()), *inputs, tokens], Multiply())
         return jaxpr, place, replicated(jnp.asarray(results[len(jaxpr.out_avals) + place]))
 
