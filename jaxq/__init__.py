@@ -24,6 +24,8 @@ from jaxq._report.build import report
 from jaxq._report.compare import compare
 from jaxq._report.comparison import Comparison
 from jaxq._report.report import Report
+from jaxq._runtimes.export_model import export_model
+from jaxq._runtimes.exported import ExportedModel
 from jaxq._training.recipe import Recipe
 from jaxq._training.with_recipe import with_recipe
 from jaxq._trees.rules import Rule
@@ -33,6 +35,7 @@ from jaxq._version import __version__ as __version__
 __all__ = [
     "Calibration",
     "Comparison",
+    "ExportedModel",
     "Format",
     "QArray",
     "Recipe",
@@ -46,6 +49,7 @@ __all__ = [
     "decoder",
     "dequantize",
     "dtypes",
+    "export_model",
     "fake_quantize",
     "fake_quantize_tree",
     "fit",

@@ -8,6 +8,7 @@ in tests/test_jax_internals.py, which is the first thing to run on a new JAX.
 import contextlib
 import dataclasses
 import inspect
+import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -81,6 +82,13 @@ def is_recomputed(eqn: Equation) -> bool:
 def call_stack_of(eqn: Equation) -> str:
     """The user's call stack."""
     return source_info_util.summarize(eqn.source_info, num_frames=100)
+
+
+def user_line(eqn: Equation) -> str | None:
+    """The innermost line behind the equation that is in no installed package, if there is one."""
+    libraries = os.path.dirname(os.path.dirname(jax.__file__)), os.path.dirname(__file__) + os.sep
+    frames = reversed(call_stack_of(eqn).splitlines())
+    return next((frame for frame in frames if not frame.startswith(libraries)), None)
 
 
 def warn_at(eqn: Equation, text: str) -> None:

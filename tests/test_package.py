@@ -26,6 +26,7 @@ LAYERS = [
         "_checkpoints",
         "_report",
         "_language",
+        "_runtimes",
         "_tuning",
         "_cli",
     ),

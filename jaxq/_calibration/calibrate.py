@@ -43,7 +43,8 @@ from jaxq._progress import tracked
 from jaxq._qarray.qarray import as_floats, is_qarray
 from jaxq._trees.paths import Leaf, Structure, check_parameters, flatten
 
-_SAMPLES = 4  # the batches that a calibration keeps for `plan`
+# A calibration keeps this many batches for `plan`, and small ones beyond them for `export_model`.
+SAMPLES, _MOST_SAMPLES, _SAMPLE_BYTES = 4, 128, 64 << 20
 
 Mask = Callable[[Any], Any]
 # round_inputs(site, x, leaf) gives the floats that this leaf will be multiplied by when served.
@@ -153,7 +154,7 @@ def record(
     samples, kinds = list[Any](), set()
     with tracked(batches, "Calibrating", progress) as each:
         for batch in each:
-            if len(samples) < _SAMPLES:
+            if _has_room(samples):
                 samples += first_batches([batch])
             kind = jax.tree.structure(batch), *map(jax.typeof, jax.tree.leaves(batch))
             if not weights or (kind not in kinds and len(set(owners.values())) < len(owners)):
@@ -174,7 +175,20 @@ def record(
 
 def first_batches(batches: Iterable[Any]) -> list[Any]:
     """Copies, as a loader may reuse its buffers."""
-    return [jax.tree.map(jnp.array, batch) for batch in itertools.islice(batches, _SAMPLES)]
+    return [jax.tree.map(jnp.array, batch) for batch in itertools.islice(batches, SAMPLES)]
+
+
+def _has_room(samples: Sequence[Any]) -> bool:
+    nbytes = sum(x.nbytes for x in jax.tree.leaves(samples[:1])) * (len(samples) + 1)
+    return len(samples) < SAMPLES or (len(samples) < _MOST_SAMPLES and nbytes <= _SAMPLE_BYTES)
+
+
+def kept_batches(batches: Iterable[Any]) -> list[Any]:
+    """Those that a calibration keeps."""
+    samples, rest = list[Any](), iter(batches)
+    while _has_room(samples) and (more := first_batches(itertools.islice(rest, 1))):
+        samples += more
+    return samples
 
 
 def mask_of(mask: Mask | None, batch: Any) -> jax.Array | None:

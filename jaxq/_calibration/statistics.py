@@ -68,7 +68,7 @@ class Calibration(Mapping[str, Statistics]):
         samples: list[Any],
     ) -> None:
         self._statistics, self._ranges = statistics, ranges
-        # For `plan`, which differentiates the model on the first few batches.
+        # For `plan`, which differentiates the model, and `export_model`, which measures ranges.
         self._fn, self._samples = fn, samples
 
     def __getitem__(self, path: str) -> Statistics:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxq._calibration.calibrate import first_batches
+from jaxq._calibration.calibrate import kept_batches
 from jaxq._calibration.statistics import (
     BINS,
     Calibration,
@@ -56,10 +56,10 @@ def load_calibration(
 
     Args:
         path: The file or folder.
-        fn: As in `calibrate`. Only `plan` needs it, to differentiate the model.
-        batches: To go with `fn`. The first four are kept.
+        fn: As in `calibrate`. `plan` needs it, to differentiate the model.
+        batches: To go with `fn`, and for `export_model`. The first 64 MB are kept.
     """
-    samples = first_batches(batches)
+    samples = kept_batches(batches)
     if (fn is None) != (not samples):
         raise ValueError("fn and batches go together; pass both for plan, or neither")
     tree = open_named(os.fspath(path), headers_only=True).tree

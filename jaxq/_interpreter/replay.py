@@ -51,10 +51,10 @@ def replay(
     jaxpr: AnyJaxpr, args: Sequence[Any], handler: Handler, facts: Facts | None = None
 ) -> list[Any]:
     """An output that is one of the inputs comes back as that very object."""
-    return _replay(jaxpr, Scope(handler, facts or facts_of(jaxpr, args)), *args)
+    return replay_body(jaxpr, Scope(handler, facts or facts_of(jaxpr, args)), *args)
 
 
-def _replay(closed: AnyJaxpr, outer: Scope, *args: Any) -> list[Any]:
+def replay_body(closed: AnyJaxpr, outer: Scope, *args: Any) -> list[Any]:
     jaxpr, paddings = internals.open_jaxpr(closed)[0], dict[int, Any]()
     transposes = functools.cache(
         lambda: max(_backward_passes(internals.transformations_of(eqn)) for eqn in jaxpr.eqns)
@@ -133,7 +133,7 @@ def _put_back(outputs: list[Any], inputs: Sequence[Any]) -> list[Any]:
 def _body_as_floats(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     """Under `grad`, a weight that a body returns is a residual, for backward products only."""
     convert = dequantized if scope.is_differentiated else to_floats
-    return convert(_replay(internals.body_of(eqn), scope, *args), eqn, scope)
+    return convert(replay_body(internals.body_of(eqn), scope, *args), eqn, scope)
 
 
 _COMPILED: "weakref.WeakKeyDictionary[AnyJaxpr, Callable[..., Any]]" = weakref.WeakKeyDictionary()
@@ -176,7 +176,7 @@ def _inline(body: AnyJaxpr, scope: Scope, shardings: Any, args: Any) -> list[Any
         return lax.with_sharding_constraint(x, sharding)
 
     inputs, outputs = shardings
-    results = _replay(body, scope, *map(constrain, args, inputs or [None] * len(args)))
+    results = replay_body(body, scope, *map(constrain, args, inputs or [None] * len(args)))
     return list(map(constrain, results, outputs or [None] * len(results)))
 
 
@@ -200,7 +200,7 @@ def _device_put(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
 
 def _remat(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     def body(*args: Any) -> list[Any]:
-        return _withhold(_replay(internals.body_of(eqn), scope, *args), args)
+        return _withhold(replay_body(internals.body_of(eqn), scope, *args), args)
 
     prevent_cse = eqn.params["prevent_cse"]
     prevent_cse = any(prevent_cse) if isinstance(prevent_cse, tuple) else prevent_cse
@@ -240,7 +240,7 @@ def _scan(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
         x, indices = list(layer[0]), layer[1]
         for i, index in indices.items():
             x[i] = x[i].holding(with_source(x[i].value, dataclasses.replace(views[i], index=index)))
-        outputs = _replay(
+        outputs = replay_body(
             internals.body_of(eqn), scope, *consts, *wrap_caches(carry, start, scope), *x
         )
         return next_carry(outputs[:carry_count], carry, eqn, scope), _withhold(
@@ -289,7 +289,7 @@ def _shard_map(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
     def body(*args: Any) -> tuple[tuple[Any, ...], Any]:
         handler, state = scope.handler.fork([i for w in filter(is_weight, args) for i in w.leaves])
         inner = scope._replace(handler=handler)
-        results = _replay(internals.body_of(eqn), inner, *args)
+        results = replay_body(internals.body_of(eqn), inner, *args)
         return tuple(unwrap(results, eqn, inner, scope.is_differentiated)), state()
 
     options["out_specs"] = tuple(options["out_specs"]), jax.P()
@@ -306,7 +306,9 @@ def _while(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
         return wrap_caches(carry, args[body_end:], scope)
 
     def test(carry: list[Any]) -> jax.Array:
-        return _replay(eqn.params["cond_jaxpr"], scope.at(0), *args[:test_end], *opened(carry))[0]
+        return replay_body(eqn.params["cond_jaxpr"], scope.at(0), *args[:test_end], *opened(carry))[
+            0
+        ]
 
     def step(state: tuple[jax.Array, list[Any]]) -> tuple[jax.Array, list[Any]]:
         running, old = state
@@ -316,7 +318,7 @@ def _while(eqn: Equation, scope: Scope, *args: Any) -> list[Any]:
                 lax.broadcast_in_dim(running, old.shape, range(running.ndim)), new, old
             )
 
-        new = _replay(body, scope.at(1), *args[test_end:body_end], *opened(old))
+        new = replay_body(body, scope.at(1), *args[test_end:body_end], *opened(old))
         new = next_carry(new, old, eqn, scope)
         if running.ndim:  # under `vmap`, each example stops on its own
             new = jax.tree.map(kept_running, new, old)
@@ -331,7 +333,7 @@ def _cond(eqn: Equation, scope: Scope, index: jax.Array, *args: Any) -> list[Any
     bodies, mixed = eqn.params["branches"], set[int]()
 
     def run(i: int, *args: Any) -> list[Any]:
-        results = _replay(bodies[i], scope.at(i), *args)
+        results = replay_body(bodies[i], scope.at(i), *args)
         results = [
             to_floats([y], eqn, scope)[0] if j in mixed else y for j, y in enumerate(results)
         ]
@@ -377,7 +379,7 @@ def ragged_dot(
 
     def run(*args: Any) -> jax.Array:
         jaxpr = jax.make_jaxpr(dots)(*(float_type(x.value if is_weight(x) else x) for x in args))
-        return _replay(jaxpr, scope, *args)[0]
+        return replay_body(jaxpr, scope, *args)[0]
 
     return with_shardings(run, eqn, args)
 
@@ -431,7 +433,7 @@ def _replicated_if_explicit(run: Callable[..., Any], eqn: Equation, args: Any) -
 # Calls are inlined, since `remat` and custom derivatives refuse effects.
 _OBSERVING: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(JITS, inline_jit),
-    **dict.fromkeys(_REMATS, lambda eqn, *args: _replay(internals.body_of(eqn), *args)),
+    **dict.fromkeys(_REMATS, lambda eqn, *args: replay_body(internals.body_of(eqn), *args)),
     **dict.fromkeys(_CUSTOM_DERIVATIVES, _body_as_floats),
     "dot_general": _each_side,
     "ragged_dot_general": functools.partial(ragged_dot, with_shardings=_replicated_if_explicit),

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxq._calibration.calibrate import SAMPLES
 from jaxq._calibration.statistics import (
     Calibration,
     check_calibration,
@@ -91,7 +92,8 @@ def plan(
                 "plan differentiates the model, which a saved calibration does not hold; call "
                 "load_calibration(path, fn, batches)"
             )
-        fisher = fisher_diagonal(calibration._fn, calibration._samples, plans, structure, given)
+        samples = calibration._samples[:SAMPLES]
+        fisher = fisher_diagonal(calibration._fn, samples, plans, structure, given)
     return choose_formats(plans, bits_per_weight, candidates, given, scaling, fisher)
 
 

@@ -137,7 +137,7 @@ def contract(
     if needs_arithmetic(w):
         x, w = widened(x), widened(w)
     rest = functools.partial(contract, implementation=implementation, siblings=siblings)
-    if (y := _without_transform(op, x, w, rest, unrounded)) is not None:
+    if (y := without_transform(op, x, w, rest, unrounded)) is not None:
         return y
     if needs_arithmetic(w):
         return op.on_floats(as_floats(x), as_floats(w)).astype(op.dtype)
@@ -175,7 +175,7 @@ def _as_stored(q: QArray) -> tuple[QArray, View | None]:
     return _as_stored(source.original) if isinstance(source, Transposed) else (q, source)
 
 
-def _without_transform(
+def without_transform(
     op: Dot | Conv, x: Any, w: QArray, rest: Callable[..., jax.Array], unrounded: jax.Array | None
 ) -> jax.Array | None:
     """The product, if an outermost transform can move onto the activations or the result."""
