@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import types
 from typing import Annotated
 
 import gpt2_model
@@ -14,7 +15,8 @@ import typer
 from measure import against, print_table
 from published import WINDOW, load_windows, write_text
 
-MODELS = {"SmolLM2": llama_model, "GPT-2": gpt2_model}
+LARGER = types.SimpleNamespace(REPOSITORY="HuggingFaceTB/SmolLM2-360M-Instruct")
+MODELS = {"SmolLM2": llama_model, "GPT-2": gpt2_model, "SmolLM2-360M": LARGER}
 PLAIN = "int4-g128"
 UNROTATED = [
     *("int3-g128", "lut3-g64-f16", "lut3-g32-e4m3-2level"),

@@ -61,5 +61,6 @@ def check_export(path, fn, tree, *args, least=90, expected=None, **options):
             continue
         is_finite = np.isfinite(wanted := np.asarray(wanted, "f4"))
         np.testing.assert_array_equal(y[~is_finite], wanted[~is_finite])
-        assert (y == wanted)[is_finite].all() or decibels(y[is_finite], wanted[is_finite]) > least
+        if not (y == wanted)[is_finite].all():
+            assert (found := decibels(y[is_finite], wanted[is_finite])) > least, found
     return result

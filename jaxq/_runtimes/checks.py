@@ -3,7 +3,7 @@
 import math
 import pathlib
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,6 @@ _EQUAL_SHARE = 0.9  # of integer results, which a near tie can change
 
 def measured_ranges(
     runtime: Runtime,
-    finished: Callable[[Graph], Graph],
     inputs: Sequence[Node],
     samples: Sequence[Any],
     nodes: Sequence[Node],
@@ -38,7 +37,8 @@ def measured_ranges(
     feeds = [feed for batch in samples for feed in _feeds(jax.tree.leaves(batch), inputs)]
     with tempfile.TemporaryDirectory() as folder:
         runtime.write(
-            finished(Graph(tuple(inputs), (ends,))), path := pathlib.Path(folder, "ranges")
+            runtime.in_own_operators(Graph(tuple(inputs), (ends,))),
+            path := pathlib.Path(folder, "ranges"),
         )
         run = runtime.load(path)
         seen = np.array([run(feed)[0] for feed in feeds]).reshape(len(feeds), -1, 2)
@@ -69,6 +69,20 @@ def _feeds(batch: Sequence[Any], inputs: Sequence[Node]) -> Iterator[list[np.nda
             (x.take(range(i * n, (i + 1) * n), 0, mode="wrap") if n else x).astype(like.dtype)
             for (x, like), n in zip(pairs, sizes, strict=True)
         ]
+
+
+def run_file(
+    runtime: Runtime, path: pathlib.Path, graph: Graph, inputs: Sequence[Any]
+) -> list[np.ndarray] | None:
+    """With abstract inputs, it is only loaded."""
+    try:
+        run = runtime.load(path)
+        if any(isinstance(x, jax.ShapeDtypeStruct) for x in inputs):
+            return None
+        return run([np.array(x, like.dtype) for x, like in zip(inputs, graph.inputs, strict=True)])
+    except Exception as error:  # each engine has exceptions of its own
+        message = f"{runtime.name} cannot run the model, so nothing was written: {error}"
+        raise ValueError(message) from error
 
 
 def agreement(found: Sequence[np.ndarray], expected: Sequence[Any], is_exact: bool) -> float | None:

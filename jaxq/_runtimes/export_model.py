@@ -1,34 +1,28 @@
 """`export_model`."""
 
-import dataclasses
 import functools
 import importlib
 import importlib.util
 import os
 import pathlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxq import _jax_internals as internals
 from jaxq._calibration.statistics import Calibration
 from jaxq._checkpoints.destination import Destination
-from jaxq._interpreter.survey import survey, trace_on_floats
-from jaxq._interpreter.weight import Weight
-from jaxq._models.activations import settings_for
 from jaxq._models.quantize_model import options_of
 from jaxq._models.with_qarrays import Options
-from jaxq._qarray.qarray import is_cache, is_qarray
+from jaxq._qarray.qarray import is_qarray
 from jaxq._runtimes import checks, integers, patterns
 from jaxq._runtimes import graph as g
 from jaxq._runtimes.exported import ExportedModel, ExportedWeight
 from jaxq._runtimes.front_end import FrontEnd
 from jaxq._runtimes.graph import Graph
-from jaxq._runtimes.products import check_activation_rule
 from jaxq._runtimes.runtime import Runtime, Use
-from jaxq._trees.paths import Leaf, check_parameters, flatten
+from jaxq._runtimes.traced import Traced
 from jaxq._trees.rules import Rules
 
 _WRITERS = {".onnx": "onnx_writer", ".tflite": "litert_writer"}
@@ -71,6 +65,10 @@ def export_model(
     runtime: Runtime = importlib.import_module(f"{__package__}.{_WRITERS[suffix]}").RUNTIME
     destination = Destination(file, "anything" if force else "own", runtime.is_own)
     destination.check()
+    is_replaced = file.is_file() and runtime.is_own(file)
+    beside = Destination(
+        file.with_name(f"{file.name}.data"), destination.replace, lambda _: is_replaced
+    )
     options, inputs = _options(fn, tree, activations, calibration), jax.tree.leaves(args, is_qarray)
     if any(map(is_qarray, inputs)):
         raise ValueError(
@@ -79,21 +77,35 @@ def export_model(
     if suffix == ".tflite" and not g.is_static(*(n for x in inputs for n in np.shape(x))):
         raise ValueError("a .tflite file has fixed shapes; export one for each size, or use .onnx")
 
-    graph, weights, in_floats, is_exact = _translated(runtime, fn, tree, args, options)
+    # An accelerator's default would round the constants that are folded, and jaxq's own results.
+    with jax.default_matmul_precision("highest"):
+        model = Traced(fn, tree, args, options)
+        graph = _translated(model, front := FrontEnd(runtime, model), runtime, options.calibration)
     with destination.draft() as draft:
         uses = runtime.write(graph, written := draft.with_name(file.name))
+        uses |= {Use(leaf, "floats") for leaf in front.in_floats}
         sqnr_db = None
         if importlib.util.find_spec(runtime.engine):
-            sqnr_db = _checked(runtime, written, graph, is_exact, fn, tree, args, options)
+            found = checks.run_file(runtime, written, graph, inputs)
+            formats = {
+                use.leaf: use.activations for use in uses if use.is_runtimes and use.activations
+            }
+            sqnr_db = (
+                None
+                if found is None
+                else checks.agreement(found, model.results(inputs, formats), model.is_in_float32)
+            )
         nbytes = sum(each.stat().st_size for each in draft.parent.iterdir())
         written.rename(draft)
-        for data in set(draft.parent.iterdir()) - {draft}:
-            beside = dataclasses.replace(destination, path=file.with_name(data.name))
-            dataclasses.replace(
-                beside, is_own=lambda _: file.is_file() and runtime.is_own(file)
-            ).check()
+        if (data := written.with_name(beside.path.name)).exists():
+            beside.check()
             data.replace(beside.path)
-    return ExportedModel(file, nbytes, sqnr_db, _rows(weights, uses, in_floats))
+    rows = (
+        ExportedWeight(weight.path, str(weight.value.format), use.operator, use.activations)
+        for use in sorted(uses, key=lambda use: (use.leaf, str(use)))
+        for weight in [model.weights[use.leaf]]
+    )
+    return ExportedModel(file, nbytes, sqnr_db, tuple(rows))
 
 
 def _options(
@@ -111,98 +123,14 @@ def _options(
 
 
 def _translated(
-    runtime: Runtime, fn: Any, tree: Any, args: Any, options: Options
-) -> tuple[Graph, list[Leaf], set[int], bool]:
-    """The graph, the QArrays, those that are stored as floats, and whether all is in float32."""
-    leaves, structure = flatten(tree)
-    check_parameters(leaves)
-    arrays = {i: leaf.value for i, leaf in enumerate(leaves) if leaf.is_array}
-    weights = [leaf for leaf in leaves if is_qarray(leaf.value)]
-    if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in jax.tree.leaves(arrays)):
-        raise TypeError("the tree has abstract arrays; export real weights, outside jax.jit")
-    if caches := [leaf.path for leaf in weights if is_cache(leaf.value)]:
-        raise ValueError(f"{caches[0]!r} is a cache; pass it in floats among the inputs")
-    jaxpr, settings = trace_on_floats(fn, leaves, structure, arrays, *args), None
-    if not jaxpr.out_avals:
-        raise ValueError("the function returns no array, so the file would have no output")
-    if options.activations is not None:
-        numbers = iter(range(len(weights)))
-        plain = [Weight.of(next(numbers), x) if is_qarray(x) else x for x in arrays.values()]
-        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jaxpr.in_avals[len(plain) :]]
-        findings = functools.partial(survey, jaxpr, [*plain, *types])
-        unshared = [dataclasses.replace(leaf, shares=None) for leaf in weights]
-        settings = settings_for(unshared, options.activations, options.calibration, findings)
-        for rule in {setting.rule for setting in settings if setting.rule}:
-            check_activation_rule(rule, options.calibration is not None)
+    model: Traced, front: FrontEnd, runtime: Runtime, calibration: Calibration | None
+) -> Graph:
+    def simplified(graph: Graph) -> Graph:
+        return patterns.folded(patterns.fused(graph, runtime.fused), runtime.channels_last)
 
-    front = FrontEnd(runtime, [x.path for x in weights], settings, options.calibration is not None)
-    numbers = iter(range(len(weights)))
-    fixed = [front.entered(next(numbers), x) if is_qarray(x) else x for x in arrays.values()]
-    graph = front.graph(jaxpr, fixed).throughout(
-        lambda graph: patterns.folded(patterns.fused(graph, runtime.fused), runtime.channels_last)
-    )
-
-    def finished(graph: Graph) -> Graph:
-        def step(node: g.Node, _: g.Node) -> g.Node | None:
-            return rewrite(node) if (rewrite := runtime.rewrites.get(node.op)) else None
-
-        return graph.throughout(lambda body: body.rewritten(step))
-
-    if options.calibration is not None:
-        data = graph.inputs, options.calibration._samples
-        measure = functools.partial(checks.measured_ranges, runtime, finished, *data)
+    graph = front.graph().throughout(simplified)
+    if calibration is not None:
+        data = graph.inputs, calibration._samples
+        measure = functools.partial(checks.measured_ranges, runtime, *data)
         graph = integers.in_integers(graph, runtime.integer_results, measure)
-    is_exact = options.activations is None and not _has_16_bit_floats(jaxpr)
-    return finished(graph), weights, front.in_floats, is_exact
-
-
-def _has_16_bit_floats(closed: Any) -> bool:
-    jaxpr = internals.open_jaxpr(closed)[0]
-    values = *jaxpr.invars, *(y for eqn in jaxpr.eqns for y in eqn.outvars)
-    bodies = (body for eqn in jaxpr.eqns for _, body in internals.bodies_of(eqn))
-    is_narrow = (str(getattr(x.aval, "dtype", "")).endswith("float16") for x in values)
-    return any(is_narrow) or any(map(_has_16_bit_floats, bodies))
-
-
-def _checked(
-    runtime: Runtime,
-    path: pathlib.Path,
-    graph: Graph,
-    is_exact: bool,
-    fn: Any,
-    tree: Any,
-    args: Any,
-    options: Options,
-) -> float | None:
-    """With abstract arguments, the file is only loaded."""
-    inputs = jax.tree.leaves(args)
-    try:
-        run = runtime.load(path)
-        if any(isinstance(x, jax.ShapeDtypeStruct) for x in inputs):
-            return None
-        found = run([np.array(x, like.dtype) for x, like in zip(inputs, graph.inputs, strict=True)])
-    except Exception as error:  # each engine has exceptions of its own
-        raise ValueError(
-            f"{runtime.name} cannot run the model, so nothing was written: {error}"
-        ) from error
-    leaves, structure = flatten(tree)
-
-    def served(arrays: dict[int, Any], args: Any) -> list[jax.Array]:
-        tree = structure.unflatten(arrays.get(i, leaf.value) for i, leaf in enumerate(leaves))
-        result = options.run(lambda tree: fn(tree, *args), (tree,), {}, lambda _: None)
-        return [y for y in jax.tree.leaves(result) if isinstance(y, jax.Array)]
-
-    with jax.default_matmul_precision("highest"):
-        expected = jax.jit(served)({i: x.value for i, x in enumerate(leaves) if x.is_array}, args)
-    return checks.agreement(found, expected, is_exact)
-
-
-def _rows(
-    weights: Sequence[Leaf], uses: set[Use], in_floats: set[int]
-) -> tuple[ExportedWeight, ...]:
-    ordered = sorted(
-        uses | {(i, "floats", None) for i in in_floats}, key=lambda use: (use[0], str(use))
-    )
-    return tuple(
-        ExportedWeight(weights[i].path, str(weights[i].value.format), *rest) for i, *rest in ordered
-    )
+    return runtime.in_own_operators(graph)

@@ -24,9 +24,9 @@ from jaxq._interpreter.replay import replay, replay_body
 from jaxq._interpreter.sites import Event, Handler, Site
 from jaxq._interpreter.walk import results_list
 from jaxq._interpreter.weight import Weight, is_weight
-from jaxq._jax_internals import INLINABLE, AnyJaxpr, Equation
+from jaxq._jax_internals import INLINABLE, Equation
 from jaxq._kernels.operations import Conv, Dimensions, Dot
-from jaxq._models.activations import RoundActivations, Setting
+from jaxq._models.activations import RoundActivations
 from jaxq._ops.matmul import without_transform
 from jaxq._qarray import lossless
 from jaxq._qarray.qarray import as_floats, float_type, is_qarray, split, transforms_of
@@ -38,6 +38,7 @@ from jaxq._runtimes.matrices import decoded
 from jaxq._runtimes.primitives import ROWS, held_as
 from jaxq._runtimes.products import Packed, Rounding
 from jaxq._runtimes.runtime import Runtime
+from jaxq._runtimes.traced import Traced
 
 _SMALL = 1024  # entries. Such a weight is not worth decoding, nor such a constant broadcasting
 
@@ -65,6 +66,10 @@ class _Marker(Handler):
 
 @dataclasses.dataclass(frozen=True)
 class _RoundingMarker(RoundActivations):
+    def labels(self, index: int, ndim: int) -> dict[str, np.ndarray]:
+        """Smoothing factors are concrete here, and have been compared with the calibration's."""
+        return {k: x for k, x in super().labels(index, ndim).items() if k != "input_scale"}
+
     def _rounded_product(self, site: Site, x: jax.Array, w: Weight, leaves: Sequence[int]) -> Any:
         format = rule.format if (rule := self.settings[leaves[0]].rule) else None
         bounds = self._bounds(site, x, w, leaves) if format and self.is_static else None
@@ -72,25 +77,20 @@ class _RoundingMarker(RoundActivations):
 
 
 class FrontEnd(Handler):
-    """`paths` name the weights.
+    """Translates one model.
 
     Attributes:
         in_floats: The weights of which some part is stored as floats.
     """
 
-    def __init__(
-        self,
-        runtime: Runtime,
-        paths: Sequence[str],
-        settings: tuple[Setting, ...] | None,
-        has_static_scales: bool,
-    ) -> None:
-        self._runtime, self._paths, self.in_floats = runtime, paths, set[int]()
+    def __init__(self, runtime: Runtime, model: Traced) -> None:
+        self._runtime, self._model, self.in_floats = runtime, model, set[int]()
+        self._paths = [leaf.path for leaf in model.weights]
         self._marker: Handler = _Marker()
-        if settings is not None:
-            self._marker = _RoundingMarker(self._marker, settings, has_static_scales)
+        if model.settings:
+            self._marker = _RoundingMarker(self._marker, model.settings, model.is_static)
         self._has_symbols, self._line = False, "an unknown line"
-        self._rows = ROWS | {
+        self._rows: dict[str, Any] = ROWS | {
             "dot_general": lambda _, x, y, dimension_numbers, **__: products.dot(
                 runtime, x, y, Dimensions.of(dimension_numbers)
             ),
@@ -101,8 +101,9 @@ class FrontEnd(Handler):
             },
         }
 
-    def graph(self, jaxpr: AnyJaxpr, fixed: Sequence[Any]) -> Graph:
-        """`fixed` are the first arguments. The file's 16-bit floats are float32."""
+    def graph(self) -> Graph:
+        """Inputs and outputs that are 16-bit floats become float32."""
+        jaxpr, fixed = self._model.jaxpr, self._model.fixed(self)
 
         def in_file(dtype: np.dtype) -> np.dtype:
             return held_as(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
@@ -226,11 +227,11 @@ class FrontEnd(Handler):
             return []
         if (row := self._rows.get(eqn.primitive.name)) is None:
             raise Unsupported("jaxq has no translation of it")
-        result, w = internals.result_of(eqn), operands[0] if operands else None
+        result = internals.result_of(eqn)
         dtype = held_as(result.dtype)
         if 0 in result.shape and not eqn.primitive.multiple_results:
             return g.expand(g.constant(0, dtype), result.shape)
-        if eqn.primitive.name == "gather" and (moved := _row_transforms(eqn, w)):
+        if eqn.primitive.name == "gather" and (moved := _row_transforms(eqn, w := operands[0])):
             rows = row(
                 result,
                 self.node(w.holding(split(w.value)[0])),

@@ -52,6 +52,7 @@ class Node:
     dtype: np.dtype
     options: Mapping[str, Any]
     source: str
+    depth: int = 0  # the operators on the longest path to it
     value: Any = None  # a constant's
 
     @property
@@ -93,7 +94,8 @@ def make(
     """The dtype is that of the first input unless it is given."""
     fields = op, tuple(inputs), tuple(shape), np.dtype(inputs[0].dtype if dtype is None else dtype)
     key = *fields, *sorted(options.items())
-    return _NODES.setdefault(key, Node(*fields, options, source.get()))
+    depth = 1 + max((x.depth for x in inputs), default=0)
+    return _NODES.setdefault(key, Node(*fields, options, source.get(), depth))
 
 
 def digest(x: np.ndarray) -> tuple[Any, ...]:
@@ -103,7 +105,7 @@ def digest(x: np.ndarray) -> tuple[Any, ...]:
 
 def constant(value: Any, dtype: Any = None) -> Node:
     x = np.asarray(value, dtype)
-    return _NODES.setdefault(digest(x), Node("Constant", (), x.shape, x.dtype, {}, "", x))
+    return _NODES.setdefault(digest(x), Node("Constant", (), x.shape, x.dtype, {}, "", value=x))
 
 
 def parameter(shape: Shape, dtype: np.dtype) -> Node:
@@ -222,7 +224,8 @@ def _each(op: str, xs: list[Node], dtype: np.dtype, options: Mapping[str, Any]) 
     if (simpler := _simplified(op, xs, dtype)) is not None:
         return simpler
     shape = _broadcast_shape(xs)
-    largest = max(xs, key=lambda x: (x.op != "Constant", len(long_axes(x.shape))))
+    # A residual sum takes the layout of the layer before it.
+    largest = max(xs, key=lambda x: (x.op != "Constant", len(long_axes(x.shape)), x.depth))
     if largest.op == "View":
         base, axes = unviewed(largest)
         spare = [a for a in range(base.ndim) if a not in axes]

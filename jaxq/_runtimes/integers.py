@@ -31,7 +31,8 @@ class Affine(NamedTuple):
 
 
 def quantized(x: Node, affine: Affine) -> Node:
-    if x.op == "Dequantize" and x.inputs[0].options["affine"].scale == affine.scale:
+    """What is already in bytes is not rounded again."""
+    if x.op == "Dequantize":
         return x.inputs[0]
     return g.make("Quantize", [x], x.shape, BYTE, affine=affine)
 
@@ -59,7 +60,7 @@ def in_integers(graph: Graph, products: Collection[str], measure: Measure) -> Gr
         x = node.inputs[0]
         while x.op in _MOVES and (x.op != "MaxPool" or len(users[x.inputs[0]]) == 1):
             x = x.inputs[0]
-        known.setdefault(x, node.options["affine"])
+        known[x] = max(known.get(x, Affine(0, 0)), node.options["affine"])  # the wider
 
     ends: dict[Node, Node] = {}  # for each operator that will give bytes, its last clamp
     in_bytes: set[Node] = set()

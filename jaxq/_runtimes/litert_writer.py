@@ -15,7 +15,7 @@ from jaxq._runtimes import graph as g
 from jaxq._runtimes import integers, products
 from jaxq._runtimes.graph import FLOAT, INT, Graph, Node, Unsupported, each
 from jaxq._runtimes.matrices import Matrix, is_integral, matrix_of, packed
-from jaxq._runtimes.runtime import PRODUCER, Run, Runtime, Use
+from jaxq._runtimes.runtime import PRODUCER, Run, Runtime, Use, uses_of
 
 import_extra("ai_edge_litert", "a .tflite file")
 import flatbuffers  # noqa: E402
@@ -167,10 +167,6 @@ class _Writer:
         name = _NAMES.get(node.op) or re.sub(r"(?<=[a-z])(?=[A-Z])", "_", node.op).upper()
         return self._add(name, [*node.inputs, *others], node, kind, **options)
 
-    def _note(self, matrix: Matrix, operator: str, product: Node | None = None) -> None:
-        rounds = product and (product.options.get("rounds") or product.options.get("given"))
-        self.uses.update((leaf, operator, rounds) for leaf in matrix.paths)
-
     # Shapes
 
     def on_reshape(self, node: Node, x: Any = None, shape: Sequence[int] | None = None) -> int:
@@ -321,7 +317,7 @@ class _Writer:
         matrix: Matrix = node.options["matrix"]
         if not is_integral(matrix.element):
             raise matrix.refusal("which LiteRT has no type for; use int8, int4 or int4-g32-bf16")
-        self._note(matrix, "DEQUANTIZE")
+        self.uses |= uses_of(matrix, "DEQUANTIZE")
         codes = matrix.padded(matrix.block).reshape(-1, matrix.block)
         stored = self._codes(matrix, codes, _affine(1))
         y = self._add("DEQUANTIZE", [stored], self._tensor(codes.shape, FLOAT))
@@ -363,7 +359,7 @@ class _Writer:
             stored = self._by_block(matrix)
         else:
             return self._add("GATHER", node.inputs, node, "Gather", axis=axis)
-        self._note(matrix, "EMBEDDING_LOOKUP")
+        self.uses |= uses_of(matrix, "EMBEDDING_LOOKUP")
         count = math.prod(indices.shape)
         inputs = [self.on_reshape(indices, indices, [count]), stored]
         return self.on_reshape(
@@ -377,23 +373,26 @@ class _Writer:
         matrix, rounds, is_conv = matrix_of(w), node.options.get("rounds"), node.op == "Conv"
         if node.dtype == integers.BYTE:
             matrix, sums = integers.integer_weights(node)
-            self._note(matrix, name, node)
-            scale = _affine(_positive(matrix).scale * x.options["affine"].scale)
+            self.uses |= uses_of(matrix, name, node)
+            scale = _affine(abs(matrix.scale) * x.options["affine"].scale)
+            sums = np.where(matrix.scale[:, 0] < 0, -sums, sums)
             return [
                 self._by_channel(matrix, w.shape, axis, is_conv),
                 self._stored(sums, None, scale),
             ]
         if matrix and matrix.is_symmetric and matrix.is_per_channel:
-            self._note(matrix, name if rounds else f"{name}, decoded when loaded", node)
+            self.uses |= uses_of(matrix, name if rounds else f"{name}, decoded when loaded", node)
             stored = self._by_channel(matrix, w.shape, axis, is_conv and bool(rounds))
             shape = self._subgraph.tensors[stored].shape
             return [
                 stored if rounds else self._add("DEQUANTIZE", [stored], self._tensor(shape, FLOAT)),
                 bias,
             ]
-        if matrix and not is_conv and is_integral(matrix.element):
+        # Joining weights along their inputs makes blocks, which no format asked for.
+        is_joined = matrix and matrix.is_symmetric and not matrix.format.block[0]
+        if matrix and not is_conv and (rounds or not is_joined) and is_integral(matrix.element):
             _check_blocks(matrix, bool(rounds))
-            self._note(matrix, name, node)
+            self.uses |= uses_of(matrix, name, node)
             return [self._by_block(matrix), bias]
         order = [axis, *range(1, axis), 0] if axis else range(w.ndim)
         moved = g.view(w, order)

@@ -16,7 +16,7 @@ from jaxq._runtimes import graph as g
 from jaxq._runtimes import indexing, integers, products
 from jaxq._runtimes.graph import BOOL, FLOAT, INT, Graph, Node, Unsupported
 from jaxq._runtimes.matrices import Matrix, is_integral, matrix_of, packed
-from jaxq._runtimes.runtime import PRODUCER, Run, Runtime, Use
+from jaxq._runtimes.runtime import PRODUCER, Run, Runtime, Use, uses_of
 from jaxq._version import __version__
 
 onnx = import_extra("onnx", "a .onnx file")
@@ -103,7 +103,7 @@ class _Writer:
     def _name(self, x: Any) -> str:
         """For a node, a name or an array."""
         if isinstance(x, Node) and x.op == "Decode":
-            self._note(x.options["matrix"], "decoded when loaded")
+            self.uses |= uses_of(x.options["matrix"], "decoded when loaded")
             return self._fixed(
                 "Reshape", self._decoded(x.options["matrix"]), self._lengths(x.shape)
             )
@@ -142,10 +142,6 @@ class _Writer:
             with self._into(self.main):
                 self._shared[key] = self._add(op, *names, **attributes)
         return self._shared[key]
-
-    def _note(self, matrix: Matrix, operator: str, product: Node | None = None) -> None:
-        rounds = product and (product.options.get("rounds") or product.options.get("given"))
-        self.uses.update((leaf, operator, rounds) for leaf in matrix.paths)
 
     def _plain(self, node: Node) -> str:
         return self._add(node.op, *node.inputs, **node.options)
@@ -356,7 +352,7 @@ class _Writer:
         matrix = matrix_of(table) if table.ndim == 2 and node.options["axis"] == 0 else None
         if not matrix or not (block := _block(matrix)):
             return self._plain(node)
-        self._note(matrix, op := "GatherBlockQuantized")
+        self.uses |= uses_of(matrix, op := "GatherBlockQuantized")
         codes, *others = self._in_blocks(matrix, block)
         options = {"bits": _bits(matrix), "block_size": block, "gather_axis": 0, "quantize_axis": 1}
         y = self._add(op, codes, indices, *others, domain=_CONTRIB, **options)
@@ -371,9 +367,9 @@ class _Writer:
             return self._biased(self._integer_linear(node, matrix), bias)
         # On float activations, the 8-bit kernel is many times slower than decoded weights.
         if matrix and (block := _block(matrix)) and (rounds or _bits(matrix) < 8):
-            self._note(matrix, op := "MatMulNBits", node)
+            self.uses |= uses_of(matrix, op := "MatMulNBits", node)
             codes, scale, zero = self._in_blocks(matrix, block)
-            codes = self._fixed(
+            blocks = self._fixed(
                 "Reshape", codes, self._lengths([len(codes), -1, block * _bits(matrix) // 8])
             )
             options = {
@@ -381,14 +377,14 @@ class _Writer:
                 "block_size": block,
                 "accuracy_level": 4 if rounds else 1,
             }
-            return self._add(op, x, codes, scale, zero, "", *bias, **sizes, **options)
+            return self._add(op, x, blocks, scale, zero, "", *bias, **sizes, **options)
         if (
             matrix
             and matrix.element.table
             and matrix.block in _BLOCKS
             and not w.shape[1] % matrix.block
         ):
-            self._note(matrix, op := "MatMulBnb4", node)
+            self.uses |= uses_of(matrix, op := "MatMulBnb4", node)
             codes = packed(matrix.codes.reshape(-1, 2)[:, ::-1].ravel(), 4)
             y = self._add(
                 op, x, codes, matrix.scale.ravel(), block_size=matrix.block, quant_type=1, **sizes
@@ -402,19 +398,18 @@ class _Writer:
     def _floats(self, product: Node, op: str) -> str:
         if not (matrix := matrix_of(w := product.inputs[1])):
             return self._name(w)
-        self._note(matrix, f"{op}, decoded when loaded", product)
+        self.uses |= uses_of(matrix, f"{op}, decoded when loaded", product)
         return self._fixed("Reshape", self._decoded(matrix), self._lengths(w.shape))
 
     def _integer_linear(self, node: Node, matrix: Matrix) -> str:
-        self._note(matrix, "MatMulInteger", node)
+        self.uses |= uses_of(matrix, "MatMulInteger", node)
         if (x := node.inputs[0]).dtype == integers.BYTE:
             given, scale, zero = self._bytes(x)
         else:
             given, scale, zero = self._add("DynamicQuantizeLinear", x, outputs=3)
-        codes = self._fixed("Transpose", _as_bytes(matrix))
-        y = self._add(
-            "Cast", self._add("MatMulInteger", given, codes, zero, _BYTE_ZERO), to=_type(FLOAT)
-        )
+        codes, center = _as_bytes(matrix)
+        sums = self._add("MatMulInteger", given, self._fixed("Transpose", codes), zero, center)
+        y = self._add("Cast", sums, to=_type(FLOAT))
         return self._add("Mul", y, self._add("Mul", scale, matrix.scale[:, 0]))
 
     def on_conv(self, node: Node) -> str:
@@ -424,8 +419,9 @@ class _Writer:
         if node.dtype == FLOAT:
             return self._add("Conv", x, self._floats(node, "Conv"), *bias, **options)
         matrix, sums = integers.integer_weights(node)
-        self._note(matrix, "QLinearConv", node)
-        kernel = _as_bytes(matrix).reshape(w.shape), matrix.scale[:, 0], _BYTE_ZERO
+        self.uses |= uses_of(matrix, "QLinearConv", node)
+        codes, center = _as_bytes(matrix)
+        kernel = codes.reshape(w.shape), matrix.scale[:, 0], center
         return self._add("QLinearConv", *self._bytes(x), *kernel, *_affine(node), sums, **options)
 
     # Activations in bytes
@@ -450,12 +446,15 @@ class _Writer:
         return self._add("QLinearAdd", *first, *second, *_affine(node), domain=_CONTRIB)
 
 
-# On x86 without VNNI, onnxruntime's kernels for signed weights saturate their sums at 16 bits.
-_BYTE_ZERO = np.uint8(128)
+def _as_bytes(matrix: Matrix) -> tuple[np.ndarray, Any]:
+    """The codes and their zero point.
 
-
-def _as_bytes(matrix: Matrix) -> np.ndarray:
-    return matrix.codes.view(np.uint8) + _BYTE_ZERO
+    On x86 without VNNI, onnxruntime's faster kernels, for signed weights, add pairs of products
+    in 16 bits and saturate. They are exact only up to 7 bits.
+    """
+    if matrix.element.bits < 8:
+        return matrix.codes, np.int8(0)
+    return matrix.codes.view(np.uint8) + np.uint8(128), np.uint8(128)
 
 
 def _affine(node: Node) -> tuple[np.float32, np.uint8]:

@@ -14,7 +14,7 @@ from jaxq._runtimes.matrices import matrix_of
 Found = dict[str, Node]
 
 # A fill below the first masks a score. Adding the second does the same, as the sum rounds to it.
-_MASKED, _MASK = -1e9, -1e30
+_MASKED, _MASK = -1e4, -1e30
 
 
 def _matches(node: Node, pattern: Any, found: Found) -> Iterator[Found]:
@@ -144,11 +144,11 @@ def _scores(x: Node) -> tuple[Node, float, Node] | None:
 
 
 def _attention(node: Node) -> Node | None:
-    dims = node.options["dims"]
-    if y := _attended(*node.inputs, dims):
+    (first, second), dims = node.inputs, node.options["dims"]
+    if y := _attended(first, second, dims):
         return y
-    y = _attended(*node.inputs[::-1], dims.swapped)
-    return y and g.view(y, dims.unswap(*(x.ndim for x in node.inputs)))
+    y = _attended(second, first, dims.swapped)
+    return y and g.view(y, dims.unswap(first.ndim, second.ndim))
 
 
 def _attended(weights: Node, value: Node, dims: Any) -> Node | None:
@@ -168,7 +168,7 @@ def _attended(weights: Node, value: Node, dims: Any) -> Node | None:
         return None
     dot, scale, bias = found
     (query, key), first = dot.inputs, dot.options["dims"]
-    heads, middle = range(len(first.x_batch)), query.ndim - len(first.x_contracted)
+    heads, middle = list(range(len(first.x_batch))), query.ndim - len(first.x_contracted)
     rows, columns = range(len(heads), middle), range(middle, len(shape))
     if keys in rows:
         query, key, first, rows, columns = key, query, first.swapped, columns, rows
@@ -249,7 +249,7 @@ def folded(graph: Graph, channels_last: bool) -> Graph:
 
 def _with_constant(op: str, product: Node, values: np.ndarray) -> Node | None:
     x, w, *rest = product.inputs
-    with np.errstate(divide="ignore"):
+    with np.errstate(divide="ignore", over="ignore"):
         numbers = np.broadcast_to({"Sub": -values, "Div": 1 / values}.get(op, values), w.shape[:1])
     if not np.isfinite(numbers).all():
         return None

@@ -15,7 +15,7 @@ from jaxq._runtimes.graph import BOOL, FLOAT, INT, Node, Unsupported, each
 # row(the type of the first result, *operands, **the equation's parameters)
 Row = Callable[..., Node | list[Node]]
 
-_HELD_AS = {
+_HELD_AS: dict[str, Any] = {
     **dict.fromkeys(["float16", "bfloat16", "float32"], FLOAT),
     **dict.fromkeys(["int8", "uint8", "int16", "uint16", "int32"], INT),
     **dict.fromkeys(["uint32", "int64"], np.dtype("int64")),
@@ -106,7 +106,7 @@ def _convert(result: Any, x: Node, **_: Any) -> Node:
         return x if x.dtype == bool else _differs(x, g.constant(0, x.dtype))
     if x.dtype == FLOAT and dtype.kind in "iu":  # XLA saturates, and turns NaN into 0
         low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
-        high = high if dtype.itemsize < 4 else np.nextafter(FLOAT.type(high), FLOAT.type(0))
+        high -= (high + 1) >> 24  # to the nearest float32 below
         return g.cast(g.where(each("Equal", x, x), g.clip(x, low, high), 0), held_as(dtype))
     return _wrapped(g.cast(x, held_as(dtype)), dtype)
 

@@ -175,9 +175,9 @@ def dot_as_matmul(node: Node) -> Node:
     return g.reshape(g.make("MatMul", [x, y], (*x.shape[:-1], y.shape[-1])), node.shape)
 
 
-def _in_layout(runtime: Runtime, first: Any, channels: Any, spatial: Sequence[Any]) -> list[Any]:
+def _in_layout(runtime: Runtime, first: Any, channels: Any, *spatial: Any) -> list[Any]:
     """With at least two spatial axes, as the runtimes' fast kernels have."""
-    spatial = [*[None] * (2 - len(spatial)), *spatial]
+    spatial = _in_2d(spatial, None)
     return [first, *spatial, channels] if runtime.channels_last else [first, channels, *spatial]
 
 
@@ -208,7 +208,7 @@ def convolution(
 
     def arranged(x: Node) -> Node:
         x = g.pad(x, g.constant(0, FLOAT), [config.get(a, (0, 0, 0)) for a in range(x.ndim)])
-        return g.view(x, _in_layout(runtime, *lhs[:2], lhs[2:]))
+        return g.view(x, _in_layout(runtime, *lhs))
 
     def dynamic(format: Format) -> Node:
         order = [lhs[0], *lhs[2:], lhs[1]]
@@ -221,12 +221,12 @@ def convolution(
         low, high = rounding.bounds.reshape(-1, 2).T
         rounding = rounding._replace(bounds=np.array([low.min(), high.max()]))
     axes, shape = (
-        _in_layout(runtime, *rhs[:2], rhs[2:]),
+        _in_layout(runtime, *rhs),
         (w.q if isinstance(w, Packed) else w).shape,
     )
     kernel = _arranged(w, axes[:1], [a for a in axes[1:] if a is not None])
     kernel = with_shape(kernel, [1 if a is None else shape[a] for a in axes])
-    axes = _in_layout(runtime, *out[:2], out[2:])
+    axes = _in_layout(runtime, *out)
     product = g.make(
         "Conv",
         [arranged(x), kernel],
@@ -256,10 +256,11 @@ def pool(runtime: Runtime, kind: str, result: Any, x: Node, **params: Any) -> No
     fits = all(g.is_static(n) and 0 <= n < window[a] for a in spatial for n in padding[a])
     if kind == "sum" or not fits:
         fill = g.constant(0 if kind == "sum" else -np.inf, FLOAT)
-        x, padding = g.pad(x, fill, [(*ends, 0) for ends in padding]), [(0, 0)] * x.ndim
+        x, padding = g.pad(x, fill, [(low, high, 0) for low, high in padding]), [(0, 0)] * x.ndim
     others = [a for a in range(x.ndim) if a not in spatial]
     groups = [
-        axes or [] for axes in _in_layout(runtime, others[:-1], others[-1:], [[a] for a in spatial])
+        axes or []
+        for axes in _in_layout(runtime, others[:-1], others[-1:], *([a] for a in spatial))
     ]
     y = g.make(
         "AveragePool" if kind == "sum" else "MaxPool",

@@ -10,9 +10,22 @@ from jaxq._runtimes.graph import Graph, Node
 from jaxq._runtimes.matrices import Matrix
 
 Run = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
-# A weight's index, the operator that reads it, and the format that the operator rounds inputs to.
-Use = tuple[int, str, str | None]
 PRODUCER = "jaxq"
+
+
+class Use(NamedTuple):
+    """Of a weight in a file. `is_runtimes` says that the operator itself rounds the activations."""
+
+    leaf: int
+    operator: str
+    activations: str | None = None
+    is_runtimes: bool = False
+
+
+def uses_of(matrix: Matrix, operator: str, product: Node | None = None) -> set[Use]:
+    options = product.options if product else {}
+    activations = options.get("rounds") or options.get("given")
+    return {Use(leaf, operator, activations, "rounds" in options) for leaf in matrix.paths}
 
 
 class Runtime(NamedTuple):
@@ -42,3 +55,9 @@ class Runtime(NamedTuple):
     write: Callable[[Graph, pathlib.Path], set[Use]]
     load: Callable[[pathlib.Path], Run]
     is_own: Callable[[pathlib.Path], bool]
+
+    def in_own_operators(self, graph: Graph) -> Graph:
+        def step(node: Node, _: Node) -> Node | None:
+            return self.rewrites[node.op](node) if node.op in self.rewrites else None
+
+        return graph.throughout(lambda body: body.rewritten(step))

@@ -49,7 +49,7 @@ def test_large_weights_go_beside_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(onnx_writer, "_LARGEST_FILE", 1000)
     path, data = tmp_path / "m.onnx", tmp_path / "m.onnx.data"
     data.write_bytes(b"mine")
-    with pytest.raises(FileExistsError, match=r"m\.onnx\.data"):
+    with pytest.raises(OSError, match=r"m\.onnx\.data exists"):
         jaxq.export_model(path, product, weights("int8"), X)
     data.unlink()
     for format in "int8", "int4-g32":
