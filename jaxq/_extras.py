@@ -5,12 +5,12 @@ from typing import Any
 
 # By package: the extra that has it, and its requirement in pyproject.toml.
 EXTRAS = {
-    "ai_edge_litert": ("litert", "ai-edge-litert>=2.4"),
+    "ai_edge_litert": ("litert", "ai-edge-litert>=2.3"),
     "gguf": ("gguf", "gguf>=0.19"),
     "huggingface_hub": ("hub", "huggingface_hub>=0.20"),
     "matplotlib": ("plot", "matplotlib>=3.8.4"),
-    "onnx": ("onnx", "onnx>=1.19"),
-    "onnxruntime": ("onnx", "onnxruntime>=1.24"),
+    "onnx": ("onnx", "onnx>=1.21"),
+    "onnxruntime": ("onnx", "onnxruntime>=1.26"),
     "tokenizers": ("text", "tokenizers>=0.22"),
     "webencodings": ("text", "webencodings>=0.5.1"),
 }

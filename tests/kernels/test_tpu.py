@@ -228,7 +228,8 @@ def test_a_quantized_model_with_adapters_and_a_cache(format):
 def test_no_function_is_left_out():
     source = inspect.getsource(inspect.getmodule(model_on))
     functions = {name for name in jaxq.__all__ if inspect.isroutine(getattr(jaxq, name))}
-    compile_nothing = {"autotune", "load_rules", "save_rules"}  # but the trials below
+    # Apart from the trials below, and from what `with_qarrays` and `rearrange` compile.
+    compile_nothing = {"autotune", "export_model", "load_rules", "save_rules"}
     assert {name for name in functions if f"jaxq.{name}(" not in source} == compile_nothing
 
 
