@@ -24,6 +24,7 @@ UNROTATED = [
     *("int4-g32-f16", "nvfp4", "lut4-g16-e4m3-2level"),
 ]
 FORMATS = [name + rotation for name in UNROTATED for rotation in ("", "-h64")]
+FORMATS += ["4.25"]  # a budget, which `plan` spends on its default formats
 
 
 def command(*arguments):
@@ -35,7 +36,10 @@ def score(module, text, windows, format, calibration_windows):
     """With no windows to calibrate on, it is plain rounding."""
     source = f"hf://{module.REPOSITORY}"
     with tempfile.TemporaryDirectory() as folder:
-        options, result = ["--format", format], f"{folder}/model.safetensors"
+        options, result = (
+            ["--bits" if format[0].isdigit() else "--format", format],
+            f"{folder}/model.safetensors",
+        )
         if calibration_windows:
             later = load_windows(module, text, windows + calibration_windows + 1)[windows:]
             write_text(module, later, sample := pathlib.Path(folder, "calibration.txt"))

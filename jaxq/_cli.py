@@ -35,7 +35,7 @@ from jaxq._formats.element import ELEMENTS
 from jaxq._formats.format import FAMILIES, GRAMMAR, PRESETS, Format, aliases_of
 from jaxq._language.on_text import TextModel, TextOptions
 from jaxq._models.leaf_plan import LeafPlan, rules_by_path
-from jaxq._models.plan import DEFAULT_FORMATS, choose_formats, fisher_diagonal
+from jaxq._models.plan import DEFAULT_FORMATS, FORMATS_FOR_FIT, choose_formats, fisher_diagonal
 from jaxq._numerics import scales
 from jaxq._ops.quantize import quantize
 from jaxq._progress import progress_bar
@@ -433,7 +433,8 @@ def _rules_for_budget(
     on_text: TextModel | None,
 ) -> list[Rule]:
     """Reads each weight once, to measure its error in every format."""
-    formats = list(map(Format.parse, exporter.budget_formats if exporter else DEFAULT_FORMATS))
+    own = FORMATS_FOR_FIT if on_text else DEFAULT_FORMATS
+    formats = list(map(Format.parse, exporter.budget_formats if exporter else own))
     plans = converter.plan([*given, formats[0]], on_text.findings if on_text else None)
     fisher = {}
     if on_text:

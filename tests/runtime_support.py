@@ -7,10 +7,15 @@ import numpy as np
 import onnx
 import onnxruntime
 from ai_edge_litert import interpreter
+from support import sampled
 
 import jaxq
 
 SUFFIXES = [".onnx", ".tflite"]
+
+
+def in_both(cases, every):
+    return sampled([(case, suffix) for case in cases for suffix in SUFFIXES], every)
 
 
 def run_file(path, *args):

@@ -332,6 +332,13 @@ def on_host(x: Any) -> Any:
     return np.asarray(x) if hasattr(x, "__array__") and not isinstance(x, jax.Array | QArray) else x
 
 
+def host_part(x: Any, index: Any) -> np.ndarray | None:
+    """`x[index]` of an array on the host. Of one in a file, only that is read."""
+    if hasattr(type(x), "part"):
+        return x.part(index)
+    return x[index] if isinstance(x := on_host(x), np.ndarray) else None
+
+
 def _key_of(eqn: Equation) -> Hashable:
     return eqn.primitive, *eqn.params.items()
 
@@ -349,8 +356,8 @@ def _compiled_in(atom: Any, x: Any) -> Any:
 
 def _indexed(x: Any, index: Any) -> list[Any]:
     """A stack on the host stays there."""
-    if isinstance(x := on_host(x), np.ndarray):
-        return [x[index]]
+    if (layer := host_part(x, index)) is not None:
+        return [layer]
     if is_weight(x):
         jaxpr = jax.make_jaxpr(lambda x: _indexed(x, index))(float_type(x.value))
         return replay(jaxpr, [x], Multiply())

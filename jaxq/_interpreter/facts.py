@@ -51,7 +51,7 @@ class Facts:
 
 def facts_of(jaxpr: AnyJaxpr, args: Sequence[Any], cache: Format | None = None) -> Facts:
     """`cache` is the format for the keys and values that the jaxpr writes as floats."""
-    names, is_given = _primitives_in(jaxpr), any(map(holds_cache, args))
+    names, is_given = primitives_in(jaxpr), any(map(holds_cache, args))
     weights = [is_weight(x) and not holds_cache(x) for x in args]
     may_add = any(weights) and "dot_general" in names and not names.isdisjoint(["add", "sub"])
     sums = find_sums(jaxpr, weights) if may_add else Sums()
@@ -69,9 +69,9 @@ def _with_enclosing(positions: frozenset[Position]) -> frozenset[Position]:
 _PRIMITIVES: "weakref.WeakKeyDictionary[AnyJaxpr, set[str]]" = weakref.WeakKeyDictionary()
 
 
-def _primitives_in(closed: AnyJaxpr) -> set[str]:
+def primitives_in(closed: AnyJaxpr) -> set[str]:
     if closed not in _PRIMITIVES:
         eqns = internals.open_jaxpr(closed)[0].eqns
-        inner = (_primitives_in(body) for eqn in eqns for _, body in internals.bodies_of(eqn))
+        inner = (primitives_in(body) for eqn in eqns for _, body in internals.bodies_of(eqn))
         _PRIMITIVES[closed] = {eqn.primitive.name for eqn in eqns}.union(*inner)
     return _PRIMITIVES[closed]

@@ -17,6 +17,12 @@ _IRRELEVANT = re.compile(
     r"|pretraining_tp|is_llama_config|task_specific_params|(quantization|compression)(_config)?"
     r"|n_ctx|reorder_and_upcast_attn|gradient_checkpointing|id2label|label2id|do_sample|max_length"
     r"|n_special|predict_special_tokens|output_(past|attentions|hidden_states)|max_sequence_length"
+    # A config that was saved whole has those of transformers' base class, and of generating.
+    r"|return_dict(_in_generate)?|chunk_size_feed_forward|problem_type|is_decoder|finetuning_task"
+    r"|torchscript|use_bfloat16|tf_legacy_loss|tie_encoder_decoder|cross_attention_hidden_size"
+    r"|tokenizer_class|prefix|min_length|early_stopping|num_(beams|beam_groups|return_sequences)"
+    r"|.*_penalty|temperature|top_[kp]|typical_p|.*ngram_size|bad_words_ids|.*suppress_tokens"
+    r"|output_scores|remove_invalid_values"
 )
 _GEMMA = {
     **{"head_dim": 256, "tie_word_embeddings": True, "hidden_activation": "gelu_pytorch_tanh"},
@@ -141,7 +147,7 @@ def _gpt2(keys: _Keys) -> Config:
     width, heads = keys.size("n_embd", 768), keys.size("n_head", 12)
     scale = (width // heads) ** -0.5 if keys.get("scale_attn_weights", bool, True) else 1.0
     shrinks = keys.get("scale_attn_by_inverse_layer_idx", bool, False)
-    keys.require(add_cross_attention=False)
+    keys.require(add_cross_attention=False, is_encoder_decoder=False, pruned_heads={})
     return Config(
         *("gpt2", keys.size("vocab_size", 50257), keys.size("n_positions", 1024), width),
         *(keys.size("n_inner", 4 * width), heads, heads, width // heads),

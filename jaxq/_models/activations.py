@@ -101,7 +101,8 @@ def settings_for(
     if not weights or (is_bare and all(is_cache(leaf.value) for leaf in weights)):
         raise ValueError(
             "activations are quantized where they meet a QArray, but the arguments hold none; "
-            "quantize the weights first, or name a cache in a Rule"
+            "quantize the weights first, or name a cache in a Rule. To fit, compare or "
+            "export_model, give the plain function and their own activations="
         )
     settings, survey = [], functools.cache(survey)
     roles = [Role.STATE if is_cache(leaf.value) else Role.WEIGHT for leaf in weights]

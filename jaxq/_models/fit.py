@@ -18,7 +18,7 @@ from jaxq._calibration.calibrate import Mask, mask_of, not_finite, record, trace
 from jaxq._calibration.census import Census, MatrixId, Piece, labelled, pieces_of
 from jaxq._calibration.gptq import Batch, Moments, corrections, moments_of
 from jaxq._calibration.held_out import Rows, beats, errors_of, judged_result, split_for_check
-from jaxq._calibration.lockstep import Lockstep, Pair, Stream, on_host
+from jaxq._calibration.lockstep import Lockstep, Pair, Stream, host_part, on_host
 from jaxq._calibration.matrices import AsRows, Matrices, matrices_by_leaf
 from jaxq._calibration.statistics import Statistics, named_parts, warn_of_no_data
 from jaxq._interpreter.sites import Multiply, Site
@@ -439,8 +439,8 @@ def _matrix_plan(plan: LeafPlan, index: int) -> LeafPlan:
     w, matrices = plan.leaf.value, _matrices_of(plan)
     places = np.unravel_index(index, matrices.stack_shape)
     for axis, place in zip(matrices.stack, map(int, places), strict=True):
-        is_host = isinstance(w := on_host(w), np.ndarray)
-        w = w.take([place], axis) if is_host else jax.lax.dynamic_slice_in_dim(w, place, 1, axis)
+        part = host_part(w, (*[slice(None)] * axis, slice(place, place + 1)))
+        w = jax.lax.dynamic_slice_in_dim(w, place, 1, axis) if part is None else part
     return plan.with_value(jnp.asarray(w), matrices=matrices._replace(shape=w.shape))
 
 

@@ -38,6 +38,12 @@ DEFAULT_FORMATS = (
     *(f"{name}-e4m3-2level" for name in ("int5-g32", "int5-g16", "int6-g32")),
     "int8",
 )
+# Under `fit`, rotated tables measure best at each size. With plain rounding they do not.
+FORMATS_FOR_FIT = (
+    *(f"{name}-e4m3-2level-h64" for name in ("int2-g32", "lut3-g32", "lut4-g64", "lut4-g32")),
+    *(f"{name}-e4m3-2level-h64" for name in ("lut4-g16", "int5-g32", "int6-g32")),
+    "int8",
+)
 _SAMPLED_CHANNELS = 128
 
 

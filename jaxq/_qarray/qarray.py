@@ -318,9 +318,9 @@ class QArray(metaclass=_WithAdvice):
 
     # There is no __jax_array__: given one, `x @ q` would dequantize all of q before it got here.
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        if isinstance(self._leaves.data, jax.core.Tracer):
+        if isinstance(x := to_array(self), jax.core.Tracer):
             self._refuse()
-        return np.array(to_array(self), dtype)
+        return np.array(x, dtype)
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise TypeError(f"{self!r} {_NOT_AN_ARRAY}")

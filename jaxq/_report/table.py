@@ -26,7 +26,7 @@ class Table:
         )
         for cells in self.lines:
             grid.add_row(*map(Text, cells))
-        return console.Group(grid, *map(Text, self.footnotes))
+        return console.Group(*[grid] * bool(self.lines), *map(Text, self.footnotes))
 
     def __str__(self) -> str:
         from rich.console import Console

@@ -23,26 +23,28 @@ def measured_ranges(
     inputs: Sequence[Node],
     samples: Sequence[Any],
     nodes: Sequence[Node],
-) -> np.ndarray:
-    """[nodes, 2]: the least and the greatest value of each."""
+) -> list[np.ndarray]:
+    """For each node, the least and the greatest value of each channel."""
     if not samples:
         raise ValueError(
             "integer results need sample data, which a saved calibration does not hold; call "
             "load_calibration(path, fn, batches)"
         )
-    flat = [g.merged(x, range(x.ndim)) for x in nodes]
-    ends = g.concatenate(
-        [g.reduce(op, x, [0]) for x in flat for op in ("ReduceMin", "ReduceMax")], 0
-    )
+    ends = []
+    for x in nodes:
+        channels = 1 if x.ndim > 3 and not runtime.channels_last else x.ndim - 1
+        rows = g.merged(x, [a for a in range(x.ndim) if a != channels], [channels])
+        ends += [g.reduce(op, rows, [0]) for op in ("ReduceMin", "ReduceMax")]
     feeds = [feed for batch in samples for feed in _feeds(jax.tree.leaves(batch), inputs)]
     with tempfile.TemporaryDirectory() as folder:
         runtime.write(
-            runtime.in_own_operators(Graph(tuple(inputs), (ends,))),
+            runtime.in_own_operators(Graph(tuple(inputs), tuple(ends))),
             path := pathlib.Path(folder, "ranges"),
         )
         run = runtime.load(path)
-        seen = np.array([run(feed)[0] for feed in feeds]).reshape(len(feeds), -1, 2)
-    return np.stack([seen[..., 0].min(0), seen[..., 1].max(0)], -1).astype(np.float64)
+        seen = list(map(np.concatenate, zip(*map(run, feeds), strict=True)))
+    pairs = zip(seen[::2], seen[1::2], strict=True)
+    return [np.array([low.min(0), high.max(0)], np.float64) for low, high in pairs]
 
 
 def _feeds(batch: Sequence[Any], inputs: Sequence[Node]) -> Iterator[list[np.ndarray]]:
@@ -100,8 +102,9 @@ def agreement(found: Sequence[np.ndarray], expected: Sequence[Any], is_exact: bo
             problem = f"equals jaxq's in only {(y == wanted).mean():.0%} of its entries"
         if problem:
             raise ValueError(
-                f"the runtime's output {i} {problem}, so nothing was written. If these inputs are "
-                "unlike real data, pass real ones; a jax.ShapeDtypeStruct skips the comparison"
+                f"the runtime's output {i} {problem}, so nothing was written. Rounding can part "
+                "the two at a near tie, or on inputs unlike real data; try other inputs, or leave "
+                "more in floats"
             )
     return min(decibels, default=None)
 

@@ -41,6 +41,9 @@ from jaxq._runtimes.runtime import Runtime
 from jaxq._runtimes.traced import Traced
 
 _SMALL = 1024  # entries. Such a weight is not worth decoding, nor such a constant broadcasting
+_LARGE = 1 << 16  # entries. Such a mask or bias is computed in the file, and not stored there
+_NEVER_FOLDED = ("new_ref", "platform_index")
+_ON_POSITIONS = {"iota", "add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge", "and", "or"}
 
 # A product with a plain weight. Its operands are the activations, and the leaves of the weight and
 # of any static range.
@@ -85,7 +88,7 @@ class FrontEnd(Handler):
 
     def __init__(self, runtime: Runtime, model: Traced) -> None:
         self._runtime, self._model, self.in_floats = runtime, model, set[int]()
-        self._paths = [leaf.path for leaf in model.weights]
+        self._paths = [leaf.path or "the tree" for leaf in model.weights]
         self._marker: Handler = _Marker()
         if model.settings:
             self._marker = _RoundingMarker(self._marker, model.settings, model.is_static)
@@ -118,11 +121,13 @@ class FrontEnd(Handler):
                 f"an input cannot be exported, as {error}; pass floats of up to 32 bits, integers "
                 "or booleans"
             ) from None
-        ys = list(map(self.node, replay(jaxpr, [*fixed, *held], self)))
+        results = replay(jaxpr, [*fixed, *held], self)
+        self._model.check_state(results, lambda y: isinstance(y, Node))
+        ys = list(map(self.node, results[: self._model.output_count]))
         for node in Graph(inputs, tuple(ys)).all_nodes():
             if node.op == "Refused":
                 raise Unsupported(node.options["message"])
-        pairs = zip(ys, jaxpr.out_avals, strict=True)
+        pairs = zip(ys, jaxpr.out_avals, strict=False)
         return Graph(inputs, tuple(g.cast(y, in_file(like.dtype)) for y, like in pairs))
 
     def labels(self, leaf: int, ndim: int) -> dict[str, Any]:
@@ -176,7 +181,9 @@ class FrontEnd(Handler):
             results = self._results(eqn, scope, operands)
         except Unsupported as error:  # it is raised only if an output needs this
             message = f"{g.source.get()} cannot be exported to {self._runtime.name}, as {error}"
-            message += "; compute it outside the exported function, or write it in another way"
+            message += "; compute it outside the function, or in another way" * (
+                ";" not in str(error)
+            )
             if not all(
                 isinstance(x.aval, jax.core.ShapedArray) for x in (*eqn.invars, *eqn.outvars)
             ):
@@ -194,7 +201,7 @@ class FrontEnd(Handler):
         is_known = not nodes and not self._is_symbolic(eqn) and not eqn.effects
         if eqn.primitive is _product_p and not any(x.op == "Refused" for x in nodes):
             return [self._product(*operands, **eqn.params)]
-        if is_known and not is_followed and name not in ("new_ref", "platform_index"):
+        if is_known and not is_followed and name not in _NEVER_FOLDED and not _grows(eqn):
             return results_list(eqn, internals.bind(eqn, operands))
         if name in INLINABLE:
             return replay_body(internals.body_of(eqn), scope, *operands)
@@ -225,6 +232,8 @@ class FrontEnd(Handler):
     def _translated(self, eqn: Equation, _: Scope, *operands: Any) -> Any:
         if not eqn.outvars:  # as when it prints
             return []
+        if eqn.primitive.name in ("quantized_product", "exportable", "quantize_cache"):
+            raise Unsupported("it works on a QArray that is not in the tree; put weights there")
         if (row := self._rows.get(eqn.primitive.name)) is None:
             raise Unsupported("jaxq has no translation of it")
         result = internals.result_of(eqn)
@@ -272,6 +281,16 @@ class FrontEnd(Handler):
         return products.convolution(
             self._runtime, result, self.node(x), w, rounding, **dict(op.params)
         )
+
+
+def _grows(eqn: Equation) -> bool:
+    """Whether it may make a large array from small ones, as from positions."""
+    size = max((getattr(y, "size", 0) for y in internals.results_of(eqn)), default=0)
+    if size < _LARGE or eqn.primitive.name in INLINABLE:
+        return size >= _LARGE
+    is_outer = all(internals.operand_of(eqn, i).size < size for i in range(len(eqn.invars)))
+    is_held = internals.result_of(eqn).dtype in (bool, "int32", "float32", "bfloat16", "float16")
+    return is_outer and is_held and eqn.primitive.name in _ON_POSITIONS
 
 
 def _restored(transforms: Sequence[Transform], x: jax.Array) -> jax.Array:

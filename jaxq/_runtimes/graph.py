@@ -33,6 +33,7 @@ _FOLDED: dict[str, Callable[..., Any]] = {
     **{"Add": np.add, "Mul": np.multiply, "Min": np.minimum, "Max": np.maximum},
     **{"Cast": np.asarray, "Equal": np.equal, "And": np.logical_and, "Where": np.where},
 }
+_MOST_FOLDED = 1 << 14  # entries
 
 # The primitive that is being translated, and the user's line.
 source = contextvars.ContextVar("source", default="")
@@ -219,11 +220,11 @@ def each(op: str, *operands: Any, dtype: Any = None, **options: Any) -> Node:
 
 
 def _each(op: str, xs: list[Node], dtype: np.dtype, options: Mapping[str, Any]) -> Node:
-    if op in _FOLDED and all(x.op == "Constant" for x in xs):
+    shape = _broadcast_shape(xs)
+    if op in _FOLDED and all(x.op == "Constant" for x in xs) and math.prod(shape) <= _MOST_FOLDED:
         return constant(_FOLDED[op](*(x.value for x in xs)), dtype)
     if (simpler := _simplified(op, xs, dtype)) is not None:
         return simpler
-    shape = _broadcast_shape(xs)
     # A residual sum takes the layout of the layer before it.
     largest = max(xs, key=lambda x: (x.op != "Constant", len(long_axes(x.shape)), x.depth))
     if largest.op == "View":

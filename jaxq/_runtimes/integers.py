@@ -14,8 +14,10 @@ BYTE = np.dtype("uint8")
 _MOVES = ("View", "Reshape", "MaxPool")
 _LARGEST_BIAS = 2**30  # which leaves half of int32 for the sum
 
-# measure(nodes) gives the least and the greatest value of each on the sample data.
-Measure = Callable[[Sequence[Node]], np.ndarray]
+_FEWEST_STEPS = 8  # that the median channel must span, for a result to be held in bytes
+
+# measure(nodes) gives, for each, [2, channels]: its least and greatest values on the sample data.
+Measure = Callable[[Sequence[Node]], Sequence[np.ndarray]]
 
 
 class Affine(NamedTuple):
@@ -52,7 +54,8 @@ def in_integers(graph: Graph, products: Collection[str], measure: Measure) -> Gr
     """Those `products` that take bytes give bytes too, as do sums of their results.
 
     A range is taken after any ReLU, which rounding then does. Where the next product has a
-    calibrated range, that is used, and the others are measured.
+    calibrated range, that is used, and the others are measured. A result stays in floats if no
+    later product takes bytes, as in a model's head, or if one range would drown its channels.
     """
     nodes, users = graph.nodes(), graph.users()
     known: dict[Node, Affine] = {}
@@ -62,9 +65,10 @@ def in_integers(graph: Graph, products: Collection[str], measure: Measure) -> Gr
             x = x.inputs[0]
         known[x] = max(known.get(x, Affine(0, 0)), node.options["affine"])  # the wider
 
+    rounded = Graph((), tuple(node for node in nodes if node.op == "Quantize"))
     ends: dict[Node, Node] = {}  # for each operator that will give bytes, its last clamp
     in_bytes: set[Node] = set()
-    for node in nodes:
+    for node in rounded.nodes():
         is_sum = node.op == "Add" and all(
             x in in_bytes and x.shape == node.shape for x in node.inputs
         )
@@ -76,14 +80,18 @@ def in_integers(graph: Graph, products: Collection[str], measure: Measure) -> Gr
             in_bytes.add(end)
         elif node.op in _MOVES and node.inputs[0] in in_bytes:
             in_bytes.add(node)
-    if missing := [end for end in ends.values() if end not in known]:
-        known |= {
-            x: Affine.spanning(*ends) for x, ends in zip(missing, measure(missing), strict=True)
-        }
+    missing = [end for end in ends.values() if end not in known]
+    for end, (low, high) in zip(missing, measure(missing) if missing else [], strict=True):
+        affine, spans = (
+            Affine.spanning(low.min(), high.max()),
+            (high - low)[(low != 0) | (high != 0)],
+        )
+        if not spans.size or np.median(spans) >= _FEWEST_STEPS * affine.scale:
+            known[end] = affine
 
     def step(node: Node, old: Node) -> Node | None:
         stored = [x.inputs[0] for x in node.inputs if x.op == "Dequantize"]
-        if old in ends and (node.op != "Add" or len(stored) == 2):
+        if ends.get(old) in known and (node.op != "Add" or len(stored) == 2):
             affine = known[ends[old]]
             if (limits := _clamp(users[old][0])) and limits[0] == 0 and ends[old] is not old:
                 affine = affine._replace(zero=0)  # a symmetric range, whose lower half is idle
@@ -104,7 +112,7 @@ def in_integers(graph: Graph, products: Collection[str], measure: Measure) -> Gr
 
 
 def on_floats(node: Node) -> Node | None:
-    """For a product that takes bytes but has no range for its result, as inside a loop."""
+    """For a product that takes bytes but whose result stays in floats."""
     x, *others = node.inputs
     return node.but(dequantized(x), *others) if x.dtype == BYTE != node.dtype else None
 

@@ -459,7 +459,18 @@ def _erf(node: Node) -> Node:
     t, series = each("Div", 1, each("Abs", x) * 0.3275911 + 1), g.constant(0, FLOAT)
     for coefficient in 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592:
         series = (series + coefficient) * t
-    return each("Sign", x) * each("Sub", 1, series * each("Exp", -(x * x)))
+    far = each("Sign", x) * each("Sub", 1, series * each("Exp", -(x * x)))
+    near = (
+        x * (x * x * (x * x / 10 - 1 / 3) + 1) * (2 / math.pi**0.5)
+    )  # Taylor's, where that cancels
+    return g.where(each("Less", each("Abs", x), 0.1), near, far)
+
+
+def _rsqrt(node: Node) -> Node | None:
+    """XNNPACK's gives NaN for 0, which a norm's epsilon rules out."""
+    (x,) = node.inputs
+    has_epsilon = x.op == "Add" and any((y.scalar or 0) > 0 for y in x.inputs)
+    return None if has_epsilon else each("Div", 1, each("Sqrt", x))
 
 
 def _softmax(node: Node) -> Node:
@@ -579,6 +590,7 @@ RUNTIME = Runtime(
         "Linear": _linear,
         "Abs": lambda y: None if y.dtype == FLOAT else each("Max", y.inputs[0], -y.inputs[0]),
         "Erf": _erf,
+        "Rsqrt": _rsqrt,
         "Softmax": _softmax,
         "Scatter": _scatter,
         "Update": _update,

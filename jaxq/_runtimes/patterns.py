@@ -13,8 +13,8 @@ from jaxq._runtimes.matrices import matrix_of
 
 Found = dict[str, Node]
 
-# A fill below the first masks a score. Adding the second does the same, as the sum rounds to it.
-_MASKED, _MASK = -1e4, -1e30
+_MASKED = -1e4  # beside a fill below this, a score counts for nothing
+_LOWEST = np.finfo(FLOAT).min
 
 
 def _matches(node: Node, pattern: Any, found: Found) -> Iterator[Found]:
@@ -135,7 +135,9 @@ def _scores(x: Node) -> tuple[Node, float, Node] | None:
         if x.op == "Add":
             return dot, scale, bias + like_dot(other)
         if x.op == "Where" and other.scalar is not None and other.scalar <= _MASKED:
-            cases = (bias, g.constant(_MASK, FLOAT))[:: 1 if place == 1 else -1]
+            # So low that adding a score leaves it as it is, for a row that is all masked.
+            fill = min(other.scalar, max(other.scalar * 1e10, -1e20))
+            cases = (bias, g.constant(fill, FLOAT))[:: 1 if place == 1 else -1]
             return dot, scale, g.where(like_dot(x.inputs[0]), *cases)
         if x.op != "Where" and 0 < (other.scalar or 0) < np.inf:
             factor = other.scalar if x.op == "Mul" else 1 / other.scalar
@@ -190,6 +192,8 @@ def _attended(weights: Node, value: Node, dims: Any) -> Node | None:
         arranged(value, [paired[a] for a in heads], dims.w_contracted, features),
     ]
     if (mask := g.unexpanded(bias)).scalar != 0:
+        # onnxruntime takes the lowest float for -inf, and gives a row of either no weights at all.
+        mask = g.where(g.each("Equal", mask, _LOWEST), np.nextafter(_LOWEST, 0), mask)
         shared = [part for part in (heads[:-1], heads[-1:]) if {mask.shape[a] for a in part} == {1}]
         lengths = [1 if any(a in part for part in shared) else n for a, n in enumerate(shape)]
         inputs.append(arranged(g.expand(mask, lengths), heads, rows, columns))

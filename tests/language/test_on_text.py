@@ -7,12 +7,13 @@ import jax
 import numpy as np
 import pytest
 import scipy.special
-from checkpoint_support import assert_refused, convert, run
+from checkpoint_support import PUBLISHED, assert_refused, convert, run, save_model
 from language_support import LETTERS, LLAMA, text_of, write_gguf, write_model, write_tokenizer
-from support import assert_same_bits, sampled
+from support import assert_same_bits, normal, sampled
 
 import jaxq
 from jaxq import _progress
+from jaxq._checkpoints.tensor import Tensor
 from jaxq._language.text import windows_of
 
 pytestmark = pytest.mark.unoptimized
@@ -57,6 +58,26 @@ def test_every_layout_of_one_model_has_the_same_figures():
     assert compared("model base.gguf")["kl"] < 1e-6
     expected = compared("model q.safetensors")["kl"]
     assert compared("base.gguf q.gguf --config model")["kl"] == pytest.approx(expected, 0.05)
+
+
+def test_a_published_gptq_checkpoint_equals_its_own_floats():
+    published = PUBLISHED / "gptq-int4-actorder-asym"
+    save_model("floats", jax.device_get(jaxq.dequantize(jaxq.load(published))))
+    options = f"--config {published} --tokenizer model/tokenizer.json --window-length 32"
+    found = json.loads(run(f"compare floats {published} --text test.txt {options} --json").stdout)
+    assert found["kl"] < 1e-5
+    assert (found["top1"], len(found["rows"])) == (pytest.approx(1, abs=0.02), 7)
+
+
+@pytest.mark.thorough
+def test_a_scanned_stack_is_read_a_layer_at_a_time():
+    def fn(p, x):
+        return jax.lax.scan(lambda x, w: (jax.numpy.tanh(x @ w), None), x, p["kernel"])[0]
+
+    stack, batches = normal(3, 32, 32) / 6, normal(4, 64, 32)
+    unread = Tensor(stack.shape, stack.dtype, pytest.fail, stack.__getitem__)
+    fits = (jaxq.fit(fn, {"kernel": w}, "int4", batches, progress=False) for w in (unread, stack))
+    assert_same_bits(*fits)
 
 
 @pytest.mark.thorough

@@ -67,6 +67,8 @@ def test_bad_arguments_say_what_to_do(tmp_path):
         ("m.tflite", product, params, rows, "fixed shapes"),
         ("m.onnx", product, params, jaxq.quantize(X, "int8"), "an input is a QArray"),
         ("m.onnx", product, jax.eval_shape(lambda: params), X, "export real weights"),
+        ("m.onnx", lambda p, x: x @ params["w"], {}, X, "not in the tree"),
+        ("m.onnx", lambda p, x: x @ jax.numpy.asarray(params["w"]), {}, X, "as an argument"),
         ("m.onnx", lambda p, x: None, params, X, "returns no array"),
         ("m.onnx", lambda p, key: jax.random.normal(key), params, jax.random.key(0), "an input"),
     ]:

@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from runtime_support import SUFFIXES, check_export, decibels, operators, run_file
+from runtime_support import SUFFIXES, check_export, decibels, in_both, operators, run_file
 from runtimes.test_layers import IMAGES, Inline, randomized
 from support import sampled
 
@@ -42,7 +42,7 @@ EXACT = [
 ]
 
 
-@pytest.mark.parametrize(("suffix", "format", "operator"), sampled(EXACT, 2))
+@pytest.mark.parametrize(("suffix", "format", "operator"), sampled(EXACT, 6))
 def test_a_format_is_exact(suffix, format, operator, tmp_path):
     path, rows = tmp_path / f"m{suffix}", np.array([[3, 159], [0, 3]], "i4")
     result = check_export(path, with_lookup, weights(format), X, rows, least=115)
@@ -59,6 +59,7 @@ def test_a_tied_weight_is_stored_once(suffix, format, tmp_path):
     assert result.nbytes == result.path.stat().st_size < 1.15 * params["w"].nbytes
 
 
+@pytest.mark.thorough
 def test_offsets_and_act_order_are_kept(tmp_path):
     q = jaxq.QArray.from_parts(
         RNG.integers(0, 16, W.shape),
@@ -84,17 +85,20 @@ def test_an_adapter_stays_apart_from_its_weight(suffix, tmp_path):
 
 @pytest.mark.parametrize(
     ("suffix", "format", "options", "advice"),
-    [
-        (".onnx", "mxfp4", {}, "use int4-g32"),
-        (".onnx", "lut4-g64", {}, "use int4-g32"),
-        (".tflite", "nf4-g64", {}, "use int8"),
-        (".tflite", "fp8", {}, "use int8"),
-        (".tflite", "int4-g32-f16", {}, "int4-g32-bf16"),
-        (".tflite", "int8-g32-bf16", {}, "int4-g32-bf16"),
-        (".tflite", "uint4-asym", {}, "symmetric"),
-        (".tflite", "int4-g32-bf16", {}, "activations='int8'"),
-        (".tflite", "int4", {"scaling": "mse"}, "scaling='range'"),
-    ],
+    sampled(
+        [
+            (".onnx", "mxfp4", {}, "use int4-g32"),
+            (".onnx", "lut4-g64", {}, "use int4-g32"),
+            (".tflite", "nf4-g64", {}, "use int8"),
+            (".tflite", "fp8", {}, "use int8"),
+            (".tflite", "int4-g32-f16", {}, "int4-g32-bf16"),
+            (".tflite", "int8-g32-bf16", {}, "int4-g32-bf16"),
+            (".tflite", "uint4-asym", {}, "symmetric"),
+            (".tflite", "int4-g32-bf16", {}, "activations='int8'"),
+            (".tflite", "int4", {"scaling": "mse"}, "scaling='range'"),
+        ],
+        4,
+    ),
 )
 def test_what_a_runtime_cannot_hold_is_refused(suffix, format, options, advice, tmp_path):
     with pytest.raises(ValueError, match=f"^'w' is in {format}, .*{advice}"):
@@ -118,7 +122,7 @@ DYNAMIC = [
 ]
 
 
-@pytest.mark.parametrize(("suffix", "format", "asked", "done", "operator"), DYNAMIC)
+@pytest.mark.parametrize(("suffix", "format", "asked", "done", "operator"), sampled(DYNAMIC, 5))
 def test_activations_are_rounded_as_the_result_says(
     suffix, format, asked, done, operator, tmp_path
 ):
@@ -133,6 +137,7 @@ def test_activations_are_rounded_as_the_result_says(
     assert (row.operator, row.activations) == (operator, done)
 
 
+@pytest.mark.thorough
 def test_tiny_block_scales_keep_their_bits_in_litert(tmp_path):
     params = {"w": jaxq.quantize(W * 1e-7 * (np.arange(160) > 0), "int4-g32-bf16", axis=0)}
     expected = jaxq.with_qarrays(product, activations="int8-asym")(params, X)
@@ -169,8 +174,7 @@ def calibrated():
     )
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
-@pytest.mark.parametrize("format", ["uint8-asym", "int8"])
+@pytest.mark.parametrize(("format", "suffix"), in_both(["uint8-asym", "int8"], 3))
 def test_a_calibration_gives_integers_throughout(calibrated, format, suffix, tmp_path):
     (model, params, calibration), path = calibrated, tmp_path / f"m{suffix}"
     options = {"activations": format, "calibration": calibration, "least": 28}
@@ -183,6 +187,7 @@ def test_a_calibration_gives_integers_throughout(calibrated, format, suffix, tmp
     assert found["QuantizeLinear"] + found["QUANTIZE"] <= 2 + (format == "int8"), found
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("suffix", SUFFIXES)
 def test_dynamic_scales_reach_convolutions(calibrated, suffix, tmp_path):
     model, params, _ = calibrated
@@ -191,6 +196,7 @@ def test_dynamic_scales_reach_convolutions(calibrated, suffix, tmp_path):
     check_export(tmp_path / f"m{suffix}", model.apply, params, IMAGES, **options)
 
 
+@pytest.mark.thorough
 def test_a_float_layer_among_integer_ones_is_not_quantized_by_the_runtime(calibrated, tmp_path):
     model, params, calibration = calibrated
     params = jax.tree.map(lambda x: x, params)
@@ -200,6 +206,7 @@ def test_a_float_layer_among_integer_ones_is_not_quantized_by_the_runtime(calibr
     assert operators(path)["QLinearConv"] == 4
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("suffix", SUFFIXES)
 @pytest.mark.parametrize("format", ["int8", "uint4-asym"])
 def test_static_scales_follow_layers_and_smoothing(format, suffix, tmp_path):
@@ -217,11 +224,27 @@ def test_static_scales_follow_layers_and_smoothing(format, suffix, tmp_path):
         "calibration": jaxq.calibrate(fn, params, [x], progress=False),
     }
     expected = jax.jit(jaxq.with_qarrays(fn, **options))(params, x)
-    rounds_results = (suffix, format) == (".tflite", "int8")
-    path, least = tmp_path / f"m{suffix}", 35 if rounds_results else 60
-    check_export(path, fn, params, x, expected=expected, least=least, **options)
+    least = 35 if (suffix, format) == (".tflite", "int8") else 60  # which rounds its results too
+    check_export(tmp_path / f"m{suffix}", fn, params, x, expected=expected, least=least, **options)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize("is_head", [True, False])
+def test_a_result_with_uneven_channels_stays_in_floats(is_head, suffix, tmp_path):
+    def fn(x):
+        scores = nn.softmax(nn.Conv(16, (1, 1))(x) + np.float32([-1e4, *[0] * 15]))
+        return scores if is_head else nn.Conv(16, (1, 1))(scores)
+
+    params = jaxq.quantize_tree(randomized(model := Inline(fn), IMAGES), "int8")
+    seen = jaxq.calibrate(model.apply, params, [IMAGES], progress=False)
+    options = {"activations": "uint8-asym", "calibration": seen}
+    expected = jaxq.with_qarrays(model.apply, **options)(params, IMAGES)
+    path = tmp_path / f"m{suffix}"
+    check_export(path, model.apply, params, IMAGES, expected=expected, least=60, **options)
+
+
+@pytest.mark.thorough
 def test_ranges_need_batches_like_the_inputs(calibrated, tmp_path):
     (model, params, calibration), path = calibrated, tmp_path / "m.onnx"
     with pytest.raises(ValueError, match="calibrate on batches like the inputs"):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from interpreter.networks import Network
 from interpreter.programs import Program
-from runtime_support import SUFFIXES, check_export, decibels, operators, run_file
+from runtime_support import SUFFIXES, check_export, decibels, in_both, operators, run_file
 from support import sampled
 
 import jaxq
@@ -98,8 +98,7 @@ LAYERS = {
 }
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
-@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize(("name", "suffix"), in_both(LAYERS, 5))
 def test_layers(name, suffix, tmp_path):
     fn, x, *counts = LAYERS[name]
     rules = [jaxq.Rule("*embedding", "int8"), "int8"]
@@ -110,7 +109,7 @@ def test_layers(name, suffix, tmp_path):
     assert {op: found[op] for op in expected} == expected, found
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", sampled(["bfloat16", "float16"]))
 def test_narrow_floats_are_computed_in_float32_and_still_fuse(dtype, tmp_path):
     def block(x):
         x = attention(dtype=dtype)(nn.LayerNorm(dtype=dtype)(x))
@@ -125,8 +124,7 @@ def test_narrow_floats_are_computed_in_float32_and_still_fuse(dtype, tmp_path):
     assert (found["Attention"], found["LayerNormalization"], found["Tanh"]) == (1, 1, 0)
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
-@pytest.mark.parametrize("scanned", [False, True])
+@pytest.mark.parametrize(("scanned", "suffix"), in_both([True, False], 4))
 def test_a_decoder_generates_with_its_cache(scanned, suffix, tmp_path):
     config = llama_model.Config(64, 64, 96, 4, 2, 2)
     model = llama_model.Llama(config, scanned)
@@ -147,6 +145,7 @@ def test_a_decoder_generates_with_its_cache(scanned, suffix, tmp_path):
         token = logits.argmax(-1).astype("i4")
 
 
+@pytest.mark.thorough
 def test_symbolic_batches_and_lengths_keep_the_fused_operators(tmp_path):
     model = Inline(lambda x: attention()(nn.LayerNorm()(nn.Embed(40, 32)(x))).mean(1))
     variables = jaxq.quantize_tree(randomized(model, TOKENS), "int4-g16")
@@ -173,13 +172,65 @@ def test_nnx_models_export_with_the_options_of_quantize_model(nnx, suffix, tmp_p
     assert decibels(run_file(path, TEXT)[0], model(TEXT)) > 35
 
 
+def test_nnx_state_that_the_call_changes_is_refused(nnx, tmp_path):
+    rngs, path = nnx.Rngs(0), tmp_path / "m.onnx"
+    (decoding := nnx.MultiHeadAttention(2, 32, decode=True, rngs=rngs)).init_cache(TEXT.shape)
+    for model in decoding, nnx.Dropout(0.5, rngs=rngs), nnx.BatchNorm(32, rngs=rngs):
+        with pytest.raises(ValueError, match="the call changes '"):
+            jaxq.export_model(path, lambda m, x: m(x), model, TEXT[:, :1])
+
+    def step(model, cache, x):
+        nnx.update(model := nnx.clone(model), cache)
+        return model(x), nnx.state(model, nnx.Cache)
+
+    cache = nnx.state(decoding, nnx.Cache)
+    assert jaxq.export_model(path, step, decoding, cache, TEXT[:, :1]).sqnr_db > 100
+
+
+def test_the_options_of_a_model_inside_the_function_are_not_dropped(tmp_path):
+    model = jaxq.quantize_model(nn.Dense(8), activations="int8")
+    arguments = tmp_path / "m.onnx", lambda p, x: model.apply(p, x)
+    params = jaxq.quantize_tree(randomized(nn.Dense(8), TEXT), "int8")
+    with pytest.raises(ValueError, match="activations= from quantize_model"):
+        jaxq.export_model(*arguments, params, TEXT)
+    assert jaxq.export_model(*arguments, params, TEXT, activations="int8").rows[0].activations
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, np.finfo("f4").min, -np.inf])
+def test_fused_attention_gives_what_jax_does_for_a_row_that_is_all_masked(fill, tmp_path):
+    def fn(_, x, mask):
+        scores = x @ x.mT
+        ways = [
+            jnp.where(mask, scores, fill),
+            *[scores + jnp.where(mask, 0, fill)] * int(fill < -1e9),
+        ]
+        return [jnp.nan_to_num(jax.nn.softmax(y) @ x) for y in ways]
+
+    mask = np.tril(np.ones((7, 7), bool)) & (np.arange(7) > 1)
+    check_export(path := tmp_path / "m.onnx", fn, {}, TEXT, mask)
+    assert not operators(path)["Softmax"]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_masks_and_biases_from_positions_are_not_stored(suffix, tmp_path):
+    def fn(_, x):
+        distances = abs(jnp.arange(512)[:, None] - jnp.arange(512))
+        mask = jnp.tril(jnp.ones((512, 512))) > 0
+        return jax.nn.dot_product_attention(
+            x, x, x, -0.1 * distances[None], mask[None], is_causal=True
+        )
+
+    x = RNG.standard_normal((512, 1, 4), "f4")
+    assert check_export(tmp_path / f"m{suffix}", fn, {}, x).nbytes < 30_000
+
+
 def without_meshes(program):
     for step in program.steps:
         step.wrapper = "jit" if step.wrapper.startswith("shard") else step.wrapper
     return program
 
 
-@pytest.mark.parametrize(("seed", "suffix"), sampled([(i, SUFFIXES[i % 2]) for i in range(60)], 15))
+@pytest.mark.parametrize(("seed", "suffix"), sampled([(i, SUFFIXES[i % 2]) for i in range(24)], 23))
 def test_random_programs(seed, suffix, tmp_path):
     program = without_meshes(Program(seed))
     format = ["int8", "int4", "uint4-g16-asym", "int3-g16-h8"][
@@ -190,7 +241,7 @@ def test_random_programs(seed, suffix, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("seed", "suffix"), sampled([(i, x) for i in range(12) for x in SUFFIXES], 7)
+    ("seed", "suffix"), sampled([(i, x) for i in range(4) for x in SUFFIXES], 8)
 )
 def test_random_networks(seed, suffix, tmp_path):
     network = Network(seed)

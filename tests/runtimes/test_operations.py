@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from runtime_support import SUFFIXES, check_export, run_file
+from runtime_support import SUFFIXES, check_export, in_both, run_file
 
 import jaxq
 
@@ -39,6 +39,7 @@ OPERATIONS = {
         *(f(x) for f in (jnp.abs, jnp.sign, jnp.floor, jnp.ceil, lax.erf, lax.erfc, lax.logistic)),
         *(f(abs(x)) for f in (jnp.log, jnp.log1p, jnp.sqrt, lax.rsqrt)),
         *(jnp.log1p(x * 1e-6), jnp.expm1(x * 1e-6), jnp.isfinite(1 / jnp.round(x))),
+        *(lax.erf(x * 1e-6), lax.rsqrt(jax.nn.relu(x))),
         *(f(jnp.round(2 * x) / 2) for f in (jnp.round, lax.round)),
         *(x**3, x**-2, x**11, x**0, abs(x) ** x, x % 0.7, lax.rem(x, 0.7), lax.clamp(-1.0, x, 0.5)),
     ],
@@ -116,8 +117,7 @@ OPERATIONS = {
 }
 
 
-@pytest.mark.parametrize("suffix", SUFFIXES)
-@pytest.mark.parametrize("name", OPERATIONS)
+@pytest.mark.parametrize(("name", "suffix"), in_both(OPERATIONS, 3))
 def test_operations(name, suffix, tmp_path):
     check_export(tmp_path / f"m{suffix}", lambda _, *xs: OPERATIONS[name](*xs), {}, X, INDICES)
 
