@@ -117,6 +117,7 @@ class _Keys:
         self._unread -= set(keys)
 
     def finish(self) -> None:
+        self.require(add_cross_attention=False, is_encoder_decoder=False, pruned_heads={})
         if unknown := sorted(key for key in self._unread if not _IRRELEVANT.fullmatch(key)):
             raise ValueError(f"the meaning of {listed(list(map(repr, unknown)))} is not known")
 
@@ -147,7 +148,6 @@ def _gpt2(keys: _Keys) -> Config:
     width, heads = keys.size("n_embd", 768), keys.size("n_head", 12)
     scale = (width // heads) ** -0.5 if keys.get("scale_attn_weights", bool, True) else 1.0
     shrinks = keys.get("scale_attn_by_inverse_layer_idx", bool, False)
-    keys.require(add_cross_attention=False, is_encoder_decoder=False, pruned_heads={})
     return Config(
         *("gpt2", keys.size("vocab_size", 50257), keys.size("n_positions", 1024), width),
         *(keys.size("n_inner", 4 * width), heads, heads, width // heads),
