@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 import scipy.special
 from checkpoint_support import PUBLISHED, assert_refused, convert, run, save_model
-from language_support import LETTERS, LLAMA, text_of, write_gguf, write_model, write_tokenizer
+from language_support import (
+    LETTERS,
+    LLAMA,
+    tensors_of,
+    text_of,
+    write_gguf,
+    write_model,
+    write_tokenizer,
+)
 from support import assert_same_bits, normal, sampled
 
 import jaxq
@@ -60,13 +68,28 @@ def test_every_layout_of_one_model_has_the_same_figures():
     assert compared("base.gguf q.gguf --config model")["kl"] == pytest.approx(expected, 0.05)
 
 
-def test_a_published_gptq_checkpoint_equals_its_own_floats():
-    published = PUBLISHED / "gptq-int4-actorder-asym"
-    save_model("floats", jax.device_get(jaxq.dequantize(jaxq.load(published))))
-    options = f"--config {published} --tokenizer model/tokenizer.json --window-length 32"
-    found = json.loads(run(f"compare floats {published} --text test.txt {options} --json").stdout)
-    assert found["kl"] < 1e-5
-    assert (found["top1"], len(found["rows"])) == (pytest.approx(1, abs=0.02), 7)
+def test_a_gptq_checkpoint_equals_its_own_floats():
+    """In act-order, and with a config that GPTQ's tools saved whole."""
+    config = json.loads((PUBLISHED / "gptq-int4-actorder-asym" / "config.json").read_bytes())
+    config["tie_word_embeddings"], rng = True, np.random.default_rng(0)
+    floats = tensors_of(config)
+    packed = {name: x for name, x in floats.items() if "_proj" not in name}
+    for name in floats.keys() - packed.keys():
+        (outputs, inputs), layer = floats[name].shape, name.removesuffix("weight")
+        codes, groups = rng.integers(0, 16, (inputs, outputs)), rng.permutation(inputs) // 32
+        scales = rng.uniform(0.01, 0.04, (inputs // 32, outputs)).astype("f2")
+        words = sum(codes[i::8] << 4 * i for i in range(8)).astype("u4").view("i4")
+        sevens = np.full((inputs // 32, outputs // 8), 0x77777777, "i4")  # each zero point, less 1
+        parts = {"qweight": words, "qzeros": sevens, "scales": scales, "g_idx": groups.astype("i4")}
+        packed |= {layer + part: x for part, x in parts.items()}
+        floats[name] = ((codes - 8) * scales[groups]).T.astype("f4", order="C")
+    save_model("floats", floats)
+    save_model("gptq", packed)
+    pathlib.Path("gptq/config.json").write_text(json.dumps(config))
+    options = "--config gptq --tokenizer model/tokenizer.json --window-length 32 --no-shares"
+    done = run(f"compare floats gptq --text test.txt {options} --json")
+    assert done.exit_code == 0, done.stderr
+    assert json.loads(done.stdout)["kl"] < 1e-6
 
 
 @pytest.mark.thorough
