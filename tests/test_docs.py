@@ -8,13 +8,18 @@ import orbax.checkpoint as ocp
 import pytest
 from checkpoint_support import PUBLISHED, run
 from language_support import LLAMA, text_of, write_gguf, write_model
+from safetensors.numpy import save_file
 from support import normal
+
+import jaxq
 
 pytestmark = pytest.mark.unoptimized
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 SLOW = "accuracy.md"  # its examples fit and search several times
+FITS = "runtimes.md"  # its example is slow too
+TUTORIAL = "tutorial.md"  # it needs a stand-in of its own
 IN_OTHER_LIBRARIES = "libraries.md"  # `pytest -m libraries` runs its examples
 
 
@@ -46,7 +51,11 @@ def offline(text):
 
 @pytest.mark.parametrize(
     "page",
-    [page for page in PAGES if page not in (SLOW, IN_OTHER_LIBRARIES) and blocks(page, "python")],
+    [
+        page
+        for page in PAGES
+        if page not in (SLOW, TUTORIAL, IN_OTHER_LIBRARIES, FITS) and blocks(page, "python")
+    ],
 )
 def test_python_examples(page, stand_ins):
     exec(offline("\n".join(blocks(page, "python"))), {"__name__": "example"})
@@ -72,6 +81,35 @@ def test_the_slow_pages_python_examples(stand_ins):
 @pytest.mark.thorough
 def test_the_slow_pages_commands(stand_ins):
     test_commands(SLOW, stand_ins)
+
+
+@pytest.mark.thorough
+def test_the_examples_of_exports():
+    test_python_examples(FITS, None)
+
+
+@pytest.mark.thorough
+def test_the_tutorial(monkeypatch):
+    config = {"model_type": "gpt2", "vocab_size": 32, "n_embd": 32, "n_layer": 1, "n_head": 2}
+    tensors = write_model("hub", config)
+    save_file({f"transformer.{name}": x for name, x in tensors.items()}, "hub/model.safetensors")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name: f"hub/{name}")
+    test_python_examples(TUTORIAL, None)
+    assert pathlib.Path("distilgpt2.onnx").exists()
+
+
+def test_the_api_reference_has_every_public_name():
+    reference = (ROOT / "docs" / "api.rst").read_text("utf-8")
+    found = set(re.findall(r"^\.\. auto\w+:: (?:jaxq\.)?([\w.]+)", reference, re.MULTILINE))
+    modules = {f"compat.{name}" for name in jaxq.compat.__all__}
+    assert found >= {*jaxq.__all__, *modules} - {"compat"}
+
+
+def test_each_common_error_is_one_that_jaxq_gives():
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("jaxq/**/*.py"))
+    phrases = re.findall(r'^### "(.*)"', PAGES["errors.md"].read_text("utf-8"), re.MULTILINE)
+    assert phrases
+    assert [phrase for phrase in phrases if phrase not in source] == []
 
 
 @pytest.mark.parametrize("page", PAGES)

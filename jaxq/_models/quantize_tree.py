@@ -54,7 +54,7 @@ def quantize_tree(
 
     Args:
         tree: The parameters. They are not changed.
-        rules: One format, or a sequence of `Rule`s of which the first match wins. A bare format,
+        rules: One format, or a sequence of rules of which the first match wins. A bare format,
             alone or last in the sequence, takes matmul and convolution weights but no bias, norm,
             embedding or router.
         like: In place of `rules`, a quantized tree. Wherever it has a QArray, the result has one

@@ -46,7 +46,7 @@ def export_model(
         path: A .onnx or .tflite file. They need the `onnx` and the `litert` extra.
         fn: `fn(tree, *args)` runs the float model. It is traced as by `jax.jit`.
         tree: The parameters, which are stored in the file.
-        *args: Arrays or `jax.ShapeDtypeStruct`s, or pytrees of them. Their leaves are the file's
+        *args: Arrays, which may be abstract, or pytrees of them. Their leaves are the file's
             inputs, and those of the result are its outputs. ONNX takes symbolic shapes.
         activations: As in `with_qarrays`, in integers. Without it, nothing more is rounded.
         calibration: From `calibrate`, for static scales. Convolutions then pass integers on.

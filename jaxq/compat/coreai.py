@@ -100,7 +100,7 @@ def quantize_weight(
         block_size: Input features in a block, or output channels in a group. It must divide them.
         scale_dtype: None for the weight's dtype, or FP8_E8M0FNU with FP8 weights.
         op: What uses the weight: "linear" [out, in], "matmul" [..., in, out] (a Flax Dense),
-            "conv2d" [out, in, h, w], "flax_conv" [*window, in, out] or "embedding" [vocab, dim].
+            "conv2d" [out, in, h, w], "flax_conv" [h, w, in, out] or "embedding" [vocab, dim].
 
     >>> quantize_weight(jnp.ones((64, 8)), DType.INT4, granularity="per_block", op="matmul")
     QArray(float32[64, 8] as int4-g32, block=(32, 1))
