@@ -10,7 +10,7 @@ EXTRAS = {
     "huggingface_hub": ("hub", "huggingface_hub>=0.20"),
     "matplotlib": ("plot", "matplotlib>=3.8.4"),
     "onnx": ("onnx", "onnx>=1.21"),
-    "onnxruntime": ("onnx", "onnxruntime>=1.26"),
+    "onnxruntime": ("onnx", "onnxruntime>=1.27"),
     "tokenizers": ("text", "tokenizers>=0.22"),
     "webencodings": ("text", "webencodings>=0.5.1"),
 }

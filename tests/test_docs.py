@@ -1,5 +1,6 @@
 """Runs the examples in the README and the manual."""
 
+import json
 import pathlib
 import re
 import shutil
@@ -93,6 +94,8 @@ def test_the_tutorial(monkeypatch):
     config = {"model_type": "gpt2", "vocab_size": 32, "n_embd": 32, "n_layer": 1, "n_head": 2}
     tensors = write_model("hub", config)
     save_file({f"transformer.{name}": x for name, x in tensors.items()}, "hub/model.safetensors")
+    tokenizer = pathlib.Path("hub/tokenizer.json")
+    tokenizer.write_text(json.dumps(json.loads(tokenizer.read_bytes()) | {"truncation": None}))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name: f"hub/{name}")
     test_python_examples(TUTORIAL, None)
     assert pathlib.Path("distilgpt2.onnx").exists()

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import pathlib
+import shutil
 from collections.abc import Callable
 from typing import Any
 
@@ -99,6 +100,7 @@ def export_model(
         written.rename(draft)
         if (data := written.with_name(beside.path.name)).exists():
             beside.check()
+            shutil.copymode(draft, data)  # onnx lets only its owner read it
             data.replace(beside.path)
     rows = (
         ExportedWeight(weight.path, str(weight.value.format), use.operator, use.activations)

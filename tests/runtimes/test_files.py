@@ -56,6 +56,7 @@ def test_large_weights_go_beside_the_file(tmp_path, monkeypatch):
         result = jaxq.export_model(path, product, params := weights(format), X)
         assert result.nbytes == path.stat().st_size + data.stat().st_size
         assert path.stat().st_size < 4000
+        assert path.stat().st_mode == data.stat().st_mode
         assert decibels(run_file(path, X)[0], X @ np.asarray(params["w"])) > 100
     onnx.checker.check_model(path, full_check=True)
 
