@@ -197,8 +197,8 @@ def convert(
     base: Annotated[
         str | None,
         typer.Option(
-            help="Where an export's settings and tokenizer come from, if not from the source: a "
-            "GGUF of the same model, or for compressed-tensors the model's folder or hf:// name."
+            help="Where an export's settings and tokenizer come from, if not from the source: the "
+            "float model's folder or hf:// name, or for GGUF also any GGUF of the same model."
         ),
     ] = None,
     activations: Annotated[

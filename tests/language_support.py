@@ -8,7 +8,8 @@ import numpy as np
 from checkpoint_support import save_model
 from support import normal
 
-from jaxq._language.decoder import config_of, tensor_shapes
+from jaxq._decoder.forward import tensor_shapes
+from jaxq._language.decoder import config_of
 
 LLAMA = {
     **{"model_type": "llama", "vocab_size": 32, "hidden_size": 64, "intermediate_size": 64},

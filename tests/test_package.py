@@ -23,6 +23,7 @@ LAYERS = [
         "_models",
         "_training",
         "compat",
+        "_decoder",
         "_checkpoints",
         "_report",
         "_language",

@@ -44,7 +44,7 @@ def save(
             transformers and vLLM, and "gguf" for llama.cpp. The default is what the suffix of
             `path` names, or else safetensors.
         base: For an export, where the config and the tokenizer come from: the float model's
-            folder or hf:// name, or for "gguf" any GGUF of the same model.
+            folder or hf:// name, or for "gguf" also any GGUF of the same model.
         activations: As in `with_qarrays`, for compressed-tensors. By default a model that was
             published quantized keeps its own.
         calibration: From `calibrate` on the tree's own names, for static activation scales.

@@ -1,1 +1,1 @@
-"""Published language models: their configs, their forward pass, and text for them."""
+"""Running published language models on text."""

@@ -19,9 +19,10 @@ from jaxq._checkpoints.exporters import gguf_model
 from jaxq._checkpoints.exporters.compressed_tensors_model import dynamic_activations
 from jaxq._checkpoints.exporters.exporter import named_leaves
 from jaxq._checkpoints.tensor import Checkpoint, abstract, read_all
+from jaxq._decoder.config import Config
+from jaxq._decoder.forward import tensor_shapes
 from jaxq._interpreter.survey import Findings, survey_tree
 from jaxq._language import decoder
-from jaxq._language.config import Config
 from jaxq._language.text import windows_of
 from jaxq._models.fit import fit
 from jaxq._models.leaf_plan import LeafPlan, rules_by_path
@@ -118,7 +119,7 @@ class TextModel:
         """None unless it is a GGUF."""
         if not self._config or not any(map(is_gguf, checkpoint.files)):
             return None
-        shapes = decoder.tensor_shapes(self._config, "output.weight" in checkpoint.tree)
+        shapes = tensor_shapes(self._config, "output.weight" in checkpoint.tree)
         return gguf_model.published_sources(checkpoint.name, shapes)
 
     def _by_short_name(self, checkpoint: Checkpoint, tree: Any) -> tuple[Any, dict[str, str]]:

@@ -342,8 +342,8 @@ def test_convert(family, format, kind):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ("--format int8-g32-f16", "name it with --base"),
-        ("--base model --format int8-g32-f16", "model is not one"),
+        ("--format int8-g32-f16", "with --base or base="),
+        ("--base model --format int8-g32-f16", "model has no "),
         ("--base empty.gguf", "lacks general.architecture or tensors"),
         ("--base base.gguf --format int4-g32", "scales of int4-g32 exactly; use int4-g32-f16"),
         ("--base base.gguf --format mxfp8", "no block type has its values; quantize the floats to"),

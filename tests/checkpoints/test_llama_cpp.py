@@ -1,7 +1,6 @@
 """A tiny Llama, exported to GGUF, has the perplexity in llama.cpp that it has in JAX."""
 
 import pathlib
-import subprocess
 
 import gguf
 import jax
@@ -9,6 +8,7 @@ import llama_model
 import numpy as np
 import pytest
 from checkpoint_support import convert, save_model
+from llama_cpp_support import log_probabilities
 from support import floats, normal
 
 import jaxq
@@ -89,15 +89,9 @@ def loss_in_jax(tree):
 
 
 def loss_in_llama_cpp(path):
-    """From its file of log-probabilities, since it may exit before it has flushed its log."""
-    options = f"-f text -c {WINDOW} -b {WINDOW} -t 1 --kl-divergence-base scores"
-    done = subprocess.run(f"llama-perplexity -m {path} {options}".split(), capture_output=True)
-    assert done.returncode == 0, done.stderr
-    # After a header and the tokens, each row has a scale, a minimum, and an even number of codes.
-    row = np.dtype([("scale", "f4"), ("least", "f4"), ("codes", "u2", CONFIG.vocabulary + 1)])
-    rows = np.fromfile("scores", row, offset=20 + 4 * TEXT.size)
-    targets = TEXT.reshape(-1, WINDOW)[:, WINDOW // 2 + 1 :].ravel() + len(SPECIAL)
-    return -np.mean(rows["scale"] * rows["codes"][np.arange(len(rows)), targets] + rows["least"])
+    _, scores = log_probabilities(path, "text", WINDOW)
+    targets = TEXT.reshape(-1, WINDOW, 1)[:, WINDOW // 2 + 1 :].astype(int) + len(SPECIAL)
+    return -np.take_along_axis(scores, targets, -1).mean()
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A model for llama.cpp: a tree's weights, with the metadata of a base GGUF.
+"""A model for llama.cpp: a tree's weights, with the metadata of a GGUF or Hugging Face base.
 
 Each tensor gets the name, the layout and the block type that llama.cpp's converter would give it,
 and is compared with the base's as it is written.
@@ -20,6 +20,7 @@ import numpy as np
 
 from jaxq._checkpoints.containers import gguf_file
 from jaxq._checkpoints.containers.gguf_file import Entry, Field
+from jaxq._checkpoints.exporters import gguf_metadata
 from jaxq._checkpoints.exporters.exporter import (
     BUFFERS,
     SOURCE_SCALES,
@@ -30,6 +31,7 @@ from jaxq._checkpoints.exporters.exporter import (
     check_related,
     correlation,
     dequantized,
+    named_leaves,
     quoted,
     sampled_rows,
     split_writable,
@@ -41,6 +43,7 @@ from jaxq._checkpoints.schemes.gguf_blocks import BLOCK, FORMAT_CHOICES
 from jaxq._checkpoints.tensor import (
     DTYPES,
     TAGS,
+    Checkpoint,
     Output,
     Tensor,
     abstract,
@@ -48,10 +51,11 @@ from jaxq._checkpoints.tensor import (
     in_memory,
     read_all,
 )
+from jaxq._decoder.forward import tensor_shapes
 from jaxq._formats.format import Format, element_of
 from jaxq._models.leaf_plan import LeafPlan
 from jaxq._numerics.blocks import Shape
-from jaxq._qarray.qarray import QArray, leaves_of, with_leaves
+from jaxq._qarray.qarray import QArray, is_qarray, leaves_of, with_leaves
 from jaxq._trees.conventions import LeafKind
 from jaxq._trees.paths import listed
 
@@ -154,14 +158,12 @@ class _Source(typing.NamedTuple):
 def _open_base(name: str) -> _Base:
     """From a path or an hf:// name, whatever the types of its tensors."""
     try:
-        files = open_named(name, headers_only=True).files
+        opened = open_named(name, headers_only=True)
+        files = opened.files
     except gguf_file.UnsupportedTypeError as error:
         files = (error.path,)
     if (path := next(filter(gguf_file.is_gguf, files), None)) is None:
-        raise ValueError(
-            f"a GGUF export takes its metadata and tokenizer from a GGUF of the same model, and "
-            f"{name} is not one; name it with --base or base=, in any quantization"
-        )
+        return _converted_base(name, opened)
     base = _Base(name, *gguf_file.read_model(path))
     if not isinstance(base.family, str) or not base.entries:
         raise ValueError(
@@ -169,6 +171,24 @@ def _open_base(name: str) -> _Base:
             "whole model that llama.cpp runs"
         )
     return base
+
+
+def _converted_base(name: str, model: Checkpoint) -> _Base:
+    """A Hugging Face model as a GGUF in floats, unread."""
+    fields, entries, files, config = gguf_metadata.describe(name, model.name)
+    base, shapes = _Base(name, fields, entries, files), tensor_shapes(config, not config.is_tied)
+    rename, unread = _renamer(base, len(config.layers)), in_memory(np.zeros(0, np.float32))
+    for key, shape in shapes.items():
+        is_transposed = base.architecture.transposes and key.endswith(_CONV1D)
+        entries[rename(key) or key] = Entry("F32", shape[::-1] if is_transposed else shape, unread)
+    tree = {key: leaf.value for key, leaf in named_leaves(model.tree).items()}
+    tree = {k: dequantized(x, DTYPES["F32"]) if is_qarray(x) else x for k, x in tree.items()}
+    try:
+        places = _sources_of(tree, base, is_base=True)
+    except ValueError as error:
+        raise ValueError(f"the weights of {name} do not fit its config.json: {error}") from None
+    filled = {key: _joined_entry(key, sources, tree, base) for key, sources in places.items()}
+    return _Base(name, fields, entries | filled, (*files, *model.files))
 
 
 def _is_own(path: pathlib.Path) -> bool:
@@ -202,9 +222,10 @@ def _output(tree: FlatTree, base: _Base, options: Options) -> Output:
     return gguf_file.output(fields, entries)
 
 
-def _sources_of(tree: FlatTree, base: _Base) -> dict[str, list[_Source]]:
+def _sources_of(tree: FlatTree, base: _Base, is_base: bool = False) -> dict[str, list[_Source]]:
     """By GGUF name, in the tree's order. It raises unless names and shapes are the base's."""
-    found, extra, rename = collections.defaultdict(list), [], _renamer(base)
+    layers = {name.split(".")[1] for name in base.entries if name.startswith("blk.")}
+    found, extra, rename = collections.defaultdict(list), [], _renamer(base, len(layers))
     is_multimodal = any("language_model." in name for name in tree)
     towers = {name for name in tree if is_multimodal and _TOWERS.match(name)}
     for name, x in tree.items():
@@ -236,7 +257,7 @@ def _sources_of(tree: FlatTree, base: _Base) -> dict[str, list[_Source]]:
                 f"llama.cpp ties the head of {base.family} to its embedding, and {head!r} differs "
                 f"from {embedding!r}; leave the head out"
             )
-    if towers:
+    if towers and not is_base:
         warnings.warn(
             "a GGUF holds only the language model, and llama.cpp takes the rest from an mmproj "
             f"file; leaving out {quoted(sorted(towers))}",
@@ -272,13 +293,12 @@ def _shape_of(target: str, base: _Base) -> Shape:
     return base.entries[target if target in base.entries else _EMBEDDING].shape
 
 
-def _renamer(base: _Base) -> Callable[[str], str | None]:
+def _renamer(base: _Base, layers: int) -> Callable[[str], str | None]:
     if base.family not in _ARCHITECTURES:
         return lambda name: None
     gguf = gguf_file.package()
     (family,) = (key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == base.family)
-    layers = {name.split(".")[1] for name in base.entries if name.startswith("blk.")}
-    names = gguf.get_tensor_name_map(family, len(layers))
+    names = gguf.get_tensor_name_map(family, layers)
 
     def rename(name: str) -> str | None:
         name = name.replace("language_model.", "")
@@ -493,7 +513,7 @@ def _is_tied(base: _Base) -> bool:
     head, embedding = base.entries.get(_HEAD), base.entries.get(_EMBEDDING)
     if head is None or embedding is None or head.shape != embedding.shape:
         return head is None
-    if not (gguf_file.can_decode(head.kind) and gguf_file.can_decode(embedding.kind)):
+    if not all(x.data.size and gguf_file.can_decode(x.kind) for x in (head, embedding)):
         return False
     rows = sampled_rows(head.shape)
     return correlation(_rows(head, rows), _rows(embedding, rows)) > 0.8
@@ -525,7 +545,7 @@ def _compare(name: str, source: str, ours: Entry, base: _Base) -> None:
                     "names with llama.cpp's"
                 )
     if not is_vector:  # a nearly constant vector may lose all correlation in training
-        other_base = "make a base from your float model with llama.cpp's convert_hf_to_gguf.py"
+        other_base = "give your own float model as the base"
         check_related(source, mine, theirs, f"{name!r} in {base.name}", other_base)
 
 

@@ -55,13 +55,24 @@ ACTIVATIONS = "silu", "swish", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Rope:
+    """`base`, `kind` and `factor` are the config's. `gain` multiplies what `frequencies` turn."""
+
+    base: float
+    kind: str
+    factor: float
+    original_positions: int | None
+    frequencies: np.ndarray
+    gain: float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Layer:
-    """One layer's attention. `frequencies` are those of RoPE, whose results `gain` multiplies."""
+    """One layer's attention."""
 
     scale: float
     window: int | None = None
-    frequencies: np.ndarray | None = None
-    gain: float = 1.0
+    rope: Rope | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -193,7 +204,7 @@ def _llama_like(keys: _Keys, family: str) -> Config:
 
     scale = (keys.get("query_pre_attn_scalar", float) if is_later_gemma else size) ** -0.5
     layers = [
-        Layer(scale, window, *_rope(keys, family, window, size, positions))
+        Layer(scale, window, _rope(keys, family, window, size, positions))
         for window in _windows(keys, family, _depth(keys.size("num_hidden_layers")))
     ]
     return Config(
@@ -227,9 +238,7 @@ def _windows(keys: _Keys, family: str, count: int) -> list[int | None]:
     return [window if each else None for each in slides]
 
 
-def _rope(
-    keys: _Keys, family: str, window: int | None, size: int, positions: int
-) -> tuple[np.ndarray, float]:
+def _rope(keys: _Keys, family: str, window: int | None, size: int, positions: int) -> Rope:
     given = keys.get("rope_scaling", dict, {}) | keys.get("rope_parameters", dict, {})
     theta = keys.get("rope_theta", float, 1e4)
     if family == "gemma3_text":
@@ -242,10 +251,10 @@ def _rope(
     rope = _Keys(given)
     rope.require(partial_rotary_factor=1)
     theta, kind = rope.get("rope_theta", float, theta), rope.get("type", str, "default")
-    kind, gain = rope.get("rope_type", str, kind), 1.0
+    kind, gain, length = rope.get("rope_type", str, kind), 1.0, None
     if size % 2 or size > 1 << 16 or theta <= 1:
         raise ValueError(f"RoPE cannot turn heads of {size} with a base of {theta}")
-    frequencies = theta ** -(np.arange(0, size, 2) / size)
+    frequencies = unscaled(theta, size)
     factor = 1 if kind == "default" else rope.get("factor", float)
     if kind == "linear":
         frequencies /= factor
@@ -255,14 +264,34 @@ def _rope(
         frequencies *= np.interp(turns, [low, high], [1 / factor, 1])
     elif kind == "yarn":
         length = rope.size("original_max_position_embeddings", positions)
-        turns = np.array([rope.get("beta_fast", float, 32), rope.get("beta_slow", float, 1)])
-        low, high = size * np.log(length / (2 * math.pi * turns)) / (2 * math.log(theta))
-        if rope.get("truncate", bool, True):
-            low, high = math.floor(low), math.ceil(high)
-        low, high = max(low, 0), min(high, size - 1)
-        frequencies *= np.interp(range(size // 2), [low, max(high, low + 1e-3)], [1, 1 / factor])
-        gain = rope.get("attention_factor", float, 1 + 0.1 * math.log(max(factor, 1)))
+        turns = rope.get("beta_fast", float, 32), rope.get("beta_slow", float, 1)
+        frequencies, gain = yarn(
+            theta, size, factor, length, turns, rope.get("truncate", bool, True)
+        )
+        gain = rope.get("attention_factor", float, gain)
     elif kind not in ("default", "dynamic"):  # which differs only past the model's last position
         raise ValueError(f"the RoPE scaling {kind!r} is not linear, dynamic, yarn or llama3")
     rope.finish()
-    return frequencies.astype(np.float32), gain
+    return Rope(theta, kind, factor, length, frequencies.astype(np.float32), gain)
+
+
+def unscaled(base: float, size: int) -> np.ndarray:
+    """RoPE's frequencies for heads of `size`."""
+    return base ** -(np.arange(0, size, 2) / size)
+
+
+def yarn(
+    base: float,
+    size: int,
+    factor: float,
+    length: int,
+    turns: tuple[float, float] = (32, 1),
+    truncate: bool = True,
+) -> tuple[np.ndarray, float]:
+    """YaRN's frequencies and gain."""
+    low, high = size * np.log(length / (2 * math.pi * np.array(turns))) / (2 * math.log(base))
+    if truncate:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, size - 1)
+    slowing = np.interp(range(size // 2), [low, max(high, low + 1e-3)], [1, 1 / factor])
+    return unscaled(base, size) * slowing, 1 + 0.1 * math.log(max(factor, 1))

@@ -1,0 +1,1 @@
+"""The common language models: what their configs mean, and their forward pass."""
