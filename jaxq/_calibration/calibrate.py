@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -155,11 +154,11 @@ def record(
     with tracked(batches, "Calibrating", progress) as each:
         for batch in each:
             if _has_room(samples):
-                samples += first_batches([batch])
+                samples.append(_copy_of(batch))
             kind = jax.tree.structure(batch), *map(jax.typeof, jax.tree.leaves(batch))
             if not weights or (kind not in kinds and len(set(owners.values())) < len(owners)):
                 kinds.add(kind)
-                allocate(first_batches([batch])[0])
+                allocate(_copy_of(batch))
             sums = jax.block_until_ready(add_batch(sums, arrays, batch, mask_of(mask, batch)))
     if not samples:
         raise ValueError("batches is empty; calibrating needs at least one batch of inputs")
@@ -173,9 +172,9 @@ def record(
     return Calibration(statistics, {path: ranges[index[path]] for path in statistics}, fn, samples)
 
 
-def first_batches(batches: Iterable[Any]) -> list[Any]:
-    """Copies, as a loader may reuse its buffers."""
-    return [jax.tree.map(jnp.array, batch) for batch in itertools.islice(batches, SAMPLES)]
+def _copy_of(batch: Any) -> Any:
+    """A loader may reuse its buffers."""
+    return jax.tree.map(jnp.array, batch)
 
 
 def _has_room(samples: Sequence[Any]) -> bool:
@@ -185,9 +184,11 @@ def _has_room(samples: Sequence[Any]) -> bool:
 
 def kept_batches(batches: Iterable[Any]) -> list[Any]:
     """Those that a calibration keeps."""
-    samples, rest = list[Any](), iter(batches)
-    while _has_room(samples) and (more := first_batches(itertools.islice(rest, 1))):
-        samples += more
+    samples = list[Any]()
+    for batch in batches:
+        samples.append(_copy_of(batch))
+        if not _has_room(samples):
+            break
     return samples
 
 

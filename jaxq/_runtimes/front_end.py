@@ -176,11 +176,12 @@ class FrontEnd(Handler):
     def _equation(self, eqn: Equation, scope: Scope, *operands: Any) -> Any:
         outer, self._line = self._line, internals.user_line(eqn) or self._line
         name = "a product" if eqn.primitive is _product_p else eqn.primitive.name
-        token = g.source.set(f"{name} at {self._line}")
         try:
             results = self._results(eqn, scope, operands)
         except Unsupported as error:  # it is raised only if an output needs this
-            message = f"{g.source.get()} cannot be exported to {self._runtime.name}, as {error}"
+            message = (
+                f"{name} at {self._line} cannot be exported to {self._runtime.name}, as {error}"
+            )
             message += "; compute it outside the function, or in another way" * (
                 ";" not in str(error)
             )
@@ -192,7 +193,6 @@ class FrontEnd(Handler):
             results = [g.make("Refused", [], y.shape, g.FLOAT, message=message) for y in types]
         finally:
             self._line = outer
-            g.source.reset(token)
         return results if eqn.primitive.multiple_results else results[0]
 
     def _results(self, eqn: Equation, scope: Scope, operands: Sequence[Any]) -> list[Any]:

@@ -5,7 +5,6 @@ broadcasts move past elementwise operators, so they cancel, and do not hide a pa
 """
 
 import collections
-import contextvars
 import dataclasses
 import functools
 import hashlib
@@ -35,9 +34,6 @@ _FOLDED: dict[str, Callable[..., Any]] = {
 }
 _MOST_FOLDED = 1 << 14  # entries
 
-# The primitive that is being translated, and the user's line.
-source = contextvars.ContextVar("source", default="")
-
 
 class Unsupported(ValueError):
     """What a runtime cannot hold, or would run wrongly."""
@@ -52,7 +48,6 @@ class Node:
     shape: Shape
     dtype: np.dtype
     options: Mapping[str, Any]
-    source: str
     depth: int = 0  # the operators on the longest path to it
     value: Any = None  # a constant's
 
@@ -96,7 +91,7 @@ def make(
     fields = op, tuple(inputs), tuple(shape), np.dtype(inputs[0].dtype if dtype is None else dtype)
     key = *fields, *sorted(options.items())
     depth = 1 + max((x.depth for x in inputs), default=0)
-    return _NODES.setdefault(key, Node(*fields, options, source.get(), depth))
+    return _NODES.setdefault(key, Node(*fields, options, depth))
 
 
 def digest(x: np.ndarray) -> tuple[Any, ...]:
@@ -106,11 +101,11 @@ def digest(x: np.ndarray) -> tuple[Any, ...]:
 
 def constant(value: Any, dtype: Any = None) -> Node:
     x = np.asarray(value, dtype)
-    return _NODES.setdefault(digest(x), Node("Constant", (), x.shape, x.dtype, {}, "", value=x))
+    return _NODES.setdefault(digest(x), Node("Constant", (), x.shape, x.dtype, {}, value=x))
 
 
 def parameter(shape: Shape, dtype: np.dtype) -> Node:
-    return Node("Parameter", (), tuple(shape), dtype, {}, "")
+    return Node("Parameter", (), tuple(shape), dtype, {})
 
 
 def results(node: Node, like: Sequence[Any]) -> list[Node]:
@@ -358,17 +353,14 @@ class Graph(NamedTuple):
         """`step(node, original)` sees each node on its new inputs, and may give another."""
         new: dict[Node, Node] = {}
         for old in self.nodes():
-            node, inputs, token = old, tuple(new[x] for x in old.inputs), source.set(old.source)
+            node, inputs = old, tuple(new[x] for x in old.inputs)
             if inputs != old.inputs and old.op == "View":
                 node = view(inputs[0], old.options["axes"])
             elif inputs != old.inputs and old.op in ELEMENTWISE:
                 node = each(old.op, *inputs, dtype=old.dtype.name, **old.options)
             elif inputs != old.inputs:
                 node = old.but(*inputs)
-            try:
-                new[old] = step(node, old) or node
-            finally:
-                source.reset(token)
+            new[old] = step(node, old) or node
         return Graph(self.inputs, tuple(new[y] for y in self.outputs))
 
     def throughout(self, change: Callable[["Graph"], "Graph"]) -> "Graph":
