@@ -30,9 +30,16 @@ def default_compiler() -> list[str]:
 
 
 def compile_with(
-    main: pathlib.Path, output: pathlib.Path, compiler: Sequence[str], link: Sequence[str] = ()
+    main: pathlib.Path,
+    output: pathlib.Path,
+    compiler: Sequence[str],
+    link: Sequence[str] = (),
+    without: Sequence[str] = (),
 ) -> None:
-    """Links `main` with the kernels for each instruction set of the compiler's target."""
+    """Links `main` with the kernels for each instruction set of the compiler's target.
+
+    `link` must define the kernels of those that it is built `without`.
+    """
 
     def run(*args: object) -> str:
         command = [compiler[0], *_FLAGS, *compiler[1:], f"-I{SOURCES}", *map(str, args)]
@@ -44,7 +51,8 @@ def compile_with(
     machine = run("-dumpmachine").split("-")[0]
     for name, flags in {"portable": [], **_INSTRUCTION_SETS.get(machine, {})}.items():
         names = f"-DJAXQ_{name.upper()}", f"-DJAXQ_KERNELS={name}_kernels"
-        units.append([SOURCES / "kernels.cc", *names, *flags])
+        if name not in without:
+            units.append([SOURCES / "kernels.cc", *names, *flags])
     with tempfile.TemporaryDirectory() as folder, concurrent.futures.ThreadPoolExecutor() as pool:
         objects = [f"{folder}/{i}.o" for i in range(len(units))]
         list(pool.map(lambda unit, to: run("-c", *unit, "-o", to), units, objects))

@@ -92,15 +92,23 @@ def run_alone(command, instruction_set, seeds, bfloat16_dots=False):
         np.testing.assert_array_equal(threaded, [alone, alone])
 
 
+def empty_kernels(folder, instruction_sets):
+    """A source file that stands in for kernels which never run, and take minutes to compile."""
+    names = ", ".join(f"{name}_kernels{{}}" for name in instruction_sets)
+    path = folder / "empty.cc"
+    path.write_text(f'#include "product.h"\nnamespace jaxq {{ extern const Kernels {names}; }}')
+    return path
+
+
 @pytest.mark.toolchain
 @pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
 def test_under_sanitizers(sanitizer, tmp_path):
     flags = [f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all", "-O1"]
-    COMPILE["compile_with"](HERE / "native_driver.cc", tmp_path / "driver", ["g++", *flags])
+    unrun = [name for name in INSTRUCTION_SETS if name not in library().instruction_sets]
+    driver, link = tmp_path / "driver", [empty_kernels(tmp_path, unrun)]
+    COMPILE["compile_with"](HERE / "native_driver.cc", driver, ["g++", *flags], link, unrun)
     for instruction_set in library().instruction_sets:
-        run_alone(
-            [tmp_path / "driver"], instruction_set, range(100 if sanitizer == "thread" else 600)
-        )
+        run_alone([driver], instruction_set, range(100 if sanitizer == "thread" else 600))
 
 
 @pytest.mark.toolchain
@@ -119,11 +127,8 @@ def test_avx512_in_software(name, tmp_path):
         pytest.skip("this machine runs it in hardware")
     flags = ["-std=c++17", "-O1", "-w", "-Wno-psabi", "-fno-strict-aliasing", "-pthread"]
     sources, driver = COMPILE["SOURCES"], tmp_path / "driver"
-    (tmp_path / "others.cc").write_text(
-        '#include "product.h"\nnamespace jaxq { extern const Kernels '
-        "avx2_kernels{}, avx512_kernels{}, avx512_vnni_kernels{}, neon_kernels{}; }"
-    )
-    files = [HERE / "native_driver.cc", tmp_path / "others.cc", *sources.glob("*.cc")]
+    others = empty_kernels(tmp_path, [each for each in INSTRUCTION_SETS if each != "portable"])
+    files = [HERE / "native_driver.cc", others, *sources.glob("*.cc")]
     files.remove(sources / "ffi.cc")
     flags += [f"-DJAXQ_{name}", "-DJAXQ_KERNELS=portable_kernels"]
     flags += [f"-I{HERE / 'emulated_avx512'}"]
