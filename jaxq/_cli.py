@@ -308,7 +308,10 @@ def convert(
         notes = {leaf.keys: "left alone: by a rule" for leaf in excluded}
         notes |= {leaf.keys: f"from {leaf.value.format}" for leaf in dequantized}
         result = summarize(unboxed(tree), powers, source_nbytes, notes)
-        if not target.exporter and (advice := embedding_advice(result, _as_options)):
+        advised = target.exporter.embedding_format if target.exporter else "int8"
+        if advised and (
+            advice := embedding_advice(result, functools.partial(_as_options, advised))
+        ):
             facts["advice"] = advice
             remarks.append(advice)
         _show(result, as_json, facts, remarks)
@@ -452,8 +455,8 @@ def _rules_for_budget(
         return choose_formats(plans, bits, formats, given, asked, fisher, read, family)
 
 
-def _as_options(paths: list[str]) -> str:
-    return " ".join(f"--rule {shlex.quote(printable(path) + '=int8')}" for path in paths)
+def _as_options(format: str, paths: list[str]) -> str:
+    return " ".join(f"--rule {shlex.quote(printable(path) + '=' + format)}" for path in paths)
 
 
 def _as_rule_options(

@@ -62,10 +62,19 @@ def _restore_like(checkpoint: Checkpoint, like: Any) -> Any:
         elif callable(leaf.value):  # functions are not saved
             values.append(leaf.value)
         else:
-            raise ValueError(f"`like` has {leaf.path!r}, but the file does not")
+            raise ValueError(f"`like` has {leaf.path!r}, but the file does not{_fix(leaf.path)}")
     if stored:
-        raise ValueError(f"the file has {'/'.join(next(iter(stored)))!r}, but `like` does not")
+        path = "/".join(next(iter(stored)))
+        raise ValueError(f"the file has {path!r}, but `like` does not{_fix(path)}")
     return structure.unflatten(map(_placed, values, wanted))
+
+
+def _fix(path: str) -> str:
+    """For a path at which the file and `like` differ."""
+    return (
+        "; a module that has generated holds its KV cache. Save nnx.state(model, "
+        "nnx.Not(nnx.Cache)), and load into a model that has no cache yet"
+    ) * ("cache" in path.lower())
 
 
 def _to_device(x: Any, sharding: Any = None) -> Any:
@@ -162,4 +171,5 @@ def _mismatch(x: Any, leaf: Leaf) -> ValueError:
 
     return ValueError(
         f"{leaf.path!r} is {describe(x)} in the file, but {describe(leaf.value)} in `like`"
+        + _fix(leaf.path)
     )

@@ -56,6 +56,10 @@ _ELEMENT_CHOICES = ", ".join(
 )
 GRAMMAR = f"ELEMENT[-gN|-gNxM|-tensor][-asym][-{'|-'.join(_SCALE_ALIASES)}][-2level][-hN]"
 _ROTATIONS = [2**n for n in range(1, 9)]
+_GGUF_NAMES = (
+    "GGUF's Q4_0, Q5_0 and Q8_0 are int4-g32-f16, int5-g32-f16 and int8-g32-f16, and its Q4_1 and "
+    "Q5_1 are uint4-g32-asym-f16 and uint5-g32-asym-f16. jaxq makes no K-quants or I-quants"
+)
 _FORMAT_CHOICES = (
     f"use a preset ({', '.join(PRESETS)}) or {GRAMMAR}, where ELEMENT is one of {_ELEMENT_CHOICES}"
 )
@@ -124,6 +128,8 @@ class Format:
         if not match or match["element"] not in _ELEMENT_NAMES:
             near = difflib.get_close_matches(name, [*PRESETS, *_ELEMENT_NAMES], n=1, cutoff=0.75)
             hint = f" (did you mean {near[0]!r}?)" if near else ""
+            if re.fullmatch(r"i?q\d(_\w+)?", name):
+                raise ValueError(f"unknown format {text!r}; {_GGUF_NAMES}")
             raise ValueError(f"unknown format {text!r}{hint}; {_FORMAT_CHOICES}")
         return cls(
             match["element"],

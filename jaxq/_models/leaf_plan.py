@@ -102,7 +102,8 @@ class LeafPlan:
                 return x
             raise ValueError(
                 f"{self.leaf.path!r} is already {x.format}, and a second rounding to {format} "
-                "would add error; start from the floats, or exclude it with a rule of format None"
+                "would add error; start from the floats, or exclude it with a rule of format None "
+                "(--rule PATTERN=none)"
             )
         try:
             q = self._quantize(rule, format, key)

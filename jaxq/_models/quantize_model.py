@@ -19,7 +19,8 @@ from jaxq._kernels.registry import Implementation
 from jaxq._models.quantize_cache import with_narrow_keys_and_values
 from jaxq._models.quantize_tree import quantize_tree
 from jaxq._models.with_qarrays import NO_CACHE, Options, running
-from jaxq._qarray.qarray import is_qarray
+from jaxq._ops.quantize import dequantize
+from jaxq._qarray.qarray import is_cache, is_qarray
 from jaxq._trees.paths import flatten, is_flax_instance
 from jaxq._trees.rules import Rule, Rules
 
@@ -52,7 +53,8 @@ def quantize_model(
 
     Args:
         model: The module. It is not changed, and nor is its class. If it is quantized already,
-            it keeps the options that are not given again.
+            it keeps the options that are not given again, and `"none"` takes away `activations`
+            or `cache`.
         rules: As in `quantize_tree`. Without them it runs the QArrays that it has, as from `fit`
             or `load`. A Linen module holds no weights: quantize its variables with `quantize_tree`.
         trace: A function of the model that runs it, to see which axes each weight contracts.
@@ -70,7 +72,10 @@ def quantize_model(
     given: dict[str, Any] = {"activations": activations, "calibration": calibration, "cache": cache}
     given["implementation"] = implementation
     earlier = _ROLES[type(model)].options if type(model) in _ROLES else Options()
-    options = Options.checked(*(getattr(earlier, k) if x is None else x for k, x in given.items()))
+    dropped = [k for k in ("activations", "cache") if given[k] == "none"]
+    dropped += ["calibration"] * ("activations" in dropped and calibration is None)
+    given = {k: getattr(earlier, k) if x is None else x for k, x in given.items()}
+    options = Options.checked(**(given | dict.fromkeys(dropped)))
     if (framework := _framework_of(model)) is None:
         raise TypeError(
             f"quantize_model takes an NNX, Linen or Equinox module, got {type(model).__name__}; "
@@ -90,7 +95,10 @@ def quantize_model(
     )
     if options.cache is None and not any(is_qarray(leaf.value) for leaf in leaves):
         raise ValueError(f"this {type(model).__name__} has no QArray; pass rules, such as 'int8'")
-    result = structure.unflatten(leaf.value for leaf in leaves)
+    values = (x.value for x in leaves)
+    if "cache" in dropped:
+        values = (dequantize(x) if is_cache(x) else x for x in values)
+    result = structure.unflatten(values)
     _adopt_submodules(result, framework, options)
     _narrow_cache_variables(result, options)
     return _become(result, options)
@@ -175,10 +183,11 @@ class _Role:
 
     def check_for(self, method: str) -> _Check:
         """Only the model's main call is expected to have a cache."""
-        return _expect_cache if self.is_root and method == "__call__" else lambda facts: None
+        return expect_cache if self.is_root and method == "__call__" else lambda facts: None
 
 
-def _expect_cache(facts: Facts) -> None:
+def expect_cache(facts: Facts) -> None:
+    """For a model with `cache=` that is called without one."""
     if not facts.has_attention:
         raise ValueError(NO_CACHE)
     warnings.warn(f"{NO_CACHE}. That is as it should be in training or scoring", stacklevel=2)

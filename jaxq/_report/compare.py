@@ -28,8 +28,8 @@ from jaxq._interpreter.weight import Weight
 from jaxq._jax_internals import AnyJaxpr
 from jaxq._models.activations import RoundActivations, settings_for
 from jaxq._models.plan import random_projection
-from jaxq._models.quantize_model import options_of
-from jaxq._models.with_qarrays import with_qarrays
+from jaxq._models.quantize_model import expect_cache, options_of
+from jaxq._models.with_qarrays import Options
 from jaxq._numerics.blocks import Shape
 from jaxq._numerics.meshes import replicated
 from jaxq._progress import tracked
@@ -88,6 +88,8 @@ def compare(
     >>> round(result.sqnr_db), [(row.path, round(row.share, 2)) for row in result.rows]
     (12, [('b', 1.0), ('a', 0.0)])
     """
+    if not callable(fn):
+        raise TypeError(f"compare needs a function, such as model.apply, got {type(fn).__name__}")
     if labels is not None and not (logits and callable(labels)):
         raise ValueError("labels needs logits=True, and is a function such as lambda b: b['label']")
     models = _Models(fn, tree, quantized, logits, activations, calibration)
@@ -130,9 +132,8 @@ class _Models:
         own = options_of(quantized)
         activations = own.activations if activations is None else activations
         calibration = own.calibration if calibration is None else calibration
-        options: Any = {"cache": own.cache, "implementation": own.implementation}
+        self._options = Options.checked(activations, calibration, own.cache, own.implementation)
         self._fn, self._logits, self._rounding = fn, logits, (activations, calibration)
-        self._served = with_qarrays(fn, activations=activations, calibration=calibration, **options)
         (self._leaves, self._structure), self._theirs = flatten(tree), flatten(quantized)
         self._places = _matched(self._leaves, self._theirs[0])
         pairs = {i: (self._leaves[i], self._theirs[0][j]) for i, j in self._places.items()}
@@ -195,9 +196,8 @@ class _Models:
         leaves, structure = self._theirs
         values = {self._places[i]: x for i, x in quantized.items()}
         tree = structure.unflatten(values.get(j, leaf.value) for j, leaf in enumerate(leaves))
-        results = [
-            y for y in jax.tree.leaves(self._served(tree, batch)) if isinstance(y, jax.Array)
-        ]
+        served = self._options.run(self._fn, (tree, batch), {}, expect_cache)
+        results = [y for y in jax.tree.leaves(served) if isinstance(y, jax.Array)]
         return _row_errors(results[place], exact, padding, self._logits, labels)
 
     def _probe_once(self, original: Any, quantized: Any, batch: Any, tokens: Any, key: Any) -> Any:

@@ -175,7 +175,7 @@ def advice_for(result: Comparison, as_rules: AsRules, fit: str) -> str:
         share, entries = (sum(each[path] for path in worst) for each in (shares, sizes))
         sentences.append(
             f"{share:.0%} of the error is from {what} {entries:.1%} of the entries. To fix that, "
-            f"{as_rules(option, rules)}."
+            f"{as_rules(option, rules)}"
         )
 
     advise("rules", "the weights with", lambda row: row.share - row.activation_share)
@@ -194,4 +194,4 @@ def _wider(option: str, row: Share) -> str | None:
 
 def _as_python(option: str, rules: Sequence[tuple[str, str | None]]) -> str:
     written = ", ".join(f"jaxq.Rule({glob.escape(path)!r}, {format!r})" for path, format in rules)
-    return f"put {written} first in the {option}"
+    return f"put {written} first in the {option}."

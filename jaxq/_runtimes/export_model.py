@@ -116,10 +116,15 @@ def _options(
     """Those given, or those that `quantize_model` gave the model."""
     given = Options.checked(activations, calibration, None, None)
     own = options_of(tree) or options_of(getattr(fn, "__self__", fn))
-    if own.cache or (own and given and own != given):
+    if own.cache:
         raise ValueError(
-            f"the model has {own.names} from quantize_model; export one without them, and pass any "
-            "activations= here. A file's cache is in floats"
+            "the model has cache= from quantize_model, and a file's cache is in floats; export "
+            "quantize_model(model, cache='none')"
+        )
+    if own and given and own != given:
+        raise ValueError(
+            f"the model has {own.names} from quantize_model, and others are given here; leave "
+            "these out, or export quantize_model(model, activations='none')"
         )
     return own or given
 

@@ -54,7 +54,10 @@ class ExportedModel:
             for kind, paths in kinds.items()
         ]
         summary = f"{printable(self.path.name)}: {decimal(self.nbytes)}"
-        summary += "" if self.sqnr_db is None else f", {self.sqnr_db:.1f} dB from jaxq"
+        if self.sqnr_db is None:
+            summary += "; no float result was compared with jaxq's"
+        else:
+            summary += f", {self.sqnr_db:.1f} dB from jaxq"
         return Table(("tensors", "format", "operator", "activations"), (), lines, [summary])
 
     def __repr__(self) -> str:

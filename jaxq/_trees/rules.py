@@ -10,7 +10,7 @@ from fnmatch import translate
 from jaxq._formats.format import Format
 from jaxq._numerics.scales import Scaling, resolve_scaling
 from jaxq._trees.conventions import Role
-from jaxq._trees.paths import Leaf
+from jaxq._trees.paths import Leaf, listed
 from jaxq.dtypes._codec import Rounding, check_rounding
 
 
@@ -110,14 +110,19 @@ def _taken(
     rule: Rule, matched: list[int], leaves: Sequence[Leaf], roles: Sequence[Role]
 ) -> list[int]:
     """Of the leaves that a rule matches, the weights, or all of them if none is a weight."""
+    kinds = Role.WEIGHT, Role.EMBEDDING, Role.ROUTER
     if not matched:
-        raise ValueError(
-            f"rule {rule.pattern!r} matches no path. A pattern must match the whole path, so try "
-            f"a `*` on each side. Nearest paths: {nearest_paths(rule.pattern, leaves)}"
-        )
+        fix = "A pattern must match the whole path, so try a `*` on each side. Nearest paths: "
+        fix += nearest_paths(rule.pattern, leaves)
+        weights = [leaf for leaf, role in zip(leaves, roles, strict=True) if role in kinds]
+        if weights and rule.pattern[:1] == rule.pattern[-1:] == "*":
+            weights.sort(key=lambda leaf: -leaf.value.size)
+            paths = dict.fromkeys(re.sub(r"\b\d+\b", "*", leaf.path) for leaf in weights)
+            fix = f"The weights, from the largest, are {listed(list(map(repr, paths)))}"
+        raise ValueError(f"rule {rule.pattern!r} matches no path. {fix}")
     if rule.format is None:
         return matched
-    taken = [i for i in matched if roles[i] in (Role.WEIGHT, Role.EMBEDDING, Role.ROUTER)]
+    taken = [i for i in matched if roles[i] in kinds]
     if not taken and rule.pattern.endswith("*"):
         raise ValueError(
             f"rule {rule.pattern!r} matches no weight or embedding, only paths such as "

@@ -8,7 +8,7 @@ import gguf
 import jax
 import numpy as np
 import pytest
-from checkpoint_support import assert_refused, convert, save_model
+from checkpoint_support import assert_refused, convert, run, save_model
 from language_support import LLAMA, tensors_of
 from llama_cpp_support import log_probabilities
 
@@ -208,3 +208,12 @@ def test_a_model_that_llama_cpp_would_run_differently(name, change, message):
 def test_a_tokenizer_that_llama_cpp_would_run_differently(kind, change, message):
     write_model(settings=tokenizer(kind) | change)
     assert_refused("convert model model.gguf", message)
+
+
+def test_each_first_mistake_leads_to_a_command_that_works():
+    write_model(GPT2 | {"n_positions": 8})
+    assert_refused("convert model a.gguf --format Q4_0", "Q8_0 are int4-g32-f16")
+    assert_refused("convert model a.gguf --rule '*embed*=int8-g32-f16'", "are 'wte.weight', ")
+    advice = json.loads(run("convert model a.gguf --format int4-g32-f16 --json").stdout)["advice"]
+    convert(f"model b.gguf --format int4-g32-f16 {advice[advice.index('--rule') :]}")
+    assert str(jaxq.load("b.gguf")["token_embd.weight"].format) == "int8-g32-f16"

@@ -86,6 +86,7 @@ def test_rules_pass_on_their_options(params):
     ("rules", "error", "message"),
     [
         (Rule("mlp", "int8"), ValueError, "'mlp' matches no path.*Nearest paths: 'mlp/"),
+        (Rule("*wte*", "int8"), ValueError, "no path. The weights, from the largest, are .*'mlp/"),
         (Rule("norm/*", "int8"), ValueError, "no weight or embedding.*'norm/scale'"),
         (Rule("attn/*", "int8", axis=2), ValueError, "'attn/kernel'.*axis=2"),
         (Rule("step", "int8"), TypeError, "'step'.*int32"),

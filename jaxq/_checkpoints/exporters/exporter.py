@@ -83,6 +83,7 @@ class Exporter(NamedTuple):
         output: Checks the tensors against the base, and lays out the model.
         adapt_plans: For `jaxq convert`, limits the plans to what the runtime loads quantized.
         budget_formats: What `--bits` chooses from.
+        embedding_format: What to advise for an embedding, if the runtime loads one quantized.
         adapt_weight: For `jaxq convert`, changes a named weight just after it is quantized.
         unstack: Splits tensors that the runtime loads in pieces.
         format_family: Equal for the names of weights that must have one format.
@@ -94,6 +95,7 @@ class Exporter(NamedTuple):
     output: Callable[[FlatTree, Any, Options], Output]
     adapt_plans: Callable[[list[LeafPlan], Any], list[LeafPlan]]
     budget_formats: tuple[str, ...]
+    embedding_format: str | None = None
     adapt_weight: Callable[[str, QArray], QArray] = lambda name, q: q
     unstack: Callable[[FlatTree, Any], FlatTree] = lambda tree, base: tree
     format_family: Callable[[str], Hashable] = str

@@ -628,6 +628,7 @@ EXPORTER = Exporter(
     _output,
     _adapt_plans,
     budget_formats=("int4-g32-f16", "int5-g32-f16", "int8-g32-f16"),
+    embedding_format="int8-g32-f16",
     adapt_weight=_with_minimum,
     is_own=_is_own,
 )
