@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import llama_model
 import numpy as np
 import typer
-from accuracy_plot import plot
 from measure import against, print_table
 from published import WINDOW, load_variables, load_windows
 from qwix_peer import qwix_floats, qwix_gptq, qwix_model
@@ -119,13 +118,13 @@ def ratios(model, scores):
 def main(
     text: Annotated[pathlib.Path, typer.Argument(exists=True, dir_okay=False)],
     results: Annotated[pathlib.Path, typer.Argument(help="A JSON file to fill, or to resume.")],
-    picture: Annotated[pathlib.Path | None, typer.Option(help="Plot KL against bits.")] = None,
+    models: Annotated[list[str], typer.Option("--model")] = list(MODELS),  # noqa: B006
     windows: Annotated[int, typer.Option(min=1, help="Windows of 512 tokens to score.")] = 32,
     calibration_windows: Annotated[int, typer.Option(min=1)] = 32,
 ):
     everything = json.loads(results.read_bytes()) if results.exists() else {}
     scores = everything.setdefault(f"{text.name} {windows} {calibration_windows}", {})
-    for name in MODELS:
+    for name in models:
         done, bench = scores.setdefault(name, {}), Bench(name, text, windows, calibration_windows)
         for case in track(
             [c for c in cases(name) if "|".join(c) not in done], name, transient=True
@@ -138,8 +137,6 @@ def main(
         print_table(f"{name} on {windows * WINDOW} tokens", headings, rows)
         for what, ratio, target in ratios(name, done):
             print(f"{what}: {against(ratio, at_most=target)}")
-    if picture:
-        plot(scores, picture)
 
 
 if __name__ == "__main__":

@@ -61,7 +61,7 @@ def main(
 
     def ours(path, *options):
         source, start = f"hf://{llama_model.REPOSITORY}", time.perf_counter()
-        arguments = map(str, (source, path, "--base", base, *FORMATS, *options))
+        arguments = map(str, (source, path, *FORMATS, *options))
         command = [sys.executable, "-m", "jaxq", "convert", *arguments]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         print(path.name, against((time.perf_counter() - start) / 60, at_most=6, unit=" minutes"))

@@ -4,7 +4,7 @@ import statistics
 import subprocess
 import sys
 
-from measure import against
+from measure import against, print_table
 
 SCRIPT = """
 import time
@@ -18,4 +18,5 @@ print(middle - start, time.perf_counter() - middle)
 if __name__ == "__main__":
     runs = [subprocess.check_output([sys.executable, "-c", SCRIPT]).split() for _ in range(9)]
     theirs, ours = (statistics.median(map(float, times)) for times in zip(*runs, strict=True))
-    print(f"import jax: {theirs:.2f} s; jaxq adds {against(ours, at_most=0.3, unit=' s')}")
+    row = theirs, against(ours, at_most=0.3, unit="")
+    print_table("Seconds to import", ("jax", "jaxq adds"), [row])

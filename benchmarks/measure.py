@@ -1,6 +1,7 @@
 """Timing and tables, for all the benchmarks."""
 
 import dataclasses
+import json
 import os
 import statistics
 import sys
@@ -74,9 +75,13 @@ def against(value, *, at_least=None, at_most=None, unit="x"):
 
 
 def print_table(title, headings, rows):
-    table = Table(*headings, box=box.MARKDOWN)
+    """Also appends the table to the file that $BENCHMARK_TABLES names, for `figures.py`."""
+    table, rows = Table(*headings, box=box.MARKDOWN), [list(row) for row in rows]
     for row in rows:
         table.add_row(*(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in row))
     device = jax.devices()[0].device_kind
     print(f"{title} (JAX {jax.__version__}, {device}, {os.cpu_count()} cores)")
     CONSOLE.print(table)
+    if path := os.environ.get("BENCHMARK_TABLES"):
+        with open(path, "a", encoding="utf-8") as file:
+            print(json.dumps({"headings": headings, "rows": rows}, default=float), file=file)

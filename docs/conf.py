@@ -5,7 +5,7 @@ extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphin
 html_theme, html_show_copyright = "furo", False
 
 # The pages keep their places in the checkout, so that one link works in both.
-include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "docs/*.rst"]
+include_patterns = ["README.md", "CHANGELOG.md", "benchmarks/README.md", "docs/*.md", "docs/*.rst"]
 root_doc = "docs/index"
 myst_heading_anchors = 3
 

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.unoptimized
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+PAGES["benchmarks"] = ROOT / "benchmarks" / "README.md"
 SLOW = "accuracy.md"  # its examples fit and search several times
 FITS = "runtimes.md"  # its example is slow too
 TUTORIAL = "tutorial.md"  # it needs a stand-in of its own
@@ -41,6 +42,14 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 def stand_ins():
     """Small ones for the files and the Hub models that the examples name."""
     write_gguf("base.gguf", write_model("hub", LLAMA | {"num_hidden_layers": 2}, "bfloat16"))
+    tokenizer = json.loads((path := pathlib.Path("hub/tokenizer.json")).read_bytes())
+    tokenizer["pre_tokenizer"] = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": True,
+    }
+    tokenizer["model"]["vocab"]["ab"], tokenizer["model"]["merges"] = 31, ["a b"]
+    path.write_text(json.dumps(tokenizer))
     shutil.copy(PUBLISHED / "gguf-basic" / "model.gguf", ".")
     for seed, name in enumerate(["train.txt", "test.txt"]):
         pathlib.Path(name).write_text(text_of(600, seed), "utf-8")
@@ -110,7 +119,7 @@ def test_the_api_reference_has_every_public_name():
 
 def test_each_common_error_is_one_that_jaxq_gives():
     source = "".join(path.read_text("utf-8") for path in ROOT.glob("jaxq/**/*.py"))
-    phrases = re.findall(r'^### "(.*)"', PAGES["errors.md"].read_text("utf-8"), re.MULTILINE)
+    phrases = re.findall(r'^### .*?"(.*)"', PAGES["errors.md"].read_text("utf-8"), re.MULTILINE)
     assert phrases
     assert [phrase for phrase in phrases if phrase not in source] == []
 

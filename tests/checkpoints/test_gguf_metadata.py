@@ -217,3 +217,11 @@ def test_each_first_mistake_leads_to_a_command_that_works():
     advice = json.loads(run("convert model a.gguf --format int4-g32-f16 --json").stdout)["advice"]
     convert(f"model b.gguf --format int4-g32-f16 {advice[advice.index('--rule') :]}")
     assert str(jaxq.load("b.gguf")["token_embd.weight"].format) == "int8-g32-f16"
+
+
+def test_a_published_quantized_model_is_its_own_base():
+    write_model()
+    convert("model packed --to compressed-tensors --format int4-g32-f16")
+    convert("packed repacked.gguf")
+    convert("model direct.gguf --format int4-g32-f16")
+    jax.tree.map(np.testing.assert_array_equal, *map(jaxq.load, ("repacked.gguf", "direct.gguf")))

@@ -178,6 +178,7 @@ def _converted_base(name: str, model: Checkpoint) -> _Base:
     fields, entries, files, config = gguf_metadata.describe(name, model.name)
     base, shapes = _Base(name, fields, entries, files), tensor_shapes(config, not config.is_tied)
     rename, unread = _renamer(base, len(config.layers)), in_memory(np.zeros(0, np.float32))
+    # First with the shapes that the config calls for and no data, to check the weights against.
     for key, shape in shapes.items():
         is_transposed = base.architecture.transposes and key.endswith(_CONV1D)
         entries[rename(key) or key] = Entry("F32", shape[::-1] if is_transposed else shape, unread)
