@@ -1,6 +1,6 @@
 """Measures every figure in the manual, one benchmark after another, and rewrites their page.
 
-It takes about an hour on two cores, which should have nothing else to do.
+It takes over an hour on two cores, which should have nothing else to do.
 """
 
 import importlib.metadata

@@ -8,6 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 DOCS = pathlib.Path(__file__).parent.parent / "docs"
+LAYOUTS = {"inputs x outputs": "navy", "outputs x inputs": "cornflowerblue"}
 METHODS = {
     "round": ("rounding", "silver"),
     "mse": ("scale search", "lightsteelblue"),
@@ -52,7 +53,8 @@ def bars(axes, title, labels, series, unit="x"):
     for i, (name, (color, cells)) in enumerate(series.items()):
         values, places = [*map(number, cells)], np.arange(len(labels)) + height * (i + 0.5) - 0.4
         drawn = axes.barh(places, values, height, color=color, label=name)
-        axes.bar_label(drawn, [f" {x:#.3g}".rstrip(".") + unit for x in values], fontsize=8)
+        texts = [f" {x:.2f}x" if unit == "x" else f" {x:.{int(x < 100)}f}{unit}" for x in values]
+        axes.bar_label(drawn, texts, fontsize=8)
     axes.set(yticks=range(len(labels)), yticklabels=labels, xticks=[])
     axes.set_title(title, fontsize=10)
     axes.margins(x=0.25)
@@ -124,12 +126,10 @@ def plot_products(onnxruntime, dense):
                 for axis, (name, color) in enumerate(LAYOUTS.items())
             }
             bars(axes, f"{count} row{'s' * (count > 1)}", labels, series)
+            axes.set_xlim(0, max(1.2, axes.dataLim.x1 * 1.2))  # so that the panels compare
             axes.tick_params(labelleft=count == 1)
 
     plot("products.png", 3, 4, draw)
-
-
-LAYOUTS = {"inputs x outputs": "navy", "outputs x inputs": "cornflowerblue"}
 
 
 def blocks(folder):

@@ -8,6 +8,7 @@ html_theme, html_show_copyright = "furo", False
 include_patterns = ["README.md", "CHANGELOG.md", "benchmarks/README.md", "docs/*.md", "docs/*.rst"]
 root_doc = "docs/index"
 myst_heading_anchors = 3
+smartquotes = False  # or an option's two hyphens would become a dash
 
 default_role = "code"  # as backticks are in Markdown
 add_module_names = False
