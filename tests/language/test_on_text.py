@@ -168,7 +168,7 @@ def test_scaling(tensors):
 def test_the_advice_can_be_followed(source, options):
     convert(f"{source} first {options}")
     before = compared(f"{source} first --config model", shares=True)
-    convert(f"{source} second {options} {before['advice'].partition('convert with')[2][:-1]}")
+    convert(f"{source} second {options} {before['advice'].partition('convert with')[2]}")
     assert compared(f"{source} second --config model")["kl"] < 0.9 * before["kl"]
 
 
