@@ -55,9 +55,13 @@ def bars(axes, title, labels, series, unit="x"):
         drawn = axes.barh(places, values, height, color=color, label=name)
         texts = [f" {x:.2f}x" if unit == "x" else f" {x:.{int(x < 100)}f}{unit}" for x in values]
         axes.bar_label(drawn, texts, fontsize=8)
+    label_axes(axes, title, labels, x=0.25)
+
+
+def label_axes(axes, title, labels, **margins):
     axes.set(yticks=range(len(labels)), yticklabels=labels, xticks=[])
     axes.set_title(title, fontsize=10)
-    axes.margins(x=0.25)
+    axes.margins(**margins)
     axes.invert_yaxis()
     axes.spines[["top", "right", "bottom"]].set_visible(False)
 
@@ -88,11 +92,8 @@ def plot_accuracy(methods, formats):
                 axes.barh([*own], values, color=color, label=label), [*texts], fontsize=8
             )
         labels = [f"{row['weights']}, {row['bits']:.2f} bits" for row in rows]
-        axes.set(yticks=range(len(rows)), yticklabels=labels, xticks=[])
-        axes.set_title("KL divergence from the float model (and perplexity)", fontsize=10)
-        axes.margins(x=0.15, y=0.01)
-        axes.invert_yaxis()
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
+        title = "KL divergence from the float model (and perplexity)"
+        label_axes(axes, title, labels, x=0.15, y=0.01)
 
     plot("accuracy.png", 1, 5.5, draw)
 
@@ -134,10 +135,6 @@ def plot_products(onnxruntime, dense):
 
 def blocks(folder):
     """The page's generated text, by the name in its marker. It draws the plots too."""
-
-    def table(name, columns, index=0):
-        return markdown(recorded(folder, name)[index], columns)
-
     (methods,), (formats,) = recorded(folder, "methods"), recorded(folder, "formats")
     onnxruntime, dense, _ = recorded(folder, "matmul")
     plot_accuracy(methods, formats)
@@ -158,7 +155,7 @@ def blocks(folder):
         "perplexity": f"The float model's perplexity is {methods[0]['perplexity']:.1f}.",
         "importing": f"`import jaxq` adds {added['jaxq adds']} s to JAX's {added['jax']:.2f} s.",
         "exports": markdown(exports, COLUMNS["exports"]),
-        **{name: table(name, COLUMNS[name]) for name in COLUMNS if name != "exports"},
+        **{x: markdown(recorded(folder, x)[0], COLUMNS[x]) for x in COLUMNS if x != "exports"},
     }
 
 

@@ -112,13 +112,14 @@ def _taken(
     """Of the leaves that a rule matches, the weights, or all of them if none is a weight."""
     kinds = Role.WEIGHT, Role.EMBEDDING, Role.ROUTER
     if not matched:
-        fix = "A pattern must match the whole path, so try a `*` on each side. Nearest paths: "
-        fix += nearest_paths(rule.pattern, leaves)
         weights = [leaf for leaf, role in zip(leaves, roles, strict=True) if role in kinds]
         if weights and rule.pattern[:1] == rule.pattern[-1:] == "*":
             weights.sort(key=lambda leaf: -leaf.value.size)
             paths = dict.fromkeys(re.sub(r"\b\d+\b", "*", leaf.path) for leaf in weights)
             fix = f"The weights, from the largest, are {listed(list(map(repr, paths)))}"
+        else:
+            fix = "A pattern must match the whole path, so try a `*` on each side. Nearest paths: "
+            fix += nearest_paths(rule.pattern, leaves)
         raise ValueError(f"rule {rule.pattern!r} matches no path. {fix}")
     if rule.format is None:
         return matched
